@@ -1,0 +1,1 @@
+"""Reading and writing Zarr chunks, and keeping them in memory between steps."""

@@ -1,0 +1,1 @@
+"""Naming devices, what each can do, and moving data between them."""

@@ -1,0 +1,83 @@
+"""Reused host memory. A fresh chunk-sized allocation costs more in page faults than filling it."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchcubed.devices.dtypes import NUMPY_DTYPES, from_numpy
+
+_SMALLEST_POOLED = 256 << 10
+
+
+class BufferPool:
+    """Lends blocks of memory, each of which comes back when the last view of it is dropped.
+
+    Before it grows, the pool drops as many idle bytes as it adds, so it never holds more than
+    was once in use at the same time.
+    """
+
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self._allocate = allocate
+        self._idle: list[memoryview] = []
+        # Finalizers can run while this thread holds the lock, so they only append here.
+        self._returned: deque[memoryview] = deque()
+        self._lock = Lock()
+
+    def lend(self, nbytes: int) -> np.ndarray:
+        block = self._reuse(nbytes) or memoryview(self._allocate(nbytes))
+        loan = np.frombuffer(block, np.uint8, nbytes)
+        weakref.finalize(loan, self._returned.append, block).atexit = False
+        return loan
+
+    def clear(self) -> None:
+        with self._lock:
+            self._returned.clear()
+            self._idle.clear()
+
+    def _reuse(self, nbytes: int) -> memoryview | None:
+        with self._lock:
+            while self._returned:
+                self._idle.append(self._returned.popleft())
+            for index in reversed(range(len(self._idle))):
+                if nbytes <= len(self._idle[index]) <= nbytes + nbytes // 8:
+                    return self._idle.pop(index)
+            while self._idle and nbytes > 0:
+                nbytes -= len(self._idle.pop(0))
+        return None
+
+
+def _map_pages(nbytes: int) -> mmap.mmap:
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return mmap.mmap(-1, nbytes)
+    block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # a kernel built without huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+HOST_POOL = BufferPool(_map_pages)
+
+
+def host_array(
+    shape: tuple[int, ...], dtype: np.dtype[Any], pool: BufferPool = HOST_POOL
+) -> np.ndarray:
+    """Like `np.empty`. The memory holds whatever its last borrower left there."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _SMALLEST_POOLED:
+        return np.empty(shape, dtype)
+    return pool.lend(nbytes).view(dtype).reshape(shape)
+
+
+def empty_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Like `torch.empty`, from the pool on the CPU. Accelerators have allocators that cache."""
+    if device.type != "cpu" or math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return from_numpy(host_array(shape, NUMPY_DTYPES[dtype]))

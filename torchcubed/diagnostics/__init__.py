@@ -1,0 +1,1 @@
+"""What a computation did, and what it would do."""

@@ -1,0 +1,117 @@
+"""Giving pending nodes their tensors."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torchcubed._task import current_task, note_fallback, span
+from torchcubed.devices.buffers import empty_tensor
+from torchcubed.devices.cpu import use_threads
+from torchcubed.devices.driver import CPU
+from torchcubed.devices.dtypes import STORAGE_DTYPES
+from torchcubed.devices.registry import driver
+from torchcubed.devices.transfers import move
+from torchcubed.kernels.node import Kind, Node, pending_order, rearranged
+from torchcubed.kernels.program import Call, extract
+from torchcubed.kernels.tiers import run_call
+
+# Nodes that programs do not contain: their inputs are evaluated, and then they are applied.
+_OUTSIDE_PROGRAMS = (Kind.BROADCAST, Kind.CONCAT)
+
+
+def evaluate(roots: Iterable[Node]) -> None:
+    """Evaluate `roots` together, so that they share one pass over their inputs."""
+    roots = [root for root in roots if root.tensor is None]
+    order = pending_order(roots)
+    # Data movement at the end of the graph waits until the rest has been computed.
+    computed: set[Node] = set()
+    for node in reversed(order):
+        if node.operation or node in computed:
+            computed.update((node, *node.inputs))
+    trailing = [node for node in order if node not in computed]
+    wanted = [*roots, *(source for node in trailing for source in node.inputs)]
+
+    for node in order:
+        if node.kind in _OUTSIDE_PROGRAMS and node in computed and node.tensor is None:
+            evaluate([node])
+    by_device: dict[torch.device, dict[Node, None]] = {}
+    for node in wanted:
+        if node in computed and node.tensor is None:
+            by_device.setdefault(node.device, {})[node] = None
+    del order, computed
+    for device, outputs in by_device.items():
+        _compute(list(outputs), device)
+    for node in trailing:
+        node.settle(_moved_data(node))
+
+
+def take_threads() -> None:
+    """Use this task's share of the cores, which grows as the other tasks of its step finish."""
+    if (task := current_task()) and task.threads:
+        use_threads(task.threads())
+
+
+def call_on_device(name: str, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
+    """Call `function` where its tensors are, or on the CPU if that device has no such operation."""
+    device = tensors[0].device if tensors else CPU
+    task = current_task()
+    try:
+        result = function(*tensors)
+        if task and task.debug:
+            driver(device.type).synchronize(device)
+        return result
+    except Exception as error:
+        if device == CPU or not isinstance(error, NotImplementedError):
+            if task and task.debug:
+                error.add_note(f"The operation that failed is {name}, on {device}.")
+            raise
+    note_fallback(name, f"{device.type} devices lack this operation, so it ran on the CPU")
+    result = function(*(move(tensor, CPU) for tensor in tensors))
+    return tree_map_only(torch.Tensor, lambda tensor: move(tensor, device), result)
+
+
+def _compute(outputs: list[Node], device: torch.device) -> None:
+    order = pending_order(outputs)
+    # Keep what is being computed for the second time, or a loop that looks at its state in each
+    # round would start from the beginning in each.
+    fresh = [node for node in order if not node.computed_before]
+    again = (s for node in fresh for s in node.inputs if s.computed_before and s.tensor is None)
+    outputs = list(dict.fromkeys([*outputs, *(node for node in again if node.operation)]))
+    for node in fresh:
+        node.computed_before = True
+
+    call, positions = extract(order, outputs)
+    take_threads()
+    name = ", ".join(dict.fromkeys(operation.name for operation in call.program.operations))
+    results = call_on_device(
+        name, lambda *inputs: _unshared(call._replace(inputs=list(inputs))), call.inputs
+    )
+    for node, position in zip(outputs, positions, strict=True):
+        node.settle(results[position])
+
+
+def _unshared(call: Call) -> list[torch.Tensor]:
+    """Run a call. An operation that has nothing to do may return its input, which is copied."""
+
+    def memory(tensor: torch.Tensor) -> int:
+        if tensor.device == CPU:
+            return tensor.untyped_storage().data_ptr()
+        return id(tensor if tensor._base is None else tensor._base)
+
+    borrowed = set(map(memory, call.inputs))
+    return [tensor.clone() if memory(tensor) in borrowed else tensor for tensor in run_call(call)]
+
+
+def _moved_data(node: Node) -> torch.Tensor:
+    tensors = [source.tensor for source in node.inputs if source.tensor is not None]
+    if node.kind is Kind.REARRANGE:
+        return rearranged(tensors[0], node.axes)
+    if node.kind is Kind.BROADCAST:
+        return tensors[0].expand(node.shape)
+    with span("compute"):
+        if node.device != CPU:
+            return torch.cat(tensors, node.axes[0])
+        joined = empty_tensor(node.shape, STORAGE_DTYPES[node.dtype], CPU)
+        return torch.cat(tensors, node.axes[0], out=joined)
