@@ -1,0 +1,171 @@
+"""Compressors that decode into given memory, and either fill it exactly or raise ValueError.
+
+numcodecs accepts a stream that is too short for its output, and Blosc reads as far as its header
+says, wherever the input ends. So each decoder here checks the sizes itself.
+"""
+
+import struct
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numcodecs
+import numpy as np
+import zstandard
+
+from torchcubed.chunks.files import Bytes
+from torchcubed.devices.buffers import host_array
+
+BYTE = np.dtype(np.uint8)
+
+_PIECE = 2 << 20  # streams are handled in pieces that stay in the cache
+_LARGEST_KEPT_CONTEXT = 8 << 20
+_BLOSC_HEADER = struct.Struct("<4xI4xI")
+_BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+
+_this_thread = threading.local()
+
+
+class Compressor(Protocol):
+    def decode(self, source: np.ndarray, out: np.ndarray) -> None: ...
+
+    def encode(self, data: np.ndarray) -> Iterator[Bytes]:
+        """Yields pieces, each of which is valid until the next is asked for."""
+
+
+def check_size(found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(f"it holds {found} bytes where {expected} are expected")
+
+
+def _decode_with(codec: Any, source: np.ndarray, out: np.ndarray) -> None:
+    try:
+        codec.decode(source, out)
+    except RuntimeError as error:
+        raise ValueError(str(error)) from error
+
+
+class _Zstd:
+    """Encodes with zstandard, as numcodecs makes two fresh chunk-sized buffers for each call."""
+
+    def __init__(self, config: dict[str, Any], itemsize: int) -> None:
+        level = min(config.get("level", 0), zstandard.MAX_COMPRESSION_LEVEL)
+        self._settings = level, bool(config.get("checksum"))
+        self._codec = numcodecs.Zstd()
+
+    def decode(self, source: np.ndarray, out: np.ndarray) -> None:
+        try:
+            if zstandard.frame_content_size(source.data) != out.size:
+                # Several frames, or one that doesn't state its size: only decoding will tell.
+                frames = zstandard.ZstdDecompressor().stream_reader(
+                    source.data, read_across_frames=True
+                )
+                check_size(frames.readinto(out.data), out.size)
+        except zstandard.ZstdError as error:
+            raise ValueError(str(error)) from error
+        _decode_with(self._codec, source, out)
+
+    def encode(self, data: np.ndarray) -> Iterator[Bytes]:
+        # Taken, not borrowed: a context that an error left in mid-stream is not used again.
+        settings, context = vars(_this_thread).pop("zstd", (None, None))
+        if settings != self._settings:
+            level, checksum = self._settings
+            context = zstandard.ZstdCompressor(level=level, write_checksum=checksum)
+        if data.size <= _PIECE // 16:
+            yield context.compress(data.data)
+        else:
+            piece = host_array((min(_PIECE, data.size),), BYTE)
+            stream = context.stream_reader(data.data, size=data.size)
+            while count := stream.readinto(piece.data):
+                yield piece[:count]
+        if context.memory_size() <= _LARGEST_KEPT_CONTEXT:
+            _this_thread.zstd = self._settings, context
+
+
+class _Blosc:
+    def __init__(self, config: dict[str, Any], itemsize: int) -> None:
+        shuffle = config.get("shuffle", 1)
+        self._codec = numcodecs.Blosc(
+            config.get("cname", "lz4"),
+            config.get("clevel", 5),
+            _BLOSC_SHUFFLES.get(shuffle, shuffle),
+            config.get("blocksize", 0),
+        )
+        self._typesize = config.get("typesize") or itemsize
+
+    def decode(self, source: np.ndarray, out: np.ndarray) -> None:
+        if source.size < _BLOSC_HEADER.size:
+            raise ValueError("it is shorter than a Blosc header")
+        decoded_size, encoded_size = _BLOSC_HEADER.unpack_from(source.data)
+        check_size(source.size, encoded_size)
+        check_size(decoded_size, out.size)
+        _decode_with(self._codec, source, out)
+
+    def encode(self, data: np.ndarray) -> Iterator[Bytes]:
+        # Blosc shuffles by the item size of the buffer that it is given.
+        whole_items = data.size % self._typesize == 0
+        yield self._codec.encode(data.view(f"V{self._typesize}") if whole_items else data)
+
+
+class _LZ4:
+    def __init__(self, config: dict[str, Any], itemsize: int) -> None:
+        self._codec = numcodecs.LZ4(config.get("acceleration", 1))
+
+    def decode(self, source: np.ndarray, out: np.ndarray) -> None:
+        check_size(int.from_bytes(source[:4].tobytes(), "little"), out.size)
+        _decode_with(self._codec, source, out)
+
+    def encode(self, data: np.ndarray) -> Iterator[Bytes]:
+        yield self._codec.encode(data)
+
+
+class _Zlib:
+    _window = zlib.MAX_WBITS
+
+    def __init__(self, config: dict[str, Any], itemsize: int) -> None:
+        self._level = config.get("level", 1)
+
+    def decode(self, source: np.ndarray, out: np.ndarray) -> None:
+        done = 0
+        try:
+            for piece in self._inflate(source):
+                if done + len(piece) > out.size:
+                    raise ValueError(f"it holds more than the {out.size} bytes expected")
+                out[done : done + len(piece)] = np.frombuffer(piece, BYTE)
+                done += len(piece)
+        except zlib.error as error:
+            raise ValueError(str(error)) from error
+        check_size(done, out.size)
+
+    def _inflate(self, source: np.ndarray) -> Iterator[bytes]:
+        stream = zlib.decompressobj(self._window)
+        for start in range(0, source.size, _PIECE):
+            rest: bytes | memoryview = source[start : start + _PIECE].data
+            while rest:
+                if stream.eof:  # gzip allows several members
+                    stream = zlib.decompressobj(self._window)
+                yield stream.decompress(rest, _PIECE)
+                rest = stream.unused_data if stream.eof else stream.unconsumed_tail
+        if not stream.eof:
+            raise ValueError("it ends in the middle of its compressed stream")
+
+    def encode(self, data: np.ndarray) -> Iterator[Bytes]:
+        stream = zlib.compressobj(self._level, wbits=self._window)
+        for start in range(0, data.size, _PIECE):
+            yield stream.compress(data[start : start + _PIECE].data)
+        yield stream.flush()
+
+
+class _Gzip(_Zlib):
+    _window = _GZIP_WINDOW
+
+
+COMPRESSORS: dict[str, Callable[[dict[str, Any], int], Compressor]] = {
+    "blosc": _Blosc,
+    "gzip": _Gzip,
+    "lz4": _LZ4,
+    "zlib": _Zlib,
+    "zstd": _Zstd,
+}

@@ -1,0 +1,65 @@
+"""Reading and writing the chunk files of a local array, without zarr's event loop and copies."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from torchcubed.chunks.encoding import Allocate, ChunkEncoding
+from torchcubed.chunks.errors import explain
+from torchcubed.chunks.files import Draft, Opened
+from torchcubed.chunks.locks import exclusive
+from torchcubed.chunks.regions import Overlap, Region, Shape, overlaps, select, shape_of
+from torchcubed.chunks.shards import ShardEncoding
+
+
+class DirectArray:
+    def __init__(
+        self,
+        directory: str,
+        key_of: Callable[[tuple[int, ...]], str],
+        shape: Shape,
+        encoding: ChunkEncoding | ShardEncoding,
+    ) -> None:
+        self._directory = directory
+        self._key_of = key_of
+        self._shape = shape
+        self._encoding = encoding
+
+    def read(self, region: Region, allocate: Allocate) -> np.ndarray:
+        encoding = self._encoding
+        parts = list(overlaps(region, encoding.shape, self._shape))
+        out = None
+        for part in parts:
+            path = self._directory + self._key_of(part.coords)
+            try:
+                with Opened(path) as source:
+                    if source is not None and len(parts) == 1:
+                        return encoding.read(source, part.in_chunk, allocate)
+                    if out is None:
+                        out = allocate(shape_of(region), encoding.fill.dtype)
+                    if source is None:
+                        out[part.in_region] = encoding.fill
+                    else:
+                        encoding.read_into(source, part.in_chunk, out[part.in_region])
+            except (OSError, ValueError) as error:
+                explain(error, f"Can't read the chunk {path}")
+                raise
+        assert out is not None
+        return out
+
+    def write(self, region: Region, data: np.ndarray) -> None:
+        for part in overlaps(region, self._encoding.shape, self._shape):
+            path = self._directory + self._key_of(part.coords)
+            try:
+                self._write_chunk(path, part, select(data, part.in_region))
+            except (OSError, ValueError) as error:
+                explain(error, f"Can't write the chunk {path}")
+                raise
+
+    def _write_chunk(self, path: str, part: Overlap, data: np.ndarray) -> None:
+        if part.complete:
+            with Draft(path) as draft:
+                self._encoding.write(draft, None, part.in_chunk, data)
+        else:
+            with exclusive([path]), Opened(path) as old, Draft(path) as draft:
+                self._encoding.write(draft, old, part.in_chunk, data)

@@ -1,0 +1,157 @@
+"""One chunk's values to bytes and back."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from torchcubed.chunks.compressors import BYTE, Compressor, check_size
+from torchcubed.chunks.files import Bytes, Draft, Extent
+from torchcubed.chunks.regions import Region, Shape, select, shape_of, whole
+from torchcubed.devices.buffers import host_array
+
+Allocate = Callable[[Shape, np.dtype[Any]], np.ndarray]
+
+_CHECKSUM_SIZE = 4
+_HEADER_ALLOWANCE = 64 << 10
+
+
+class ChunkEncoding:
+    """Axes in some order, in some byte order, then perhaps a compressor, then perhaps CRC-32C."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        stored_dtype: np.dtype[Any],
+        axes: tuple[int, ...],
+        compressor: Compressor | None,
+        checksum: bool,
+        fill_value: Any,
+        keep_empty: bool,
+    ) -> None:
+        self.shape = shape
+        self.dtype = stored_dtype.newbyteorder("=")
+        self.compressed = compressor is not None
+        self.fill = np.array(fill_value, self.dtype)
+        self.nbytes = math.prod(shape) * stored_dtype.itemsize
+        self._stored_dtype = stored_dtype
+        self._axes = axes
+        self._inverse_axes = tuple(axes.index(axis) for axis in range(len(axes)))
+        self._compressor = compressor
+        self._checksum = checksum
+        self._keep_empty = keep_empty
+        self._whole = whole(shape)
+
+    @property
+    def uncompressed_size(self) -> int:
+        return self.nbytes + _CHECKSUM_SIZE * self._checksum
+
+    def read(self, source: Extent, part: Region, allocate: Allocate) -> np.ndarray:
+        if part == self._whole:
+            return self._decode(source, self._empty(self.shape, allocate))
+        shape = shape_of(part)
+        if 2 * math.prod(shape) * self.dtype.itemsize < self.nbytes:
+            out = allocate(shape, self.dtype)  # a view would keep far more than it shows
+            self.read_into(source, part, out)
+            return out
+        return self._decode(source, self._empty(self.shape, allocate))[part]
+
+    def read_into(self, source: Extent, part: Region, out: np.ndarray) -> None:
+        shape = self.shape
+        if shape and not self.compressed and not self._checksum:
+            # The rows that are wanted can be read without the others.
+            check_size(source.size, self.nbytes)
+            axis = self._axes[0]
+            rows, row_size = part[axis], self.nbytes // shape[axis]
+            count = rows.stop - rows.start
+            source = source.part(rows.start * row_size, count * row_size)
+            shape = (*shape[:axis], count, *shape[axis + 1 :])
+            part = (*part[:axis], slice(0, count), *part[axis + 1 :])
+        if out.shape == shape and out.transpose(self._axes).flags.c_contiguous:
+            self._decode(source, out)
+        else:
+            out[...] = select(self._decode(source, self._empty(shape)), part)
+
+    def write(self, draft: Draft, old: Extent | None, part: Region, data: np.ndarray) -> None:
+        """Appends the chunk that has `data` at `part`, and elsewhere `old` or the fill value."""
+        if part != self._whole:
+            chunk = self._empty(self.shape)
+            if old is None:
+                chunk[...] = self.fill
+            else:
+                self._decode(old, chunk)
+            chunk[part] = data
+            data = chunk
+        if self._keep_empty or not self._is_empty(data):
+            for piece in self.encode(data):
+                draft.append(piece)
+
+    def encode(self, chunk: np.ndarray) -> Iterator[Bytes]:
+        stored = chunk.transpose(self._axes)
+        if stored.dtype != self._stored_dtype or not stored.flags.c_contiguous:
+            copy = host_array(stored.shape, self._stored_dtype)
+            copy[...] = stored
+            stored = copy
+        data = _bytes_of(stored)
+        checksum = 0
+        for piece in self._compressor.encode(data) if self._compressor else (data,):
+            if self._checksum:
+                checksum = google_crc32c.extend(checksum, piece)
+            yield piece
+        if self._checksum:
+            yield checksum.to_bytes(_CHECKSUM_SIZE, "little")
+
+    def load(self, source: Extent) -> np.ndarray:
+        """The encoded bytes, unless there are more than any compressor would have written."""
+        if source.size > self.nbytes + self.nbytes // 4 + _HEADER_ALLOWANCE:
+            raise ValueError(f"{source.size} bytes are too many for a chunk of {self.nbytes}")
+        # One size for all chunks, however well they compressed, lets the pool reuse the buffer.
+        encoded = host_array((max(source.size, self.nbytes),), BYTE)[: source.size]
+        source.read_into(encoded)
+        return encoded
+
+    def _empty(self, shape: Shape, allocate: Allocate = host_array) -> np.ndarray:
+        """An array whose memory is in the stored order."""
+        stored_shape = tuple([shape[axis] for axis in self._axes])
+        return allocate(stored_shape, self.dtype).transpose(self._inverse_axes)
+
+    def _decode(self, source: Extent, out: np.ndarray) -> np.ndarray:
+        stored = out.transpose(self._axes)
+        data = _bytes_of(stored)
+        body = source.part(0, max(source.size - _CHECKSUM_SIZE, 0)) if self._checksum else source
+        if self._compressor is None:
+            check_size(body.size, data.size)
+            body.read_into(data)
+            encoded = data
+        else:
+            encoded = self.load(body)
+        if self._checksum:
+            expected = np.empty(_CHECKSUM_SIZE, BYTE)
+            source.part(body.size, _CHECKSUM_SIZE).read_into(expected)
+            if google_crc32c.value(encoded) != int.from_bytes(expected.tobytes(), "little"):
+                raise ValueError("its checksum doesn't match")
+        if self._compressor is not None:
+            self._compressor.decode(encoded, data)
+        if not self._stored_dtype.isnative:
+            stored.byteswap(inplace=True)
+        return out
+
+    def _is_empty(self, chunk: np.ndarray) -> bool:
+        # The first value nearly always settles it.
+        return _only(chunk.flat[:1], self.fill) and _only(chunk, self.fill)
+
+
+def _bytes_of(contiguous: np.ndarray) -> np.ndarray:
+    return contiguous.reshape(-1).view(BYTE)
+
+
+def _only(values: np.ndarray, fill: np.ndarray) -> bool:
+    """Whether every value is `fill`. All NaNs are alike, but the two zeros are not."""
+    if fill.dtype.kind == "c":
+        return _only(values.real, fill.real) and _only(values.imag, fill.imag)
+    if fill != fill:
+        return bool(np.isnan(values).all())
+    bits = f"u{fill.itemsize}"
+    return bool((values.astype(fill.dtype, copy=False).view(bits) == fill.view(bits)).all())

@@ -1,0 +1,14 @@
+"""Making a storage error say where it happened."""
+
+
+def explain(error: Exception, context: str) -> None:
+    """Puts `context` in front of the message. The type and errno stay, for those who catch it."""
+    if isinstance(error, OSError) and error.errno is not None and error.strerror:
+        error.strerror = f"{context}: {error.strerror}"
+        error.args = error.errno, error.strerror
+    elif not error.args:
+        error.args = (context,)
+    elif len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{context}: {error.args[0]}",)
+    if context not in str(error):  # a class that builds its message in its own way
+        error.add_note(context)

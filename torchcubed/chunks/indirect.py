@@ -1,0 +1,82 @@
+"""Reading and writing through zarr, for every store and layout."""
+
+import itertools
+
+import numpy as np
+import zarr
+from zarr.buffer import cpu
+
+from torchcubed.chunks.encoding import Allocate
+from torchcubed.chunks.errors import explain
+from torchcubed.chunks.layout import PLAIN_KINDS, stored_chunks
+from torchcubed.chunks.locks import exclusive
+from torchcubed.chunks.regions import Region, overlaps, shape_of
+
+_MOST_KEYS_NAMED = 8
+
+
+class IndirectArray:
+    def __init__(self, array: zarr.Array) -> None:
+        self._array = array
+        self._chunks = stored_chunks(array)
+        self._dtype = native(array.dtype)
+
+    def read(self, region: Region, allocate: Allocate) -> np.ndarray:
+        try:
+            if self._dtype.kind not in PLAIN_KINDS:
+                return self._as_array(self._array[region])
+            out = allocate(shape_of(region), self._dtype)
+            self._array.get_basic_selection(region, out=cpu.NDBuffer(out))
+        except Exception as error:
+            explain(error, f"Can't read {self._describe(region)}")
+            raise
+        return out
+
+    async def read_async(self, region: Region, allocate: Allocate) -> np.ndarray:
+        array = self._array._async_array
+        try:
+            if self._dtype.kind not in PLAIN_KINDS or not region:
+                return self._as_array(await array.getitem(region))
+            out = allocate(shape_of(region), self._dtype)
+            await array.get_orthogonal_selection(region, out=cpu.NDBuffer(out))
+        except Exception as error:
+            explain(error, f"Can't read {self._describe(region)}")
+            raise
+        return out
+
+    def write(self, region: Region, data: np.ndarray) -> None:
+        if not self._array.compressors:
+            data = data.copy()  # a store in memory would keep the very buffer
+        try:
+            with exclusive(self._shared_chunks(region)):
+                self._array[region] = data
+        except Exception as error:
+            explain(error, f"Can't write {self._describe(region)}")
+            raise
+
+    def _as_array(self, values: object) -> np.ndarray:
+        return np.asarray(values, self._dtype)
+
+    def _shared_chunks(self, region: Region) -> list[tuple[str, tuple[int, ...]]]:
+        """The stored chunks that `region` covers only in part."""
+        if self._chunks is None:
+            return []
+        parts = overlaps(region, self._chunks, self._array.shape)
+        return [(self._array.path, part.coords) for part in parts if not part.complete]
+
+    def _describe(self, region: Region) -> str:
+        bounds = ", ".join(f"{part.start}:{part.stop}" for part in region)
+        array = str(self._array.store_path).rstrip("/")
+        if self._chunks is None:
+            return f"[{bounds}] of {array}"
+        parts = overlaps(region, self._chunks, self._array.shape)
+        paths = [
+            f"{array}/{self._array.metadata.encode_chunk_key(part.coords)}"
+            for part in itertools.islice(parts, _MOST_KEYS_NAMED)
+        ]
+        more = ", ..." if next(parts, None) else ""
+        return f"[{bounds}] at {', '.join(paths)}{more}"
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

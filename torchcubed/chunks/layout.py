@@ -1,0 +1,114 @@
+"""Which Zarr arrays can be read and written directly, and where and how their chunks are stored."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.storage import FsspecStore, LocalStore
+
+from torchcubed.chunks import files
+from torchcubed.chunks.compressors import COMPRESSORS
+from torchcubed.chunks.encoding import ChunkEncoding
+from torchcubed.chunks.regions import Shape
+from torchcubed.chunks.shards import ABSENT, ShardEncoding
+
+PLAIN_KINDS = "biufcmM"
+
+_Codec = tuple[str, dict[str, Any]]
+
+
+def directory_of(array: zarr.Array) -> str | None:
+    """None unless the store is nothing but files: a subclass or a wrapper may do anything."""
+    store = array.store
+    if not files.SUPPORTED or type(array) is not zarr.Array:
+        return None
+    if type(store) is LocalStore:
+        return os.path.join(store.root, array.path, "")
+    if type(store) is FsspecStore:
+        from fsspec.implementations.local import LocalFileSystem  # there, as the store exists
+
+        if type(getattr(store.fs, "sync_fs", None)) is LocalFileSystem:
+            return os.path.join(LocalFileSystem._strip_protocol(store.path), array.path, "")
+    return None
+
+
+def stored_chunks(array: zarr.Array) -> Shape | None:
+    """The shape of what one key holds, be it a chunk or a shard. None if the grid is irregular."""
+    if array.metadata.zarr_format == 2:
+        return array.chunks
+    return getattr(array.metadata.chunk_grid, "chunk_shape", None)
+
+
+def encoding_of(array: zarr.Array) -> ChunkEncoding | ShardEncoding | None:
+    """None for a layout that is left to zarr."""
+    metadata: Any = array.metadata
+    config = array._async_array._config if not hasattr(array, "config") else array.config  # type: ignore[attr-defined]
+    shape, dtype = stored_chunks(array), array.dtype
+    if shape is None or 0 in shape or dtype.kind not in PLAIN_KINDS:
+        return None
+    if not getattr(config, "read_missing_chunks", True):
+        return None
+    fill, keep_empty = metadata.fill_value, config.write_empty_chunks
+    if fill is None:  # format 2 leaves a missing chunk undefined for other readers
+        fill, keep_empty = metadata.dtype.default_scalar(), True
+    if metadata.zarr_format == 2:
+        codecs = _format_2_codecs(metadata, dtype)
+    else:
+        codecs = _named([codec.to_dict() for codec in metadata.codecs])
+    if [name for name, _ in codecs] == ["sharding_indexed"]:
+        return _shard_encoding(codecs[0][1], shape, dtype, fill, keep_empty)
+    return _chunk_encoding(codecs, shape, dtype, fill, keep_empty)
+
+
+def _named(codecs: Sequence[dict[str, Any]]) -> list[_Codec]:
+    return [
+        (codec["name"].removeprefix("numcodecs."), codec.get("configuration") or {})
+        for codec in codecs
+    ]
+
+
+def _format_2_codecs(metadata: Any, dtype: np.dtype[Any]) -> list[_Codec]:
+    """The same layout in the terms of format 3."""
+    codecs: list[_Codec] = []
+    if metadata.order == "F":
+        codecs.append(("transpose", {"order": range(len(metadata.shape))[::-1]}))
+    codecs.append(("bytes", {"endian": "big" if dtype.str[0] == ">" else "little"}))
+    for codec in (*(metadata.filters or ()), metadata.compressor):
+        if codec is not None:
+            codecs.append((codec.codec_id, codec.get_config()))
+    return codecs
+
+
+def _chunk_encoding(
+    codecs: list[_Codec], shape: Shape, dtype: np.dtype[Any], fill: Any, keep_empty: bool
+) -> ChunkEncoding | None:
+    rest = list(codecs)
+    axes = tuple(range(len(shape)))
+    while rest[0][0] == "transpose":
+        axes = tuple(axes[axis] for axis in rest.pop(0)[1]["order"])
+    name, config = rest.pop(0)
+    if name != "bytes":
+        return None
+    dtype = dtype.newbyteorder(">" if config.get("endian") == "big" else "<")
+    compressor = None
+    if rest and rest[0][0] in COMPRESSORS:
+        name, config = rest.pop(0)
+        compressor = COMPRESSORS[name](config, dtype.itemsize)
+    if rest not in ([], [("crc32c", {})]):
+        return None
+    return ChunkEncoding(shape, dtype, axes, compressor, bool(rest), fill, keep_empty)
+
+
+def _shard_encoding(
+    config: dict[str, Any], shape: Shape, dtype: np.dtype[Any], fill: Any, keep_empty: bool
+) -> ShardEncoding | None:
+    chunks = tuple(config["chunk_shape"])
+    inner = _chunk_encoding(_named(config["codecs"]), chunks, dtype, fill, keep_empty)
+    counts = [length // chunk for length, chunk in zip(shape, chunks, strict=True)]
+    index_codecs = _named(config["index_codecs"])
+    index = _chunk_encoding(index_codecs, (*counts, 2), np.dtype(np.uint64), ABSENT, True)
+    if inner is None or index is None or index.compressed:
+        return None
+    return ShardEncoding(shape, inner, index, config["index_location"] == "start")
