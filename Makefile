@@ -1,0 +1,96 @@
+PYTHON ?= python3
+TORCH_VERSION ?= 2.13.0
+# Passed on to pytest or to the benchmarks: make bench ARGS="speed --workloads haversine"
+ARGS ?=
+
+BIN := .venv/bin
+INSTALLED := .venv/installed-with-torch-$(TORCH_VERSION)
+NOTEBOOKS_INSTALLED := .venv/notebooks-installed
+XLA_ENV := $(CURDIR)/.venv-xla
+XLA_INSTALLED := .venv-xla/installed
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+
+PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4
+# These two variables hold NumPy's BLAS to older kernels, which would flatter torchcubed.
+FAIR_BLAS := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+
+# A GPU machine often has its own torch and no network: use its Python if that has what is needed.
+ifneq ($(filter %-gpu,$(MAKECMDGOALS)),)
+OWN_PYTHON := $(shell $(PYTHON) -c 'import torch, cubed' 2>/dev/null && echo $(PYTHON))
+endif
+GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(OWN_PYTHON),$(BIN)/python)
+
+.PHONY: help setup demo test lint test-long test-cubed conformance test-xla test-gpu \
+	bench bench-memory bench-gpu notebooks require-gpu
+
+help:
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
+
+setup: $(INSTALLED) ## build .venv; TORCH_VERSION=... picks another torch
+
+demo: setup ## climate projections from Zarr to Zarr, then a race with plain Cubed
+	$(BIN)/python examples/demo.py
+
+test: setup ## the test suite
+	$(PYTEST) $(ARGS)
+
+lint: setup ## style, formatting, types and the order of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-long: setup ## the test suite with its long random, fuzzing and crash runs
+	TORCHCUBED_LONG_TESTS=1 TORCHCUBED_FUZZ_ROUNDS=$${TORCHCUBED_FUZZ_ROUNDS:-5000} $(PYTEST) $(ARGS)
+
+test-cubed: setup ## Cubed's own tests, with torchcubed as the backend
+	$(BIN)/python -m tests.cubed_suite.run $(ARGS)
+
+conformance: setup ## the official Array API tests, from the checkout in ARRAY_API_TESTS_DIR
+	$(BIN)/python -m tests.conformance.run $(ARGS)
+
+test-xla: $(XLA_INSTALLED) ## the tests on torch-xla's CPU plugin, in a conda-forge environment
+	PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 \
+	LD_LIBRARY_PATH="$(XLA_ENV)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
+	"$(XLA_ENV)/bin/python" -m pytest tests/xla $(ARGS)
+
+test-gpu: require-gpu ## the tests that need a CUDA GPU
+	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
+
+bench: setup ## speed beside plain Cubed and Dask; ARGS=--help lists the options
+	$(FAIR_BLAS) $(BIN)/python -m benchmarks $(ARGS)
+
+bench-memory: setup ## peak memory against its bound, and leaks
+	$(BIN)/python -m benchmarks memory leaks $(ARGS)
+
+bench-gpu: require-gpu ## streaming to a CUDA GPU, against the bandwidth of its link
+	$(GPU_PYTHON) -m benchmarks gpu $(ARGS)
+
+notebooks: $(NOTEBOOKS_INSTALLED) ## run the notebooks and store their outputs
+	$(BIN)/python notebooks/run.py $(ARGS)
+
+require-gpu: $(if $(OWN_PYTHON),,setup)
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or \
+	sys.exit(f"No CUDA GPU is visible to torch {torch.__version__} in {sys.executable}")'
+
+# torch goes in first, so that the pin decides its version rather than the project's lower bound.
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	rm -f .venv/installed-with-torch-*
+	$(BIN)/python -m pip install --quiet 'torch==$(TORCH_VERSION)'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(NOTEBOOKS_INSTALLED): $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --editable '.[notebooks]'
+	touch $@
+
+# torch-xla 2.9 needs torch 2.9 and a shared libpython, and declares neither.
+$(XLA_INSTALLED): pyproject.toml
+	@test -n "$(CONDA)" || { echo "make test-xla builds a conda-forge environment:" \
+		"install micromamba, mamba or conda, or name one with CONDA=..." >&2; exit 1; }
+	test -x "$(XLA_ENV)/bin/python" || "$(CONDA)" create --yes --quiet --prefix "$(XLA_ENV)" \
+		--override-channels --channel conda-forge \
+		python=3.12 libpython 'pytorch=2.9.*=cpu_generic*' pip
+	"$(XLA_ENV)/bin/python" -m pip install --quiet torch-xla==2.9.0 pytest hypothesis --editable .
+	touch $@
