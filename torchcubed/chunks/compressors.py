@@ -19,11 +19,12 @@ from torchcubed.devices.buffers import host_array
 
 BYTE = np.dtype(np.uint8)
 
-_PIECE = 2 << 20  # streams are handled in pieces that stay in the cache
+# Streams are handled in pieces that stay in the cache. zlib allocates each of its own afresh.
+_ZSTD_PIECE = 2 << 20
+_ZLIB_PIECE = 256 << 10
 _LARGEST_KEPT_CONTEXT = 8 << 20
 _BLOSC_HEADER = struct.Struct("<4xI4xI")
 _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
-_GZIP_WINDOW = 16 + zlib.MAX_WBITS
 
 _this_thread = threading.local()
 
@@ -38,6 +39,15 @@ class Compressor(Protocol):
 def check_size(found: int, expected: int) -> None:
     if found != expected:
         raise ValueError(f"it holds {found} bytes where {expected} are expected")
+
+
+def blosc_decoded_size(source: np.ndarray) -> int:
+    """Also checks that `source` is as long as its header says."""
+    if source.size < _BLOSC_HEADER.size:
+        raise ValueError("it is shorter than a Blosc header")
+    decoded_size, encoded_size = _BLOSC_HEADER.unpack_from(source.data)
+    check_size(source.size, encoded_size)
+    return decoded_size
 
 
 def _decode_with(codec: Any, source: np.ndarray, out: np.ndarray) -> None:
@@ -73,10 +83,10 @@ class _Zstd:
         if settings != self._settings:
             level, checksum = self._settings
             context = zstandard.ZstdCompressor(level=level, write_checksum=checksum)
-        if data.size <= _PIECE // 16:
+        if data.size <= zstandard.BLOCKSIZE_MAX:
             yield context.compress(data.data)
         else:
-            piece = host_array((min(_PIECE, data.size),), BYTE)
+            piece = host_array((min(_ZSTD_PIECE, data.size),), BYTE)
             stream = context.stream_reader(data.data, size=data.size)
             while count := stream.readinto(piece.data):
                 yield piece[:count]
@@ -92,21 +102,15 @@ class _Blosc:
             config.get("clevel", 5),
             _BLOSC_SHUFFLES.get(shuffle, shuffle),
             config.get("blocksize", 0),
+            typesize=config.get("typesize") or itemsize,
         )
-        self._typesize = config.get("typesize") or itemsize
 
     def decode(self, source: np.ndarray, out: np.ndarray) -> None:
-        if source.size < _BLOSC_HEADER.size:
-            raise ValueError("it is shorter than a Blosc header")
-        decoded_size, encoded_size = _BLOSC_HEADER.unpack_from(source.data)
-        check_size(source.size, encoded_size)
-        check_size(decoded_size, out.size)
+        check_size(blosc_decoded_size(source), out.size)
         _decode_with(self._codec, source, out)
 
     def encode(self, data: np.ndarray) -> Iterator[Bytes]:
-        # Blosc shuffles by the item size of the buffer that it is given.
-        whole_items = data.size % self._typesize == 0
-        yield self._codec.encode(data.view(f"V{self._typesize}") if whole_items else data)
+        yield self._codec.encode(data)
 
 
 class _LZ4:
@@ -141,25 +145,25 @@ class _Zlib:
 
     def _inflate(self, source: np.ndarray) -> Iterator[bytes]:
         stream = zlib.decompressobj(self._window)
-        for start in range(0, source.size, _PIECE):
-            rest: bytes | memoryview = source[start : start + _PIECE].data
+        for start in range(0, source.size, _ZLIB_PIECE):
+            rest: bytes | memoryview = source[start : start + _ZLIB_PIECE].data
             while rest:
                 if stream.eof:  # gzip allows several members
                     stream = zlib.decompressobj(self._window)
-                yield stream.decompress(rest, _PIECE)
+                yield stream.decompress(rest, _ZLIB_PIECE)
                 rest = stream.unused_data if stream.eof else stream.unconsumed_tail
         if not stream.eof:
             raise ValueError("it ends in the middle of its compressed stream")
 
     def encode(self, data: np.ndarray) -> Iterator[Bytes]:
         stream = zlib.compressobj(self._level, wbits=self._window)
-        for start in range(0, data.size, _PIECE):
-            yield stream.compress(data[start : start + _PIECE].data)
+        for start in range(0, data.size, _ZLIB_PIECE):
+            yield stream.compress(data[start : start + _ZLIB_PIECE].data)
         yield stream.flush()
 
 
 class _Gzip(_Zlib):
-    _window = _GZIP_WINDOW
+    _window = 16 + zlib.MAX_WBITS
 
 
 COMPRESSORS: dict[str, Callable[[dict[str, Any], int], Compressor]] = {

@@ -8,7 +8,16 @@ from torchcubed.chunks.encoding import Allocate, ChunkEncoding
 from torchcubed.chunks.errors import explain
 from torchcubed.chunks.files import Draft, Opened
 from torchcubed.chunks.locks import exclusive
-from torchcubed.chunks.regions import Overlap, Region, Shape, overlaps, select, shape_of
+from torchcubed.chunks.regions import (
+    Overlap,
+    Region,
+    Shape,
+    chunk_at,
+    overlaps,
+    select,
+    shape_of,
+    whole,
+)
 from torchcubed.chunks.shards import ShardEncoding
 
 
@@ -24,10 +33,11 @@ class DirectArray:
         self._key_of = key_of
         self._shape = shape
         self._encoding = encoding
+        self._whole = whole(encoding.shape)
 
     def read(self, region: Region, allocate: Allocate) -> np.ndarray:
         encoding = self._encoding
-        parts = list(overlaps(region, encoding.shape, self._shape))
+        parts = self._overlaps(region)
         out = None
         for part in parts:
             path = self._directory + self._key_of(part.coords)
@@ -41,20 +51,29 @@ class DirectArray:
                         out[part.in_region] = encoding.fill
                     else:
                         encoding.read_into(source, part.in_chunk, out[part.in_region])
-            except (OSError, ValueError) as error:
+            except OSError as error:
                 explain(error, f"Can't read the chunk {path}")
+                raise
+            except ValueError as error:
+                explain(error, f"The chunk {path} is damaged; restore it or write it again")
                 raise
         assert out is not None
         return out
 
     def write(self, region: Region, data: np.ndarray) -> None:
-        for part in overlaps(region, self._encoding.shape, self._shape):
+        for part in self._overlaps(region):
             path = self._directory + self._key_of(part.coords)
             try:
                 self._write_chunk(path, part, select(data, part.in_region))
             except (OSError, ValueError) as error:
                 explain(error, f"Can't write the chunk {path}")
                 raise
+
+    def _overlaps(self, region: Region) -> list[Overlap]:
+        coords = chunk_at(region, self._encoding.shape)
+        if coords is None:
+            return list(overlaps(region, self._encoding.shape, self._shape))
+        return [Overlap(coords, self._whole, self._whole, True)]
 
     def _write_chunk(self, path: str, part: Overlap, data: np.ndarray) -> None:
         if part.complete:

@@ -37,6 +37,7 @@ class ChunkEncoding:
         self.fill = np.array(fill_value, self.dtype)
         self.nbytes = math.prod(shape) * stored_dtype.itemsize
         self._stored_dtype = stored_dtype
+        self._stored_shape = tuple(shape[axis] for axis in axes)
         self._axes = axes
         self._inverse_axes = tuple(axes.index(axis) for axis in range(len(axes)))
         self._compressor = compressor
@@ -50,13 +51,13 @@ class ChunkEncoding:
 
     def read(self, source: Extent, part: Region, allocate: Allocate) -> np.ndarray:
         if part == self._whole:
-            return self._decode(source, self._empty(self.shape, allocate))
+            return self._decode(source, allocate(self._stored_shape, self.dtype))
         shape = shape_of(part)
         if 2 * math.prod(shape) * self.dtype.itemsize < self.nbytes:
             out = allocate(shape, self.dtype)  # a view would keep far more than it shows
             self.read_into(source, part, out)
             return out
-        return self._decode(source, self._empty(self.shape, allocate))[part]
+        return self._decode(source, allocate(self._stored_shape, self.dtype))[part]
 
     def read_into(self, source: Extent, part: Region, out: np.ndarray) -> None:
         shape = self.shape
@@ -70,18 +71,21 @@ class ChunkEncoding:
             shape = (*shape[:axis], count, *shape[axis + 1 :])
             part = (*part[:axis], slice(0, count), *part[axis + 1 :])
         if out.shape == shape and out.transpose(self._axes).flags.c_contiguous:
-            self._decode(source, out)
+            self._decode(source, out.transpose(self._axes))
         else:
-            out[...] = select(self._decode(source, self._empty(shape)), part)
+            stored_shape = tuple([shape[axis] for axis in self._axes])
+            decoded = self._decode(source, host_array(stored_shape, self.dtype))
+            out[...] = select(decoded, part)
 
     def write(self, draft: Draft, old: Extent | None, part: Region, data: np.ndarray) -> None:
         """Appends the chunk that has `data` at `part`, and elsewhere `old` or the fill value."""
         if part != self._whole:
-            chunk = self._empty(self.shape)
+            chunk = host_array(self._stored_shape, self.dtype)
             if old is None:
                 chunk[...] = self.fill
             else:
                 self._decode(old, chunk)
+            chunk = chunk.transpose(self._inverse_axes)
             chunk[part] = data
             data = chunk
         if self._keep_empty or not self._is_empty(data):
@@ -112,13 +116,8 @@ class ChunkEncoding:
         source.read_into(encoded)
         return encoded
 
-    def _empty(self, shape: Shape, allocate: Allocate = host_array) -> np.ndarray:
-        """An array whose memory is in the stored order."""
-        stored_shape = tuple([shape[axis] for axis in self._axes])
-        return allocate(stored_shape, self.dtype).transpose(self._inverse_axes)
-
-    def _decode(self, source: Extent, out: np.ndarray) -> np.ndarray:
-        stored = out.transpose(self._axes)
+    def _decode(self, source: Extent, stored: np.ndarray) -> np.ndarray:
+        """Fills an array whose axes are in the stored order. Returns it in the array's order."""
         data = _bytes_of(stored)
         body = source.part(0, max(source.size - _CHECKSUM_SIZE, 0)) if self._checksum else source
         if self._compressor is None:
@@ -136,7 +135,7 @@ class ChunkEncoding:
             self._compressor.decode(encoded, data)
         if not self._stored_dtype.isnative:
             stored.byteswap(inplace=True)
-        return out
+        return stored.transpose(self._inverse_axes)
 
     def _is_empty(self, chunk: np.ndarray) -> bool:
         # The first value nearly always settles it.

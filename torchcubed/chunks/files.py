@@ -6,8 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Callable
-from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -39,9 +38,11 @@ class Extent:
         return Extent(self.descriptor, self.start + start, size)
 
     def read_into(self, out: np.ndarray) -> None:
+        """`out` has exactly as many bytes as this."""
         done = 0
         while done < self.size:
-            count = os.preadv(self.descriptor, [out[done : self.size].data], self.start + done)
+            rest: Any = out[done:] if done else out
+            count = os.preadv(self.descriptor, [rest], self.start + done)
             if not count:
                 raise ValueError("it shrank while it was being read")
             done += count
@@ -103,9 +104,7 @@ class Draft:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._descriptor < 0:
             if kind is None:
                 with contextlib.suppress(FileNotFoundError):

@@ -5,10 +5,12 @@ import itertools
 import numpy as np
 import zarr
 from zarr.buffer import cpu
+from zarr.storage import StorePath
 
+from torchcubed.chunks.checked_store import CheckedStore
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.errors import explain
-from torchcubed.chunks.layout import PLAIN_KINDS, stored_chunks
+from torchcubed.chunks.layout import PLAIN_KINDS, codecs_of, config_of, stored_chunks
 from torchcubed.chunks.locks import exclusive
 from torchcubed.chunks.regions import Region, overlaps, shape_of
 
@@ -18,27 +20,28 @@ _MOST_KEYS_NAMED = 8
 class IndirectArray:
     def __init__(self, array: zarr.Array) -> None:
         self._array = array
+        self._checked = _checked(array)
         self._chunks = stored_chunks(array)
         self._dtype = native(array.dtype)
 
     def read(self, region: Region, allocate: Allocate) -> np.ndarray:
         try:
             if self._dtype.kind not in PLAIN_KINDS:
-                return self._as_array(self._array[region])
+                return self._as_array(self._checked[region])
             out = allocate(shape_of(region), self._dtype)
-            self._array.get_basic_selection(region, out=cpu.NDBuffer(out))
+            self._checked.get_basic_selection(region, out=cpu.NDBuffer.from_numpy_array(out))
         except Exception as error:
             explain(error, f"Can't read {self._describe(region)}")
             raise
         return out
 
     async def read_async(self, region: Region, allocate: Allocate) -> np.ndarray:
-        array = self._array._async_array
+        array = self._checked._async_array
         try:
             if self._dtype.kind not in PLAIN_KINDS or not region:
                 return self._as_array(await array.getitem(region))
             out = allocate(shape_of(region), self._dtype)
-            await array.get_orthogonal_selection(region, out=cpu.NDBuffer(out))
+            await array.get_orthogonal_selection(region, out=cpu.NDBuffer.from_numpy_array(out))
         except Exception as error:
             explain(error, f"Can't read {self._describe(region)}")
             raise
@@ -47,9 +50,11 @@ class IndirectArray:
     def write(self, region: Region, data: np.ndarray) -> None:
         if not self._array.compressors:
             data = data.copy()  # a store in memory would keep the very buffer
+        shared = self._shared_chunks(region)
+        array = self._checked if shared else self._array  # damage may be overwritten whole
         try:
-            with exclusive(self._shared_chunks(region)):
-                self._array[region] = data
+            with exclusive(shared):
+                array[region] = data
         except Exception as error:
             explain(error, f"Can't write {self._describe(region)}")
             raise
@@ -66,16 +71,24 @@ class IndirectArray:
 
     def _describe(self, region: Region) -> str:
         bounds = ", ".join(f"{part.start}:{part.stop}" for part in region)
-        array = str(self._array.store_path).rstrip("/")
+        name = str(self._array.store_path).rstrip("/")
         if self._chunks is None:
-            return f"[{bounds}] of {array}"
+            return f"[{bounds}] of {name}"
         parts = overlaps(region, self._chunks, self._array.shape)
         paths = [
-            f"{array}/{self._array.metadata.encode_chunk_key(part.coords)}"
+            f"{name}/{self._array.metadata.encode_chunk_key(part.coords)}"
             for part in itertools.islice(parts, _MOST_KEYS_NAMED)
         ]
         more = ", ..." if next(parts, None) else ""
         return f"[{bounds}] at {', '.join(paths)}{more}"
+
+
+def _checked(array: zarr.Array) -> zarr.Array:
+    if type(array) is not zarr.Array:
+        return array
+    outermost, _ = codecs_of(array)[-1]
+    path = StorePath(CheckedStore(array.store, blosc=outermost == "blosc"), array.path)
+    return zarr.Array(zarr.AsyncArray(array.metadata, path, config_of(array)))
 
 
 def native(dtype: np.dtype) -> np.dtype:

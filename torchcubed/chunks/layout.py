@@ -29,8 +29,9 @@ def directory_of(array: zarr.Array) -> str | None:
     if type(store) is FsspecStore:
         from fsspec.implementations.local import LocalFileSystem  # there, as the store exists
 
-        if type(getattr(store.fs, "sync_fs", None)) is LocalFileSystem:
-            return os.path.join(LocalFileSystem._strip_protocol(store.path), array.path, "")
+        system: Any = getattr(store.fs, "sync_fs", None)
+        if type(system) is LocalFileSystem:
+            return os.path.join(system._strip_protocol(store.path), array.path, "")
     return None
 
 
@@ -41,10 +42,30 @@ def stored_chunks(array: zarr.Array) -> Shape | None:
     return getattr(array.metadata.chunk_grid, "chunk_shape", None)
 
 
+def config_of(array: zarr.Array) -> Any:
+    inner: Any = array._async_array
+    return inner.config if hasattr(inner, "config") else inner._config  # private in early 3.1
+
+
+def codecs_of(array: zarr.Array) -> list[_Codec]:
+    """The name and configuration of each, in the order of encoding and the terms of format 3."""
+    metadata: Any = array.metadata
+    if metadata.zarr_format == 3:
+        return _named([codec.to_dict() for codec in metadata.codecs])
+    codecs: list[_Codec] = []
+    if metadata.order == "F":
+        codecs.append(("transpose", {"order": range(array.ndim)[::-1]}))
+    codecs.append(("bytes", {"endian": "big" if array.dtype.str[0] == ">" else "little"}))
+    for codec in (*(metadata.filters or ()), metadata.compressor):
+        if codec is not None:
+            codecs.append((codec.codec_id, codec.get_config()))
+    return codecs
+
+
 def encoding_of(array: zarr.Array) -> ChunkEncoding | ShardEncoding | None:
     """None for a layout that is left to zarr."""
     metadata: Any = array.metadata
-    config = array._async_array._config if not hasattr(array, "config") else array.config  # type: ignore[attr-defined]
+    config = config_of(array)
     shape, dtype = stored_chunks(array), array.dtype
     if shape is None or 0 in shape or dtype.kind not in PLAIN_KINDS:
         return None
@@ -53,10 +74,7 @@ def encoding_of(array: zarr.Array) -> ChunkEncoding | ShardEncoding | None:
     fill, keep_empty = metadata.fill_value, config.write_empty_chunks
     if fill is None:  # format 2 leaves a missing chunk undefined for other readers
         fill, keep_empty = metadata.dtype.default_scalar(), True
-    if metadata.zarr_format == 2:
-        codecs = _format_2_codecs(metadata, dtype)
-    else:
-        codecs = _named([codec.to_dict() for codec in metadata.codecs])
+    codecs = codecs_of(array)
     if [name for name, _ in codecs] == ["sharding_indexed"]:
         return _shard_encoding(codecs[0][1], shape, dtype, fill, keep_empty)
     return _chunk_encoding(codecs, shape, dtype, fill, keep_empty)
@@ -67,18 +85,6 @@ def _named(codecs: Sequence[dict[str, Any]]) -> list[_Codec]:
         (codec["name"].removeprefix("numcodecs."), codec.get("configuration") or {})
         for codec in codecs
     ]
-
-
-def _format_2_codecs(metadata: Any, dtype: np.dtype[Any]) -> list[_Codec]:
-    """The same layout in the terms of format 3."""
-    codecs: list[_Codec] = []
-    if metadata.order == "F":
-        codecs.append(("transpose", {"order": range(len(metadata.shape))[::-1]}))
-    codecs.append(("bytes", {"endian": "big" if dtype.str[0] == ">" else "little"}))
-    for codec in (*(metadata.filters or ()), metadata.compressor):
-        if codec is not None:
-            codecs.append((codec.codec_id, codec.get_config()))
-    return codecs
 
 
 def _chunk_encoding(

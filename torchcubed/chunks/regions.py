@@ -30,6 +30,17 @@ def select(array: np.ndarray, region: Region) -> np.ndarray:
     return array[region] if region else array
 
 
+def chunk_at(region: Region, chunks: Shape) -> tuple[int, ...] | None:
+    """The coordinates of the chunk that is exactly `region`. Far cheaper than `overlaps`."""
+    coords = []
+    for part, chunk in zip(region, chunks, strict=True):
+        index, offset = divmod(part.start, chunk)
+        if offset or part.stop - part.start != chunk:
+            return None
+        coords.append(index)
+    return tuple(coords)
+
+
 def overlaps(region: Region, chunks: Shape, shape: Shape) -> Iterator[Overlap]:
     """One for each chunk that a non-empty region touches, in C order."""
     if not region:
