@@ -1,7 +1,9 @@
 """The CPU, and how many of its cores one thread's operations use."""
 
+import contextlib
 import ctypes
 import os
+import platform
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 
 from torchcubed.devices.buffers import HOST_POOL
 from torchcubed.devices.driver import CPU, Driver
+from torchcubed.devices.torch_internals import native_library_path
 
 
 class CpuDriver(Driver):
@@ -21,6 +24,14 @@ class CpuDriver(Driver):
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         return True
+
+    def hardware(self, device: torch.device) -> str:
+        # Kernels are built with -march=native.
+        with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+            for line in lines:
+                if line.startswith(("flags", "Features")):
+                    return line
+        return f"{platform.processor()} {torch.backends.cpu.get_cpu_capability()}"
 
     def release(self) -> None:
         HOST_POOL.clear()
@@ -44,7 +55,7 @@ def use_threads(count: int) -> int:
 @cache
 def _thread_local_setters() -> list[Callable[[int], Any]]:
     # torch.set_num_threads also changes the default of every thread that starts later.
-    linked = ctypes.CDLL(torch._C.__file__)
+    linked = ctypes.CDLL(native_library_path())
     if not hasattr(linked, "omp_set_num_threads"):
         return []
     names = ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")

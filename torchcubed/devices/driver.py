@@ -45,6 +45,10 @@ class Driver:
         """The bytes that torchcubed may use on `device`, if it says."""
         return None
 
+    def hardware(self, device: torch.device) -> str:
+        """Differs between two devices that cannot run each other's compiled kernels."""
+        return self.type
+
     def task_scope(self, device: torch.device) -> AbstractContextManager[Any]:
         """Entered by the thread that runs a task, for the whole task."""
         return nullcontext()

@@ -7,6 +7,7 @@ import torch
 
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
+from torchcubed.devices.torch_internals import plugin_device_type
 
 _SYNONYMS = {"gpu": "cuda", "tpu": "xla"}
 _NAME = re.compile(r"(?P<type>[a-z_][a-z_0-9]*)(?::(?P<index>\d+))?")
@@ -74,7 +75,7 @@ def resolve_device(value: Any) -> torch.device:
 
 
 def present_devices(*also: str) -> list[torch.device]:
-    kinds = ("cpu", "cuda", torch._C._get_privateuse1_backend_name(), *also)
+    kinds = ("cpu", "cuda", plugin_device_type(), *also)
     return [device for kind in dict.fromkeys(kinds) for device in driver(kind).devices()]
 
 

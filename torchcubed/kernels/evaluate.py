@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from torchcubed._task import current_task, note_fallback, span
 from torchcubed.devices.buffers import empty_tensor
@@ -12,6 +11,7 @@ from torchcubed.devices.cpu import use_threads
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
 from torchcubed.devices.registry import driver
+from torchcubed.devices.torch_internals import base_of, tree_map_only
 from torchcubed.devices.transfers import move
 from torchcubed.kernels.node import Kind, Node, pending_order, rearranged
 from torchcubed.kernels.program import Call, extract
@@ -98,7 +98,7 @@ def _unshared(call: Call) -> list[torch.Tensor]:
     def memory(tensor: torch.Tensor) -> int:
         if tensor.device == CPU:
             return tensor.untyped_storage().data_ptr()
-        return id(tensor if tensor._base is None else tensor._base)
+        return id(base_of(tensor))
 
     borrowed = set(map(memory, call.inputs))
     return [tensor.clone() if memory(tensor) in borrowed else tensor for tensor in run_call(call)]

@@ -119,7 +119,9 @@ def reduce(operation: Operation, node: Node, axes: tuple[int, ...]) -> Node:
         for other in others:
             merged = pointwise(operation.merge, (merged, other), node.dtype)
         return merged
-    if node.kind is Kind.BROADCAST and all(node.shape[axis] == 1 for axis in axes):
+    # Pending work is still reduced, so that an edge chunk of length one needs no other kernel.
+    is_data = node.kind is Kind.BROADCAST or node.tensor is not None
+    if is_data and all(node.shape[axis] == 1 for axis in axes):
         return node
     if node.kind is Kind.REDUCE and set(axes) <= set(node.axes):
         return node
