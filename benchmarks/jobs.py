@@ -77,7 +77,7 @@ def prepare(workload: Workload, codec: str, folder: Path) -> Job:
     inputs = [_input(data, layout, seed, codec) for seed, layout in enumerate(workload.inputs)]
     lazy_inputs = [cubed.from_zarr(str(path)) for path in inputs]
     chunks = [output.chunksize for output in workload.compute(cubed, *lazy_inputs)]
-    stem = f"{workload.name}-{_spelled(workload.inputs[0].shape)}"
+    stem = f"{workload.compute.__module__}.{workload.name}-{_spelled(workload.inputs[0].shape)}"
     answers = [data / f"{stem}-answer-{number}.npy" for number in range(len(chunks))]
     if not all(path.exists() for path in answers):
         values = workload.compute(np, *workload.input_values())

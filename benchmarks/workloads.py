@@ -31,6 +31,10 @@ class Layout:
     def shape(self) -> Shape:
         return tuple(count * size for count, size in zip(self.grid, self.chunks, strict=True))
 
+    def scaled(self, scale: float) -> "Layout":
+        """About `scale` times the data, by changing the number and the size of the chunks alike."""
+        return Layout(_scaled(self.grid, math.sqrt(scale)), _scaled(self.chunks, math.sqrt(scale)))
+
     def random(self, seed: int) -> np.ndarray:
         return np.random.default_rng(seed).random(self.shape, dtype=np.float32)
 
@@ -54,9 +58,7 @@ class Workload:
         return replace(self, inputs=(layout,) * len(self.inputs))
 
     def scaled(self, scale: float) -> "Workload":
-        """About `scale` times the data, by changing the number and the size of the chunks alike."""
-        first, factor = self.inputs[0], math.sqrt(scale)
-        return self.with_layout(Layout(_scaled(first.grid, factor), _scaled(first.chunks, factor)))
+        return self.with_layout(self.inputs[0].scaled(scale))
 
 
 def _scaled(sizes: Shape, factor: float) -> Shape:
