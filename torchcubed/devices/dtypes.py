@@ -34,11 +34,16 @@ def torch_holds(dtype: np.dtype[Any]) -> bool:
     return native(dtype) in TORCH_DTYPES
 
 
+def shareable(array: np.ndarray) -> bool:
+    """Whether a tensor can be a view of `array`."""
+    flags, size = array.flags, array.itemsize
+    plain = flags.writeable and flags.aligned and array.dtype.isnative
+    return plain and not any(step < 0 or step % size for step in array.strides)
+
+
 def from_numpy(array: np.ndarray, *, copy: bool = False) -> torch.Tensor:
     """The storage tensor of `array`, sharing its memory unless told not to or torch cannot."""
-    flags, size = array.flags, array.itemsize
-    shareable = flags.writeable and flags.aligned and array.dtype.isnative
-    if copy or not shareable or any(step < 0 or step % size for step in array.strides):
+    if copy or not shareable(array):
         array = np.array(array, dtype=native(array.dtype), order="C")
     if array.dtype == bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

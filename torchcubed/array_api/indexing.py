@@ -1,0 +1,171 @@
+"""Reading and writing parts of an array, and the indexing functions."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.array_utils import normalize_axis_index
+
+from torchcubed.array_api.array import (
+    Array,
+    device_of,
+    edit,
+    node_of,
+    overwrite,
+    shares_contents,
+    view,
+    wrap,
+)
+from torchcubed.array_api.data_types import casts_within_kind
+from torchcubed.array_api.keys import INDEX, Selection, index_items, parse
+from torchcubed.array_api.manipulation import reshape
+from torchcubed.array_api.memory import copied
+from torchcubed.array_api.operands import (
+    NeedsNumpy,
+    as_array,
+    cast,
+    check_broadcast,
+    computed,
+    numpy_fallback,
+    on_numpy,
+    operand,
+    operand_as,
+)
+from torchcubed.array_api.ufuncs import select
+from torchcubed.array_api.views import Rearrange, Shape
+from torchcubed.kernels import record
+from torchcubed.kernels.node import Node
+
+
+def get_item(x: Array, key: Any) -> Array:
+    device = device_of(x)
+    selection = parse(index_items(key, device), x.shape, device)
+    part = view(x, selection.steps, selection.shape)
+    if selection.is_view:
+        return part
+    if not selection.positions:
+        return wrap(copied(node_of(part)))
+    if 0 in selection.result_shape:
+        return wrap(record.broadcast(_as_dtype(0, x), selection.result_shape))
+
+    def gather(tensor: torch.Tensor, *positions: torch.Tensor) -> torch.Tensor:
+        # torch takes a 0-d position for an integer, and would give a view.
+        key = (*[slice(None)] * selection.first, *torch.atleast_1d(positions))
+        return tensor[key].reshape(selection.result_shape)
+
+    nodes = [node_of(part), *selection.positions]
+    return wrap(computed("getitem", gather, nodes, x.dtype, computes=False))
+
+
+def set_item(x: Array, key: Any, value: Any) -> None:
+    device = device_of(x)
+    items = index_items(key, device)
+    node = _as_dtype(value, x)
+    if _is_mask(items, x.shape) and math.prod(node.shape) == 1 and len(node.shape) <= 1:
+        spread = (*range(len(items[0].shape)), *[None] * (x.ndim - len(items[0].shape)))
+        mask = record.rearrange(items[0], spread)
+        overwrite(x, select(mask, _fitted(node, ()), node_of(x)))
+        return
+    selection = parse(items, x.shape, device)
+    part = view(x, selection.steps, selection.shape)
+    node = _fitted(node, selection.result_shape if selection.positions else selection.shape)
+    if shares_contents(x, value):
+        node = copied(node)  # or the whole of x would be copied, to protect what the node reads
+    if not selection.positions:
+        overwrite(part, node)
+    elif 0 not in selection.result_shape:
+        values, *positions = (
+            record.tensor_of(record.to_device(each, device))
+            for each in (node, *selection.positions)
+        )
+        edit(part, lambda target: _scatter(target, selection, positions, values))
+
+
+def store_result(x: Array, result: Any, name: str) -> Array:
+    """Write the result of the function `name` to `x`, as an operator in place or `out=` does."""
+    if type(result) is not Array or not casts_within_kind(result.dtype, x.dtype):
+        raise TypeError(
+            f"Cannot cast {name!r} output from {result.dtype} to {x.dtype} "
+            "with casting rule 'same_kind'"
+        )
+    check_broadcast(result.shape, x.shape)
+    overwrite(x, cast(node_of(result), x.dtype))
+    return x
+
+
+def _as_dtype(value: Any, x: Array) -> Node:
+    try:
+        return operand_as(value, x.dtype, device_of(x))
+    except NeedsNumpy as error:
+        return node_of(on_numpy("setitem", str(error), np.asarray, (value, x.dtype), {}))
+
+
+def _is_mask(items: list[Any], shape: Shape) -> bool:
+    if len(items) != 1 or type(items[0]) is not Node:
+        return False
+    return items[0].dtype == bool and items[0].shape == shape[: len(items[0].shape)]
+
+
+def _fitted(node: Node, shape: Shape) -> Node:
+    """Without the leading axes of length one that `shape` has no room for."""
+    extra = len(node.shape) - len(shape)
+    if extra > 0 and set(node.shape[:extra]) == {1}:
+        node = Rearrange(tuple(range(extra, len(node.shape)))).read(node)
+    if node.shape != shape:
+        check_broadcast(node.shape, shape)
+    return node
+
+
+def _scatter(
+    target: torch.Tensor, selection: Selection, positions: list[torch.Tensor], values: torch.Tensor
+) -> None:
+    first, index_shape = selection.first, selection.index_shape
+    before, after = selection.shape[:first], selection.shape[first + len(positions) :]
+    positions = [each.expand(index_shape).reshape(-1) for each in positions]
+    if values.ndim:
+        values = values.expand(selection.result_shape).reshape(*before, -1, *after)
+        if selection.may_repeat:
+            last = _last_occurrences(positions, selection.shape[first:])
+            positions, values = [p[last] for p in positions], values.index_select(first, last)
+    target[(*[slice(None)] * first, *positions)] = values
+
+
+def _last_occurrences(positions: list[torch.Tensor], lengths: Shape) -> torch.Tensor:
+    """Of several writes to one element NumPy keeps the last, and torch any."""
+    flat = torch.zeros_like(positions[0])
+    for each, length in zip(positions, lengths, strict=False):
+        flat = flat * length + each % length
+    ordered, order = torch.sort(flat, stable=True)
+    return torch.cat([order[:-1][ordered[:-1] != ordered[1:]], order[-1:]])
+
+
+@numpy_fallback
+def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Array:
+    x = as_array(x)
+    if axis is None or not x.shape:
+        x, axis = reshape(x, (-1,)), axis or 0
+    axis = normalize_axis_index(axis, x.ndim)
+    if isinstance(indices, int | np.integer):
+        return wrap(node_of(x[(*[slice(None)] * axis, int(indices), ...)]))
+    (node,) = index_items((indices,), device_of(x))
+    return x[(*[slice(None)] * axis, cast(node, INDEX))]
+
+
+@numpy_fallback
+def take_along_axis(x: Any, indices: Any, /, *, axis: int | None = -1) -> Array:
+    x, node = as_array(x), operand(indices)
+    if axis is None:
+        x, axis = reshape(x, (-1,)), 0
+    axis = normalize_axis_index(axis, x.ndim)
+    if node.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    if len(node.shape) != x.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    grid = [torch.arange(n, device=device_of(x)) for n in x.shape]
+    key = [
+        record.leaf(each.reshape([-1] + [1] * (x.ndim - 1 - a)), INDEX)
+        for a, each in enumerate(grid)
+    ]
+    key[axis] = node
+    return x[tuple(key)]

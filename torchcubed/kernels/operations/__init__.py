@@ -1,0 +1,7 @@
+"""The one table of operations on storage tensors: pointwise functions, casts and reductions."""
+
+from torchcubed.kernels.operations.casts import cast_operation
+from torchcubed.kernels.operations.pointwise import POINTWISE_NAMES, pointwise_operation
+from torchcubed.kernels.operations.reductions import reduction_operation
+
+__all__ = ["POINTWISE_NAMES", "cast_operation", "pointwise_operation", "reduction_operation"]

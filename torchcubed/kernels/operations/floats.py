@@ -1,0 +1,104 @@
+"""Real floating-point functions where torch's answer, or Inductor's, is not NumPy's."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchcubed.kernels.operations.families import Function
+
+
+def sign(x: Tensor) -> Tensor:
+    return torch.where(x != x, x, torch.sign(x))
+
+
+def fmod(a: Tensor, b: Tensor) -> Tensor:
+    """torch's vectorised fmod gives NaN once the quotient overflows, so take it in stages."""
+    scale = 2.0 ** (700 if a.dtype == torch.float64 else 100)
+    large = b * scale
+    return torch.fmod(torch.fmod(torch.fmod(a, large * scale), large), b)
+
+
+def _wrong_side(rest: Tensor, b: Tensor) -> Tensor:
+    return (rest != 0) & ((rest < 0) != (b < 0))
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    rest = fmod(a, b)
+    return torch.copysign(torch.where(_wrong_side(rest, b), rest + b, rest), b)
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """Not `floor(a / b)`, which is one too large whenever the division rounds up to an integer."""
+    rest, ratio = fmod(a, b), a / b
+    quotient = (a - rest) / b - _wrong_side(rest, b).to(a.dtype)
+    whole = torch.floor(quotient)
+    whole = torch.where(quotient - whole > 0.5, whole + 1, whole)
+    return torch.where(b == 0, ratio, torch.copysign(whole, ratio))
+
+
+def cbrt(x: Tensor) -> Tensor:
+    root = torch.copysign(torch.abs(x) ** (1 / 3), x)
+    # One third is not exact, so polish the root with a step of Newton's method.
+    polished = root - (root - x / (root * root)) / 3
+    return torch.where(torch.isfinite(polished), polished, root)
+
+
+def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
+    return torch.where(x == 0, at_zero, torch.where(x != x, x, (x > 0).to(x.dtype)))
+
+
+def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    gap = torch.where(a == b, 0, -torch.abs(a - b))  # equal infinities have no difference
+    return torch.maximum(a, b) + torch.log1p(torch.exp(gap))
+
+
+def logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    gap = torch.where(a == b, 0, -torch.abs(a - b))
+    return torch.maximum(a, b) + torch.log1p(torch.exp2(gap)) / math.log(2)
+
+
+def next_half(a: Tensor, b: Tensor) -> Tensor:
+    """`nextafter` for the 16-bit types, which Inductor would step in float32."""
+    bits = a.view(torch.int16)
+    stepped = torch.where((a < b) == (a > 0), bits + 1, bits - 1)
+    stepped = torch.where(a == 0, (b.view(torch.int16) & -0x8000) | 1, stepped).view(a.dtype)
+    return torch.where((a != a) | (b != b), math.nan, torch.where(a == b, b, stepped))
+
+
+def in_float32(function: Function, half: torch.dtype, *, traced: bool) -> Function:
+    """Compute on a 16-bit type as NumPy does: in float32, and then round."""
+
+    def widened(*operands: Tensor) -> Tensor:
+        result = function(*(x.float() for x in operands))
+        return narrow(result, half, traced=traced) if result.is_floating_point() else result
+
+    return widened
+
+
+def narrow(x: Tensor, half: torch.dtype, *, traced: bool) -> Tensor:
+    """Round float32 or float64 to a 16-bit type, once."""
+    if x.dtype == torch.float64:
+        x = _round_to_odd(x)
+    return (_round_in_place_of(half, x) if traced else x).to(half)
+
+
+def _round_to_odd(x: Tensor) -> Tensor:
+    """A float32 that rounds on to the same 16-bit value as `x` would directly."""
+    near = x.float()
+    bits = near.view(torch.int32) - (near.double().abs() > x.abs()).to(torch.int32)
+    return (bits | (near.double() != x).to(torch.int32)).view(torch.float32)
+
+
+def _round_in_place_of(half: torch.dtype, x: Tensor) -> Tensor:
+    """Round within float32. Inductor drops a cast to 16 bits if the next operation widens again."""
+    info = torch.finfo(half)
+    spare = 23 + round(math.log2(info.eps))
+    bits = x.view(torch.int32)
+    bits = (bits + ((bits >> spare) & 1) + ((1 << (spare - 1)) - 1)) & -(1 << spare)
+    rounded = bits.view(torch.float32)
+    if half == torch.float16:
+        step = info.smallest_normal * info.eps
+        rounded = torch.where(x.abs() < info.smallest_normal, torch.round(x / step) * step, rounded)
+        rounded = torch.where(rounded.abs() > info.max, rounded * math.inf, rounded)
+    return torch.where(x != x, x, rounded)

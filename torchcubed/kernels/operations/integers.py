@@ -1,0 +1,111 @@
+"""Integer arithmetic with NumPy's answers. None of it can trap, whatever the values."""
+
+import torch
+from torch import Tensor
+
+from torchcubed.kernels.operations.families import Function
+
+
+def _width(x: Tensor) -> int:
+    return 8 * x.dtype.itemsize
+
+
+def flip_order(x: Tensor) -> Tensor:
+    """Map unsigned bits to signed values in the same order, or back."""
+    return x ^ torch.iinfo(x.dtype).min
+
+
+def zero_extend(x: Tensor) -> Tensor:
+    """The value of unsigned bits, as int64. Those of uint64 stay as they are."""
+    return x if x.dtype == torch.int64 else x.to(torch.int64) & ((1 << _width(x)) - 1)
+
+
+def unsigned_comparison(compare: Function) -> Function:
+    return lambda a, b: compare(flip_order(a), flip_order(b))
+
+
+def unsigned_choice(pick: Function) -> Function:
+    return lambda *operands: flip_order(pick(*map(flip_order, operands)))
+
+
+def mixed_comparison(compare: Function, *, signed_first: bool) -> Function:
+    """Compare int64 with uint64. If either has its top bit set, the signed one is less."""
+    if compare(torch.tensor(not signed_first), torch.tensor(signed_first)):
+        return lambda a, b: ((a | b) < 0) | compare(a, b)
+    return lambda a, b: ((a | b) >= 0) & compare(a, b)
+
+
+def _safe_divisor(b: Tensor) -> Tensor:
+    """One in place of zero, and of minus one, which traps under the lowest dividend."""
+    return torch.where((b == 0) | (b == -1) if b.dtype.is_signed else b == 0, 1, b)
+
+
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    quotient = torch.div(a, _safe_divisor(b), rounding_mode="floor")
+    return quotient * torch.where(_safe_divisor(b) == b, 1, b)
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    return torch.remainder(a, _safe_divisor(b))
+
+
+def fmod(a: Tensor, b: Tensor) -> Tensor:
+    return torch.fmod(a, _safe_divisor(b))
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    return torch.where((x == 1) | (x == -1) if x.dtype.is_signed else x == 1, x, 0)
+
+
+def unsigned_reciprocal(x: Tensor) -> Tensor:
+    return (x == 1).to(x.dtype)
+
+
+def unsigned_floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype != torch.int64:
+        return floor_divide(zero_extend(a), zero_extend(b)).to(a.dtype)
+    # Half the dividend fits the signed type, and leaves the quotient at most one too small.
+    quotient = torch.where(b < 0, 0, floor_divide(halve_unsigned(a), b) * 2)
+    short = (flip_order(a - quotient * b) >= flip_order(b)) & (b != 0)
+    return quotient + short.to(a.dtype)
+
+
+def unsigned_remainder(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(b == 0, 0, a - unsigned_floor_divide(a, b) * b)
+
+
+def halve_unsigned(x: Tensor) -> Tensor:
+    return (x >> 1) & torch.iinfo(x.dtype).max
+
+
+def _shifts_out(count: Tensor) -> Tensor:
+    return (count < 0) | (count >= _width(count))
+
+
+def left_shift(x: Tensor, count: Tensor) -> Tensor:
+    return torch.where(_shifts_out(count), 0, x << (count & (_width(x) - 1)))
+
+
+def right_shift(x: Tensor, count: Tensor) -> Tensor:
+    if not x.dtype.is_signed:
+        return torch.where(_shifts_out(count), 0, x >> (count & (_width(x) - 1)))
+    return x >> torch.where(_shifts_out(count), _width(x) - 1, count)
+
+
+def unsigned_right_shift(x: Tensor, count: Tensor) -> Tensor:
+    return torch.where(count == 0, x, right_shift(halve_unsigned(x), count - 1))
+
+
+def unsigned_power(base: Tensor, exponent: Tensor) -> Tensor:
+    # Modulo 2**n, the powers of any base repeat with a period that divides 2**(n - 2).
+    period = 1 << (_width(base) - 2)
+    return torch.pow(base, torch.where(exponent < 0, (exponent & (period - 1)) | period, exponent))
+
+
+def power_by_squaring(base: Tensor, exponent: Tensor, bits: int | None = None) -> Tensor:
+    """Inductor has no integer power of its own. Only the lowest `bits` of the exponent count."""
+    result = torch.where((exponent & 1) != 0, base, 1)
+    for bit in range(1, bits or _width(base)):
+        base = base * base
+        result = result * torch.where(((exponent >> bit) & 1) != 0, base, 1)
+    return result

@@ -1,0 +1,80 @@
+"""Reductions, under the names of the pointwise operations that merge their results."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcubed.kernels.node import Operation
+from torchcubed.kernels.operations import complexes
+from torchcubed.kernels.operations.families import Function, choose
+from torchcubed.kernels.operations.integers import flip_order
+from torchcubed.kernels.operations.pointwise import pointwise_operation
+
+Axes = tuple[int, ...]
+
+
+def _sum(x: Tensor, axes: Axes) -> Tensor:
+    return torch.sum(x, axes, keepdim=True, dtype=x.dtype)
+
+
+def _prod(x: Tensor, axes: Axes) -> Tensor:
+    for axis in reversed(axes):
+        x = torch.prod(x, axis, keepdim=True, dtype=x.dtype)
+    return x
+
+
+def _max(x: Tensor, axes: Axes) -> Tensor:
+    return torch.amax(x, axes, keepdim=True)
+
+
+def _min(x: Tensor, axes: Axes) -> Tensor:
+    return torch.amin(x, axes, keepdim=True)
+
+
+def _unsigned(reduce: Function) -> Function:
+    return lambda x, axes: flip_order(reduce(flip_order(x), axes))
+
+
+def _widened(reduce: Function, floats: torch.dtype) -> Function:
+    """Inductor adds floats one after another, and pads vectors of small integers with zeros."""
+
+    def reduction(x: Tensor, axes: Axes) -> Tensor:
+        wide = torch.promote_types(x.dtype, floats if x.is_floating_point() else torch.int32)
+        return reduce(x.to(wide), axes).to(x.dtype)
+
+    return reduction
+
+
+def _table(sum_: Function, prod: Function, max_: Function, min_: Function) -> dict[str, Any]:
+    return {
+        "add": dict(any=sum_, bool=max_),
+        "multiply": dict(any=prod, bool=min_),
+        "maximum": dict(
+            any=max_, unsigned=_unsigned(max_), complex=complexes.extreme(torch.amax, -math.inf)
+        ),
+        "minimum": dict(
+            any=min_, unsigned=_unsigned(min_), complex=complexes.extreme(torch.amin, math.inf)
+        ),
+    }
+
+
+_EAGER = _table(_sum, _prod, _max, _min)
+_TRACED = _table(
+    _widened(_sum, torch.float64), *(_widened(each, torch.float32) for each in (_prod, _max, _min))
+)
+_LABELS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+@cache
+def reduction_operation(name: str, dtype: np.dtype[Any]) -> Operation:
+    """The reduction of a non-empty array by "add", "multiply", "maximum" or "minimum"."""
+    return Operation(
+        f"{_LABELS[name]}[{dtype}]",
+        choose(_EAGER[name], dtype),
+        None if dtype.kind == "c" else choose(_TRACED[name], dtype),
+        pointwise_operation(name, dtype, dtype),
+    )
