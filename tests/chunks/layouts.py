@@ -89,7 +89,7 @@ INDIRECT = {
     "v3 crc32c first": v3(Crc32cCodec(), ZstdCodec()),
     "v3 crc32c of numcodecs": v3(wrapped("crc32c", location="start")),
     "v3 two compressors": v3(GzipCodec(), ZstdCodec()),
-    "shards nested": sharded(ShardingCodec(chunk_shape=(1, 3, 2))),
+    "shards of two compressors": sharded(BytesCodec(), GzipCodec(), ZstdCodec()),
 }
 
 LAYOUTS = DIRECT | INDIRECT

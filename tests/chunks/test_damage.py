@@ -108,7 +108,7 @@ def test_checksums_catch_one_flipped_bit(tmp_path, name):
         StoredArray(array).read(np.s_[0:1, 0:1, 0:1])
 
 
-@pytest.mark.parametrize("name", ["v3 raw", "shards zstd", "v2 delta", "shards nested"])
+@pytest.mark.parametrize("name", ["v3 raw", "shards zstd", "v2 delta", "shards of two compressors"])
 def test_only_a_complete_write_replaces_a_damaged_chunk(tmp_path, name):
     array, path = one_chunk(tmp_path, LAYOUTS[name])
     path.write_bytes(b"")
