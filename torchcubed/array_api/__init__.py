@@ -2,19 +2,17 @@
 
 from math import e, inf, nan, pi
 
+from torchcubed.array_api import fft, linalg
 from torchcubed.array_api import indexing as indexing
 from torchcubed.array_api import interop as interop
 from torchcubed.array_api.array import API_VERSIONS, Array
 from torchcubed.array_api.creation import (
-    arange,
     asarray,
     empty,
     empty_like,
-    eye,
     from_dlpack,
     full,
     full_like,
-    linspace,
     meshgrid,
     ones,
     ones_like,
@@ -135,6 +133,7 @@ from torchcubed.array_api.manipulation import (
     tile,
     unstack,
 )
+from torchcubed.array_api.ranges import arange, eye, linspace
 from torchcubed.array_api.searching import (
     argmax,
     argmin,
@@ -220,6 +219,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
     "finfo",
     "flip",
     "float16",
@@ -247,6 +247,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "log",
     "log1p",

@@ -1,6 +1,5 @@
 """Creation functions."""
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchcubed._task import current_task, note_origin
+from torchcubed._task import current_task
 from torchcubed.array_api.array import Array, adopt, device_of, view, wrap
 from torchcubed.array_api.manipulation import broadcast_arrays, reshape, shape_from
 from torchcubed.array_api.operands import (
-    DType,
-    NeedsNumpy,
     as_array,
     check_broadcast,
     computed,
@@ -28,16 +25,13 @@ from torchcubed.array_api.views import Shape
 from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import (
-    NUMPY_DTYPES,
     STORAGE_DTYPES,
     from_numpy,
     from_torch,
     shareable,
 )
-from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
-from torchcubed.kernels.operations import cast_operation
 
 Size = int | Sequence[int]
 
@@ -117,12 +111,12 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 def empty(shape: Size, *, dtype: Any = None, device: Any = None) -> Array:
     dtype = held_dtype(dtype)
     target = record.device_for("empty", target_device(device), dtype)
-    return adopt(empty_tensor(_lengths(shape), STORAGE_DTYPES[dtype], target), dtype)
+    return adopt(empty_tensor(lengths_from(shape), STORAGE_DTYPES[dtype], target), dtype)
 
 
 @numpy_fallback
 def full(shape: Size, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
-    shape, target = _lengths(shape), target_device(device)
+    shape, target = lengths_from(shape), target_device(device)
     if dtype is None:
         node = operand(fill_value, target)
     else:
@@ -178,103 +172,11 @@ def _like(x: Any, dtype: Any, device: Any, shape: Size | None) -> dict[str, Any]
     }
 
 
-def _lengths(shape: Size) -> Shape:
+def lengths_from(shape: Size) -> Shape:
     lengths = shape_from(shape)
     if any(n < 0 for n in lengths):
         raise ValueError("negative dimensions are not allowed")
     return lengths
-
-
-@numpy_fallback
-def arange(
-    start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None
-) -> Array:
-    if stop is None:
-        start, stop = 0, start
-    limits = [_on_host(each) for each in (start, stop, 1 if step is None else step)]
-    if dtype is None:
-        dtype = np.result_type(np.int64, *(host_values(each).dtype for each in limits))
-    dtype = held_dtype(dtype)
-    start, stop, step = (each.item() if isinstance(each, np.generic) else each for each in limits)
-    if all(isinstance(each, int) for each in (start, stop, step)):
-        count = max(0, -((start - stop) // step))
-    else:
-        count = max(0, math.ceil((stop - start) / step))
-    if dtype.kind == "b" and count > 2:
-        raise TypeError("arange() is only supported for booleans when the length is at most 2")
-    # As in NumPy, the step is the distance between the first two values once they are rounded.
-    firsts = np.array([start, start + step][:count], dtype)
-    if count <= 2:
-        return asarray(firsts, device=device, copy=True)
-    work = np.dtype("int64") if dtype.kind in "iu" else np.result_type(dtype, np.float32)
-    first, second = firsts.astype(work)
-    with np.errstate(over="ignore"):
-        values = _counting(count, work, device).mul_((second - first).item()).add_(first.item())
-    return _made(values, dtype, device)
-
-
-@numpy_fallback
-def linspace(
-    start: Any,
-    stop: Any,
-    /,
-    num: int,
-    *,
-    dtype: Any = None,
-    device: Any = None,
-    endpoint: bool = True,
-) -> Array:
-    if operator.index(num) < 0:
-        raise ValueError(f"Number of samples, {num}, must be non-negative.")
-    start, stop = _on_host(start), _on_host(stop)
-    work = held_dtype(np.result_type(start, stop, 1.0))
-    dtype = work if dtype is None else held_dtype(dtype)
-    first, last = work.type(start), work.type(stop)
-    intervals = max(num - 1 if endpoint else num, 1)
-    values = _counting(num, work, device)
-    with np.errstate(all="ignore"):
-        step, distance = (last - first) / intervals, last - first
-    values = values * step.item() if step != 0 else values / intervals * distance.item()
-    values += first.item()
-    if endpoint and num > 1:
-        values[-1] = last.item()
-    return _made(values.floor() if dtype.kind in "iu" else values, dtype, device)
-
-
-@numpy_fallback
-def eye(
-    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: Any = None
-) -> Array:
-    dtype = held_dtype(dtype)
-    shape = _lengths((n_rows, n_rows if n_cols is None else n_cols))
-    rows, columns = (torch.arange(n, device=target_device(device)) for n in shape)
-    return _made(rows[:, None] + _clamped(k, shape) == columns, dtype, device)
-
-
-def _on_host(value: Any) -> Any:
-    """One number. Python's own stay as they are, because they promote differently."""
-    if isinstance(value, Array | torch.Tensor | np.ndarray):
-        values = record.to_host(operand(value))
-        if values.ndim:
-            raise NeedsNumpy("the limits of the range are arrays")
-        return values[()]
-    host_values(0 if type(value) is int else value)
-    return value
-
-
-def _counting(count: int, dtype: DType, device: Any) -> torch.Tensor:
-    target = record.device_for("arange", target_device(device), dtype)
-    return torch.arange(count, device=target).to(STORAGE_DTYPES[dtype])
-
-
-def _made(tensor: torch.Tensor, dtype: DType, device: Any) -> Array:
-    """An array of `dtype` from a new tensor. Making data from nothing is not a computation."""
-    note_origin("eager")
-    source = NUMPY_DTYPES[tensor.dtype]
-    target = record.device_for("astype", target_device(device), dtype)
-    if source != dtype:
-        tensor = cast_operation(source, dtype).eager(move(tensor, CPU) if target == CPU else tensor)
-    return adopt(move(tensor, target), dtype)
 
 
 @numpy_fallback
@@ -306,9 +208,9 @@ def _triangle(name: str, node: Node, k: int) -> Array:
         raise TypeError(f"{name} needs an array with at least one dimension")
     if len(node.shape) == 1:
         node = record.broadcast(node, node.shape * 2)
-    function, diagonal = getattr(torch, name), _clamped(k, node.shape)
+    function, diagonal = getattr(torch, name), clamped_diagonal(k, node.shape)
     return wrap(computed(name, lambda t: function(t, diagonal), [node], node.dtype, computes=False))
 
 
-def _clamped(diagonal: int, shape: Shape) -> int:
+def clamped_diagonal(diagonal: int, shape: Shape) -> int:
     return max(-shape[-2], min(operator.index(diagonal), shape[-1]))

@@ -17,6 +17,7 @@ from torchcubed.array_api.views import Shape
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import NUMPY_DTYPES, TORCH_DTYPES, from_torch, native
 from torchcubed.devices.names import resolve_device
+from torchcubed.devices.torch_internals import base_of
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Kind, Node
 from torchcubed.kernels.operations import cast_operation
@@ -197,7 +198,7 @@ def result_node(tensor: torch.Tensor, dtype: DType, sources: Sequence[Node]) -> 
 def _may_alias(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.device == b.device == CPU:
         return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-    return (a if a._base is None else a._base) is (b if b._base is None else b._base)
+    return base_of(a) is base_of(b)
 
 
 def on_numpy(

@@ -119,7 +119,23 @@ class ComplexPart(NamedTuple):
         return getattr(array, self.name)
 
 
-Step = Slice | Rearrange | Reshape | Broadcast | ComplexPart
+class Diagonal(NamedTuple):
+    """Of the last two axes."""
+
+    offset: int
+
+    def read(self, node: Node) -> Node:
+        part = record.tensor_of(node).diagonal(self.offset, -2, -1)
+        return record.leaf(part, node.dtype, view_of=node)
+
+    def edit(self, tensor: torch.Tensor, change: Edit) -> None:
+        raise ValueError("assignment destination is read-only: it is a diagonal, so copy it first")
+
+    def on_numpy(self, array: np.ndarray) -> np.ndarray:
+        return array.diagonal(self.offset, -2, -1)
+
+
+Step = Slice | Rearrange | Reshape | Broadcast | ComplexPart | Diagonal
 
 
 def read_through(steps: tuple[Step, ...], node: Node) -> Node:

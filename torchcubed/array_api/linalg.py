@@ -1,0 +1,285 @@
+"""The linear algebra extension. As in NumPy, factorisations run in double precision."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.linalg import LinAlgError
+
+from torchcubed.array_api import statistical
+from torchcubed.array_api.array import Array, node_of, view, wrap
+from torchcubed.array_api.creation import asarray, clamped_diagonal
+from torchcubed.array_api.data_types import astype
+from torchcubed.array_api.elementwise import conj, isfinite
+from torchcubed.array_api.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
+from torchcubed.array_api.manipulation import broadcast_to, stack, unstack
+from torchcubed.array_api.operands import (
+    Axis,
+    DType,
+    as_array,
+    axes_of,
+    cast,
+    numpy_fallback,
+    promoted,
+    result_node,
+)
+from torchcubed.array_api.ranges import eye
+from torchcubed.array_api.reduce import working_dtype
+from torchcubed.array_api.searching import count_nonzero, where
+from torchcubed.array_api.utility import all as all_true
+from torchcubed.array_api.views import Diagonal
+from torchcubed.devices.dtypes import NUMPY_DTYPES
+from torchcubed.kernels import record
+
+__all__ = [
+    "cholesky",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SlogdetResult(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def _floating(dtype: DType) -> DType:
+    return np.dtype("float64") if dtype.kind in "biu" else dtype
+
+
+def _matrices(x: Any, *, square: bool = False, finite: bool = False) -> Array:
+    x = as_array(x)
+    if x.ndim < 2:
+        raise LinAlgError(
+            f"{x.ndim}-dimensional array given. Array must be at least two-dimensional"
+        )
+    if square and x.shape[-1] != x.shape[-2]:
+        raise LinAlgError("Last 2 dimensions of the array must be square")
+    if finite and not all_true(isfinite(x)):
+        raise LinAlgError("Array must not contain infs or NaNs")
+    return x
+
+
+def _lapack(name: str, *arrays: Array, **options: Any) -> list[Array]:
+    """The results of a function of `torch.linalg`, at the precision of its arguments."""
+    dtype = promoted(*(_floating(x.dtype) for x in arrays))
+    nodes = [cast(node_of(x), promoted(dtype, np.dtype("float64"))) for x in arrays]
+    function: Callable[..., Any] = getattr(torch.linalg, name)
+    try:
+        found = record.run_now(name, lambda *tensors: function(*tensors, **options), nodes)
+    except torch.linalg.LinAlgError as error:
+        raise LinAlgError(str(error)) from None
+    as_real = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+    return [
+        wrap(
+            cast(
+                result_node(tensor, NUMPY_DTYPES[tensor.dtype], nodes),
+                promoted(dtype, complex) if tensor.is_complex() else as_real,
+            )
+        )
+        for tensor in ([found] if isinstance(found, torch.Tensor) else found)
+    ]
+
+
+@numpy_fallback
+def cholesky(x: Any, /, *, upper: bool = False) -> Array:
+    return _lapack("cholesky", _matrices(x, square=True), upper=upper)[0]
+
+
+@numpy_fallback
+def det(x: Any, /) -> Array:
+    return _lapack("det", _matrices(x, square=True))[0]
+
+
+@numpy_fallback
+def slogdet(x: Any, /) -> SlogdetResult:
+    return SlogdetResult(*_lapack("slogdet", _matrices(x, square=True)))
+
+
+@numpy_fallback
+def eig(x: Any, /) -> EigResult:
+    """The results are complex even if their values are real, as the standard says."""
+    return EigResult(*_lapack("eig", _matrices(x, square=True, finite=True)))
+
+
+@numpy_fallback
+def eigvals(x: Any, /) -> Array:
+    return _lapack("eigvals", _matrices(x, square=True, finite=True))[0]
+
+
+@numpy_fallback
+def eigh(x: Any, /) -> EigResult:
+    return EigResult(*_lapack("eigh", _matrices(x, square=True)))
+
+
+@numpy_fallback
+def eigvalsh(x: Any, /) -> Array:
+    return _lapack("eigvalsh", _matrices(x, square=True))[0]
+
+
+@numpy_fallback
+def inv(x: Any, /) -> Array:
+    return _lapack("inv", _matrices(x, square=True))[0]
+
+
+@numpy_fallback
+def qr(x: Any, /, *, mode: str = "reduced") -> QRResult:
+    if mode not in ("reduced", "complete"):
+        raise ValueError(f"Unrecognized mode {mode!r}: use 'reduced' or 'complete'")
+    return QRResult(*_lapack("qr", _matrices(x), mode=mode))
+
+
+@numpy_fallback
+def svd(x: Any, /, *, full_matrices: bool = True) -> SVDResult:
+    return SVDResult(*_lapack("svd", _matrices(x), full_matrices=full_matrices))
+
+
+@numpy_fallback
+def svdvals(x: Any, /) -> Array:
+    return _lapack("svdvals", _matrices(x))[0]
+
+
+@numpy_fallback
+def solve(x1: Any, x2: Any, /) -> Array:
+    a, b = _matrices(x1, square=True), as_array(x2)
+    columns = b[:, None] if b.ndim == 1 else b
+    if b.ndim == 0 or columns.shape[-2] != a.shape[-1]:
+        raise ValueError(f"solve: shapes {a.shape} and {b.shape} differ in their core dimension")
+    # With fewer dimensions than the matrices, torch may take it for a stack of vectors.
+    batch = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
+    (solution,) = _lapack("solve", a, broadcast_to(columns, batch + columns.shape[-2:]))
+    return solution[..., 0] if b.ndim == 1 else solution
+
+
+def _significant(x: Array, singular_values: Array, rtol: Any) -> Array:
+    if rtol is None:
+        rtol = max(x.shape[-2:]) * float(np.finfo(working_dtype(_floating(x.dtype))).eps)
+    return singular_values > singular_values[..., :1] * as_array(rtol)[..., None]
+
+
+@numpy_fallback
+def matrix_rank(x: Any, /, *, rtol: Any = None) -> Array:
+    x = _matrices(x)
+    return count_nonzero(_significant(x, svdvals(x), rtol), axis=-1)
+
+
+@numpy_fallback
+def pinv(x: Any, /, *, rtol: Any = None) -> Array:
+    x = _matrices(x)
+    u, s, vh = svd(conj(x), full_matrices=False)
+    return vh.mT @ (where(_significant(x, s, rtol), 1 / s, 0)[..., None] * u.mT)
+
+
+@numpy_fallback
+def matrix_power(x: Any, n: int, /) -> Array:
+    x, n = _matrices(x, square=True), operator.index(n)
+    if n == 0:
+        identity = eye(x.shape[-1], dtype=x.dtype, device=x.device)
+        return asarray(broadcast_to(identity, x.shape), copy=True)
+    base = result = inv(x) if n < 0 else asarray(x, copy=True)
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result @ base if bit == "1" else result @ result
+    return result
+
+
+@numpy_fallback
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
+    a, b = (unstack(as_array(x), axis=axis) for x in (x1, x2))
+    if len(a) != 3 or len(b) != 3:
+        raise ValueError(f"cross takes vectors of length 3, not {len(a)} and {len(b)}")
+    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis=axis)
+
+
+@numpy_fallback
+def outer(x1: Any, x2: Any, /) -> Array:
+    a, b = as_array(x1), as_array(x2)
+    if a.ndim != 1 or b.ndim != 1:
+        raise ValueError(f"outer takes one-dimensional arrays, not shapes {a.shape} and {b.shape}")
+    return a[:, None] * b
+
+
+@numpy_fallback
+def diagonal(x: Any, /, *, offset: int = 0) -> Array:
+    x = _matrices(x)
+    rows, columns = x.shape[-2:]
+    offset = clamped_diagonal(offset, x.shape)
+    length = min(rows + min(offset, 0), columns - max(offset, 0))
+    return view(x, (Diagonal(offset),), (*x.shape[:-2], length))
+
+
+@numpy_fallback
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Array:
+    return statistical.sum(diagonal(as_array(x), offset=offset), axis=-1, dtype=dtype)
+
+
+@numpy_fallback
+def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Array:
+    if isinstance(ord, str):
+        raise ValueError(f"Invalid norm order {ord!r} for vectors")
+    x = as_array(x)
+    sizes = abs(astype(x, _floating(x.dtype)))
+    over: dict[str, Any] = {"axis": axes_of(axis, x.ndim), "keepdims": keepdims}
+    if ord == math.inf:
+        return (statistical.max if x.size else statistical.sum)(sizes, **over)
+    if ord == -math.inf:
+        return statistical.min(sizes, **over)
+    if ord == 0:
+        return statistical.sum(sizes != 0, dtype=sizes.dtype, **over)
+    return statistical.sum(sizes ** float(ord), **over) ** (1 / float(ord))
+
+
+@numpy_fallback
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str | None = "fro") -> Array:
+    x = _matrices(x)
+    if ord is None or ord == "fro":
+        result = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        result = statistical.sum(svdvals(x), axis=-1)
+    elif isinstance(ord, str) or abs(ord) not in (1, 2, math.inf):
+        raise ValueError(f"Invalid norm order {ord!r} for matrices")
+    else:
+        summed = -2 if abs(ord) == 1 else -1
+        sizes = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=summed, ord=1)
+        result = vector_norm(sizes, axis=-1, ord=math.copysign(math.inf, ord))
+    return result[..., None, None] if keepdims else result
