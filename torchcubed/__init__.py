@@ -1,4 +1,18 @@
-"""PyTorch as the backend of Cubed."""
+"""PyTorch as the backend of Cubed, and the Array API namespace that its chunks belong to.
 
+>>> spec = cubed.Spec(allowed_mem="2GB", array_namespace=torchcubed)
+"""
+
+# The namespace comes first: Cubed may look for it while it is being imported below.
 from torchcubed.array_api import *  # noqa: F403
-from torchcubed.array_api import __all__ as __all__
+from torchcubed.array_api import __all__ as _standard
+from torchcubed.backend.hooks import install as _install
+from torchcubed.backend.rehearsal import precompile
+from torchcubed.diagnostics.explanation import explain
+from torchcubed.diagnostics.report import Report
+
+__version__ = "0.1.0"
+__all__ = ["Report", "explain", "precompile"]
+__all__ += _standard
+
+_install()

@@ -1,0 +1,135 @@
+"""Running a step's operations for one task, each as its result is asked for."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cubed.primitive.blockwise import ChunkKey, FunctionArgs
+
+from torchcubed import array_api
+from torchcubed.backend import boundary
+from torchcubed.backend.grid import Coords
+from torchcubed.backend.steps import Key, Op, Step, Variable
+from torchcubed.chunks import values
+from torchcubed.chunks.values import Value
+from torchcubed.kernels.evaluate import evaluate
+
+# The chunks that have been computed or read, and how many more uses each awaits.
+Scope = dict[Key, list[Any]]
+# Gives a chunk that the step does not compute. For a loaded one it is also told how to load it.
+Fetch = Callable[[Variable, Coords, Callable[[], Value] | None], Value]
+
+
+class Evaluation:
+    def __init__(self, step: Step, fetch: Fetch) -> None:
+        self._step = step
+        self._fetch = fetch
+        self.failed: Op | None = None  # the operation in which an error first arose
+
+    def outputs(self, coords: Coords) -> dict[str, Value]:
+        step, scope = self._step, Scope()
+        results = {}
+        for name in step.outputs:
+            value = self._pull((name, coords), scope)
+            shape = step.grid_of(name).shape(coords)
+            results[name] = boundary.fitted(value, shape, step.producers[name])
+        del scope, value
+        evaluate(values.nodes_of(results))
+        return results
+
+    def _pull(self, key: Key, scope: Scope) -> Any:
+        if key not in scope:
+            name, coords = key
+            op = self._step.producers.get(name)
+            if op is None:
+                found = {name: self._fetch(self._step.variables[name], coords, None)}
+            elif op.loads:
+                found = {
+                    name: self._fetch(self._step.variables[name], coords, self._loader(op, coords))
+                }
+            elif name in self._step.lockstep:
+                found = self._fold(self._step.lockstep[name], coords)
+            else:
+                found = self._apply(op, coords, scope)
+            for each, value in found.items():
+                scope[each, coords] = [value, self._step.uses[each]]
+        entry = scope[key]
+        entry[1] -= 1
+        if entry[1] <= 0:
+            del scope[key]
+        return entry[0]
+
+    def _loader(self, op: Op, coords: Coords) -> Callable[[], Value]:
+        return lambda: self._apply(op, coords, {})[op.outputs[0]]
+
+    def _apply(self, op: Op, coords: Coords, scope: Scope) -> dict[str, Any]:
+        arguments = []
+        for each in op.arguments(coords):  # not a comprehension, which would deepen the stack
+            arguments.append(self._argument(each, op, scope))
+        try:
+            results = op.function(*arguments)
+            del arguments
+            is_one = len(op.outputs) == 1 and op.outputs[0] not in self._step.outputs
+            if not (inspect.isgenerator(results) or (isinstance(results, tuple) and not is_one)):
+                results = (results,)
+            found = {
+                name: boundary.to_value(result, op, self._step.variables[name].dtype)
+                for name, result in zip(op.outputs, results, strict=False)
+            }
+            if len(found) < len(op.outputs):
+                raise ValueError(f"{op.label} gave {len(found)} of its {len(op.outputs)} outputs")
+            return found
+        except Exception:
+            self.failed = self.failed or op
+            raise
+
+    def _argument(self, keys: Any, op: Op, scope: Scope) -> Any:
+        if isinstance(keys, ChunkKey):
+            return boundary.to_argument(self._pull((op.sources[keys.name], keys.coords), scope), op)
+        if isinstance(keys, FunctionArgs):  # fused by Cubed
+            parts = [self._argument(each, op, scope) for each in keys.args]
+            return FunctionArgs(*parts, output_name=keys.output_name)
+        if not isinstance(keys, Iterator):
+            return [self._argument(each, op, scope) for each in keys]
+        first = list(itertools.islice(keys, 2))
+        if len(first) == 1:
+            return iter([self._argument(first[0], op, scope)])
+        # Each chunk of a stream has a scope of its own, so that nothing outlives its turn.
+        return (self._argument(each, op, {}) for each in itertools.chain(first, keys))
+
+    def _fold(self, folds: tuple[Op, ...], coords: Coords) -> dict[str, Any]:
+        """Reduce several streams side by side, so that they share what they read."""
+        totals: dict[Op, Any] = {}
+        for keys in itertools.zip_longest(*(op.arguments(coords)[0] for op in folds)):
+            evaluate(node for total in totals.values() for node in values.nodes_of(total))
+            scope = Scope()
+            for op, key in zip(folds, keys, strict=True):
+                if key is not None:
+                    totals[op] = self._add(op, totals.get(op), self._argument(key, op, scope))
+        variables = self._step.variables
+        return {
+            op.outputs[0]: boundary.to_value(
+                boundary.to_argument(total, op), op, variables[op.outputs[0]].dtype
+            )
+            for op, total in totals.items()
+        }
+
+    def _add(self, op: Op, total: Any, chunk: Any) -> Any:
+        assert op.fold is not None
+        initial, combine, axis = op.fold
+        try:
+            result = combine(initial(chunk) if initial else chunk, axis=axis, keepdims=True)
+            if total is not None:
+                both = _joined(boundary.to_argument(total, op), result, axis[0])
+                result = combine(both, axis=axis, keepdims=True)
+            return boundary.to_value(result, op, None)
+        except Exception:
+            self.failed = self.failed or op
+            raise
+
+
+def _joined(first: Any, second: Any, axis: int) -> Any:
+    if isinstance(first, dict):
+        return {field: _joined(part, second[field], axis) for field, part in first.items()}
+    return array_api.concat([first, second], axis=axis)

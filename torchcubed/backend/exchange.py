@@ -1,0 +1,158 @@
+"""Where the chunks of a computation come from and go to: memory, a spill, or their store."""
+
+import copy
+import os
+import shutil
+import threading
+import uuid
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from torchcubed._task import span
+from torchcubed.backend import storage
+from torchcubed.backend.functions import loaded_array
+from torchcubed.backend.grid import Coords, Grid
+from torchcubed.backend.steps import Role, Step, Variable
+from torchcubed.backend.storage import Storage
+from torchcubed.backend.virtual import virtual_chunk
+from torchcubed.backend.zarr_shortcut import reading_directly
+from torchcubed.chunks import values
+from torchcubed.chunks.resident import ResidentTable
+from torchcubed.chunks.values import Value
+from torchcubed.devices.driver import CPU
+from torchcubed.devices.registry import driver
+
+T = TypeVar("T")
+
+
+class Exchange:
+    """With no budgets, as on a worker in another process, everything goes through Zarr."""
+
+    def __init__(
+        self,
+        budgets: dict[torch.device, int] | None = None,
+        resident: dict[str, Variable] | None = None,
+        steps: tuple[Step, ...] = (),
+    ) -> None:
+        self.resident = resident or {}
+        self.table = ResidentTable(budgets or {}, self._spill)
+        self._readers: dict[str, set[str]] = {}  # the steps that have yet to read each array
+        self._reused: set[str] = set()
+        for step in steps:
+            for name, rereads in step.rereads.items():
+                if name in self._readers or rereads > 1:
+                    self._reused.add(name)
+                self._readers.setdefault(name, set()).add(step.name)
+        self._opened: dict[Hashable, Any] = {}
+        self._spills: dict[str, Any] = {}
+        self._locks = [threading.RLock() for _ in range(61)]
+        self._opening = threading.RLock()
+
+    def fetch(
+        self,
+        step: Step,
+        variable: Variable,
+        coords: Coords,
+        device: torch.device,
+        load: Callable[[], Value] | None,
+    ) -> Value:
+        name = variable.name
+        if variable.role is Role.VIRTUAL:
+            if not coords:  # a scalar, which is worth making and uploading just once
+                return self._once((name, device), lambda: virtual_chunk(variable, coords, device))
+            return virtual_chunk(variable, coords, device)
+        if name in self.resident and load is None:
+            value = self.table.get(name, coords)
+            if value is None:
+                return self._read(self._spill_of(variable), variable, coords, device)
+            return values.on_device(value, device)
+
+        def read() -> Value:
+            if load is None:
+                return self._read(self.open(variable), variable, coords, device)
+            with span("read"), reading_directly(self._once):
+                return load()
+
+        if name not in self._reused or not self._is_costly(step, variable, device):
+            return read()
+        # A second reader of the chunk waits for the first, rather than read and upload it too.
+        with self._locks[hash((name, coords)) % len(self._locks)]:
+            value = self.table.get_copy(name, coords)
+            if value is not None:
+                return values.on_device(value, device)
+            value = read()
+            is_last_reader = len(self._readers[name]) <= 1
+            if not is_last_reader or step.rereads.get(name, 0) > 1:
+                self.table.keep_copy(name, coords, value, recycle=is_last_reader)
+            return value
+
+    def put(self, variable: Variable, grid: Grid, coords: Coords, value: Value) -> None:
+        """Keep or write the block that is chunk `coords` of `grid`."""
+        if variable.name in self.resident:
+            same = grid is variable.grid or grid == variable.grid
+            parts: Any = {coords: None} if same else variable.grid.within(grid.region(coords))
+            self.table.keep(variable.name, value, parts)
+            return
+        data = values.to_host(value)
+        with span("write"):
+            self.open(variable).write(grid.region(coords), data)
+
+    def open(self, variable: Variable) -> Storage:
+        return self._once(variable.name, lambda: Storage(variable.target))
+
+    def step_ended(self, step: Step) -> None:
+        for name in step.rereads.keys() & self._readers.keys():
+            self._readers[name].discard(step.name)
+            if not self._readers[name]:
+                self.table.free(name)
+                self._remove_spill(name)
+
+    def close(self) -> None:
+        self.table.close()
+        self._opened.clear()
+        for name in list(self._spills):
+            self._remove_spill(name)
+
+    def _read(
+        self, source: Storage, variable: Variable, coords: Coords, device: torch.device
+    ) -> Value:
+        with span("read"):
+            data = source.read(variable.grid.region(coords), driver(device.type).staging_array)
+        return values.map_fields(lambda array: values.from_host(array, device), data)
+
+    def _is_costly(self, step: Step, variable: Variable, device: torch.device) -> bool:
+        """Whether reading a chunk again costs more than the memory in which to keep it."""
+        if device != CPU:
+            return True
+        if loader := step.producers.get(variable.name):
+            return type(loaded_array(loader.function)) is not np.ndarray
+        return self.open(variable).compressed
+
+    def _spill(self, name: str, coords: Coords, value: Value) -> None:
+        variable, data = self.resident[name], values.to_host(value)
+        with span("write"):
+            self._spill_of(variable).write(variable.grid.region(coords), data)
+
+    def _spill_of(self, variable: Variable) -> Storage:
+        def create() -> Storage:
+            # It holds only some of the chunks, so it must never be taken for the array itself.
+            target = self._spills[variable.name] = copy.copy(variable.target)
+            target.path = f"{variable.name}-spill-{uuid.uuid4().hex}"
+            storage.create(target, scratch=True)
+            return Storage(target)
+
+        return self._once((variable.name, "spill"), create)
+
+    def _remove_spill(self, name: str) -> None:
+        if (target := self._spills.pop(name, None)) and storage.is_local(target):
+            shutil.rmtree(os.path.join(target.store, target.path), ignore_errors=True)
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if (made := self._opened.get(key)) is None:
+            with self._opening:
+                if (made := self._opened.get(key)) is None:
+                    made = self._opened[key] = make()
+        return made

@@ -1,0 +1,135 @@
+"""Running a finalized plan on one of Cubed's executors."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import networkx as nx
+from cubed.core.plan import FinalizedPlan
+from cubed.runtime.types import Callback, TaskEndEvent
+from cubed.storage.zarr import LazyZarrArray
+
+from torchcubed._task import TaskLog
+from torchcubed.backend import executors
+from torchcubed.backend.budget import check_device_fits, share_memory
+from torchcubed.backend.exchange import Exchange
+from torchcubed.backend.planner import Schedule
+from torchcubed.backend.resume import unfinished_steps
+from torchcubed.backend.run import Run
+from torchcubed.backend.runner import Assignment, Creation, TaskResult, create_array
+from torchcubed.backend.steps import Role, Step, Variable
+from torchcubed.devices.registry import driver
+
+_CREATE_ARRAYS = "create-arrays"
+
+
+def log_of(event: TaskEndEvent) -> TaskLog | None:
+    return getattr(event, "_torchcubed", None)
+
+
+def execute(
+    plan: FinalizedPlan,
+    schedule: Schedule,
+    cubed_execute: Callable[..., None],
+    executor: Any,
+    callbacks: Sequence[Callback] | None,
+    resume: bool | None,
+    options: dict[str, Any],
+) -> None:
+    plan.validate()
+    spec, in_process = schedule.spec, executors.is_in_process(executor)
+    resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
+    steps = unfinished_steps(schedule, resident) if resume else schedule.steps
+    workers = executors.local_workers(executor, options)
+    device_types = {"cpu"}
+    if in_process:
+        budget = share_memory(steps.values(), spec, workers or 1)
+        device_types.update(device.type for device in budget.resident_bytes)
+        exchange = Exchange(budget.resident_bytes, resident, tuple(steps.values()))
+        run = Run(workers, exchange, budget.task_slots)
+    else:
+        run = Run(workers)
+        for step in steps.values():
+            if (allowed := step.options.allowed_device_mem) and step.devices != ("cpu",):
+                check_device_fits(step, ",".join(step.devices), allowed)
+
+    runnable = copy.copy(plan)
+    runnable.dag = _runnable_dag(plan.dag, schedule, steps, run)
+    relay = _Relay(callbacks or (), steps, run)
+    options = executors.tuned(executor, options, spec, steps.values())
+    try:
+        cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
+    finally:
+        run.close()
+        for device_type in device_types:
+            driver(device_type).release()
+
+
+def _resident_arrays(schedule: Schedule) -> dict[str, Variable]:
+    return {
+        name: variable
+        for step in schedule.steps.values()
+        for name in step.outputs
+        if (variable := step.variables[name]).role is Role.INTERMEDIATE
+        and variable.nbytes
+        and variable.grid.refines(step.grid_of(name))
+    }
+
+
+def _runnable_dag(
+    planned: nx.MultiDiGraph, schedule: Schedule, steps: dict[str, Step], run: Run
+) -> nx.MultiDiGraph:
+    dag = planned.copy()
+    for name in schedule.steps:
+        node = dag.nodes[name]
+        if name in steps:
+            node["pipeline"] = replace(node["pipeline"], config=Assignment(steps[name], run))
+        else:
+            node["computed"] = True
+    if _CREATE_ARRAYS in dag:
+        variables = schedule.variables.values()
+        scratch = {
+            v.name for v in variables if v.role is not Role.EXTERNAL and schedule.owns_storage
+        }
+        node = dag.nodes[_CREATE_ARRAYS]
+        node["pipeline"] = replace(
+            node["pipeline"],
+            function=create_array,
+            mappable=[(v.name, v.target) for v in variables if isinstance(v.target, LazyZarrArray)],
+            config=Creation(run, {step.devices for step in steps.values()}, scratch),
+        )
+    return dag
+
+
+class _Relay(Callback):
+    """Passes events on as Cubed's own tasks would have caused them, with each task's log beside."""
+
+    def __init__(self, callbacks: Sequence[Callback], steps: dict[str, Step], run: Run) -> None:
+        self._callbacks = callbacks
+        self._steps = steps
+        self._run = run
+
+    def on_compute_start(self, event: Any) -> None:
+        for callback in self._callbacks:
+            callback.on_compute_start(event)
+
+    def on_compute_end(self, event: Any) -> None:
+        for callback in self._callbacks:
+            callback.on_compute_end(event)
+
+    def on_operation_start(self, event: Any) -> None:
+        for callback in self._callbacks:
+            callback.on_operation_start(event)
+
+    def on_operation_end(self, event: Any) -> None:
+        if event.name in self._steps:
+            self._run.step_ended(self._steps[event.name])
+        for callback in self._callbacks:
+            callback.on_operation_end(event)
+
+    def on_task_end(self, event: Any) -> None:
+        if isinstance(event.result, TaskResult):
+            event._torchcubed, event.result = event.result.log, event.result.value
+        for callback in self._callbacks:
+            callback.on_task_end(event)

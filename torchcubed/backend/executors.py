@@ -1,0 +1,41 @@
+"""What torchcubed needs to know about the executor that runs a plan."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from cubed.runtime.backup import use_backups_default
+from cubed.runtime.executors.local import ProcessesExecutor, SingleThreadedExecutor, ThreadsExecutor
+from cubed.spec import Spec
+
+from torchcubed.backend.steps import Step
+
+_BATCH_SIZE = 128
+
+
+def is_in_process(executor: Any) -> bool:
+    return isinstance(executor, SingleThreadedExecutor | ThreadsExecutor)
+
+
+def local_workers(executor: Any, options: dict[str, Any]) -> int | None:
+    """How many tasks run at once on this machine, or None if they run elsewhere."""
+    if isinstance(executor, SingleThreadedExecutor):
+        return 1
+    if isinstance(executor, ThreadsExecutor | ProcessesExecutor):
+        return (executor.kwargs | options).get("max_workers") or os.cpu_count() or 1
+    return None
+
+
+def tuned(
+    executor: Any, options: dict[str, Any], spec: Spec, steps: Iterable[Step]
+) -> dict[str, Any]:
+    """The options of `compute`, with better defaults."""
+    if not isinstance(executor, ThreadsExecutor | ProcessesExecutor):
+        return options
+    chosen = executor.kwargs | options
+    # Cubed looks at every pending task whenever one ends, which is quadratic unless it submits them
+    # in batches. Its batches work neither with backups nor with a step that has no tasks.
+    if chosen.get("use_backups", use_backups_default(spec)) or not all(s.num_tasks for s in steps):
+        return options
+    workers = local_workers(executor, options) or 1
+    return options | {"batch_size": chosen.get("batch_size") or max(_BATCH_SIZE, 4 * workers)}

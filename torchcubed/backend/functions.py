@@ -1,0 +1,82 @@
+"""What can be known about the chunk functions that Cubed builds, without calling them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from torchcubed.backend.steps import Fold
+
+# Pointwise, or a view. Ufuncs are too.
+_CHEAP = {"_astype", "_clip", "_expand_dims", "clip", "expand_dims", "squeeze", "transpose"}
+_CHEAP |= {"where", "_store_array.<locals>.<lambda>", "real", "imag", "round"}
+
+
+@dataclass(frozen=True)
+class Move:
+    """The function of `to_device`. Its task runs on the new device, so its input is there."""
+
+    devices: tuple[str, ...]
+
+    def __call__(self, chunk: Any) -> Any:
+        return chunk
+
+
+def innermost(function: Any) -> Any:
+    """The function inside Cubed's partials and its wrapper that adds `block_id`."""
+    while True:
+        if isinstance(function, partial):
+            function = function.func
+        elif _is_cubeds(function) and "func" in function.__code__.co_freevars:
+            cell = function.__closure__[function.__code__.co_freevars.index("func")]
+            function = cell.cell_contents
+        else:
+            return function
+
+
+def cubed_name(function: Any) -> str | None:
+    inner = innermost(function)
+    return inner.__name__ if _is_cubeds(inner) else None
+
+
+def is_cheap(function: Any) -> bool:
+    inner = innermost(function)
+    if isinstance(inner, Move):
+        return True
+    return _is_library(inner) and (isinstance(inner, np.ufunc) or inner.__qualname__ in _CHEAP)
+
+
+def is_trusted(function: Any) -> bool:
+    """Whether it is Cubed's or NumPy's own, and so are the functions that it is given."""
+    if isinstance(function, partial):
+        given = [*function.args, *function.keywords.values()]
+        functions = [each for each in given if callable(each) and not isinstance(each, type)]
+        return all(map(is_trusted, [function.func, *functions]))
+    inner = innermost(function)
+    return _is_library(inner) if inner is function else is_trusted(inner)
+
+
+def fold_of(function: Callable[..., Any]) -> Fold | None:
+    if not isinstance(function, partial) or cubed_name(function) != "_partial_reduce":
+        return None
+    given = function.keywords
+    return Fold(given["initial_func"], given["reduce_func"], given["axis"])
+
+
+def loaded_array(function: Any) -> Any:
+    """The array-like object that a `from_array` operation reads."""
+    return function.keywords["input_array"]
+
+
+def _is_cubeds(function: Any) -> bool:
+    module = function.__module__ or "" if isinstance(function, FunctionType) else ""
+    return module.startswith("cubed.") and not module.startswith("cubed.tests")
+
+
+def _is_library(function: Any) -> bool:
+    name = getattr(function, "__name__", None)
+    is_numpys = isinstance(name, str) and vars(np).get(name) is function
+    return is_numpys or _is_cubeds(function)

@@ -1,0 +1,56 @@
+"""Importing a supported Cubed, whichever of the two packages the user imports first."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+
+BACKEND_VARIABLE = "CUBED_BACKEND_ARRAY_API_MODULE"
+_SUPPORTED = ((0, 27), (0, 28))
+_BACKEND_MODULE = "cubed.backend_array_api"
+_NEEDED = ("cubed.core.ops", "cubed.core.indexing", "cubed.array_api", "cubed.storage.virtual")
+
+
+def is_default_backend() -> bool:
+    return os.environ.get(BACKEND_VARIABLE) == "torchcubed"
+
+
+def import_cubed() -> None:
+    _check_version()
+    real = sys.modules.get(_BACKEND_MODULE)
+    if not is_default_backend() or hasattr(real, "namespace"):
+        _import_needed()
+        return
+    # Cubed's backend module imports torchcubed, which needs the rest of Cubed, which needs that
+    # module. Plans are built with NumPy anyway, so the rest gets a twin that was set up for NumPy.
+    del os.environ[BACKEND_VARIABLE]
+    try:
+        sys.modules.pop(_BACKEND_MODULE, None)
+        importlib.import_module("cubed")
+        if _BACKEND_MODULE not in sys.modules:
+            spec = importlib.util.find_spec(_BACKEND_MODULE)
+            assert spec and spec.loader
+            sys.modules[_BACKEND_MODULE] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[_BACKEND_MODULE])
+        _import_needed()
+    finally:
+        os.environ[BACKEND_VARIABLE] = "torchcubed"
+        sys.modules.pop(_BACKEND_MODULE, None)
+    sys.modules[_BACKEND_MODULE] = real or importlib.import_module(_BACKEND_MODULE)
+
+
+def _import_needed() -> None:
+    for name in _NEEDED:
+        importlib.import_module(name)
+
+
+def _check_version() -> None:
+    version = getattr(sys.modules.get("cubed"), "__version__", None)
+    version = version or importlib.metadata.version("cubed")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) not in _SUPPORTED:
+        raise ImportError(
+            f"torchcubed supports Cubed 0.27 and 0.28, and this is Cubed {version}. "
+            "Install one of those: pip install 'cubed>=0.27,<0.29'"
+        )

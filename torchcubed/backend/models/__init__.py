@@ -1,0 +1,1 @@
+"""Running torch functions and modules on chunks."""

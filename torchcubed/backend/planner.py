@@ -1,0 +1,202 @@
+"""From the plan that Cubed built to the plan that runs, whose operations are steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import networkx as nx
+from cubed.core.plan import FinalizedPlan, Plan
+from cubed.runtime.types import CubedPipeline
+from cubed.spec import Spec
+
+from torchcubed.backend import boundary
+from torchcubed.backend.duplicates import merge_duplicates
+from torchcubed.backend.fusion import Fusion
+from torchcubed.backend.graph import Graph, array_devices, read_graph
+from torchcubed.backend.group import Group
+from torchcubed.backend.options import Options, options_of
+from torchcubed.backend.runner import run_task
+from torchcubed.backend.steps import Op, Role, Step, Variable
+
+CubedFinalize = Callable[..., FinalizedPlan]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What torchcubed adds to a finalized plan."""
+
+    spec: Spec
+    options: Options
+    steps: dict[str, Step]  # each after its inputs
+    variables: dict[str, Variable]  # those that are stored or virtual
+    # False if the user chose Cubed's own optimisation, and so its use of storage too.
+    owns_storage: bool
+
+
+def schedule_of(plan: FinalizedPlan) -> Schedule | None:
+    return getattr(plan, "_torchcubed", None)
+
+
+def finalize(
+    plan: Plan,
+    spec: Spec,
+    cubed_finalize: CubedFinalize,
+    optimize_graph: bool,
+    optimize_function: Callable[..., nx.MultiDiGraph] | None,
+    compile_function: Callable[..., Any] | None,
+) -> FinalizedPlan:
+    options = options_of(spec)
+    assert options is not None
+    dag, devices = plan.dag, array_devices(plan.dag, options)
+    graph = read_graph(dag, plan.array_names, spec, devices)
+    ours = optimize_graph and optimize_function is None and compile_function is None
+    if ours:
+        graph = merge_duplicates(graph)
+        fusion = Fusion(graph, spec.allowed_mem - spec.reserved_mem, options.allowed_device_mem)
+        steps = [_fused_step(group, fusion, options) for group in fusion.groups]
+    else:
+        if optimize_graph:
+            wrapped = Plan(_with_boundaries(dag, graph), plan.array_names)
+            dag = wrapped.optimize(optimize_function).dag
+        if compile_function is not None:
+            dag = plan._compile_blockwise(dag.copy(), compile_function)
+        graph = read_graph(dag, plan.array_names, spec, devices)
+        steps = [_lone_step(op, graph, options) for op in graph.ops]
+
+    dag = _dag_of(steps, graph, dag, plan.array_names, spec)
+    finalized = cubed_finalize(Plan(dag, plan.array_names), optimize_graph=False)
+    finalized.optimized = optimize_graph
+    by_name = {step.name: step for step in steps}
+    finalized._torchcubed = Schedule(  # type: ignore[attr-defined]
+        spec,
+        options,
+        {name: by_name[name] for name in nx.topological_sort(dag) if name in by_name},
+        {name: variable for name, variable in graph.variables.items() if name in dag},
+        ours,
+    )
+    return finalized
+
+
+def _fused_step(group: Group, fusion: Fusion, options: Options) -> Step:
+    graph = fusion.graph
+    ops = sorted(group.ops, key=lambda op: fusion.order[op.name])
+    roots = sorted(group.roots, key=lambda op: fusion.order[op.name])
+    outputs = tuple(
+        name
+        for op in roots
+        for name in op.outputs
+        if len(op.outputs) > 1
+        or graph.variables[name].role is not Role.INTERMEDIATE
+        or fusion.readers[name] != [group]
+    )
+    computed = {name for op in ops if not op.loads for name in op.outputs}
+    inputs = [name for op in ops for name in op.sources.values() if name not in computed]
+
+    streams: dict[Any, list[Op]] = {}
+    for op in ops:
+        if op.fold and op.fan_in > 1:
+            streams.setdefault((group.needs[op.outputs[0]], op.tasks), []).append(op)
+    in_step = [folds for alike in streams.values() for folds in _unrelated(alike, ops)]
+    return Step(
+        roots[-1].name,
+        # A step runs where its last operation does. A loaded input follows it there.
+        tuple(replace(op, devices=roots[-1].devices) if op.loads else op for op in ops),
+        outputs,
+        {name: graph.variables[name] for name in group.needs},
+        options,
+        group.tasks,
+        group.task_bytes(fusion.order),
+        {
+            name: group.reads_per_chunk(name)
+            for name in inputs
+            if graph.variables[name].role is not Role.VIRTUAL
+        },
+        {op.outputs[0]: folds for folds in in_step for op in folds},
+        {name: fusion.reasons[name] for name in outputs},
+    )
+
+
+def _unrelated(folds: list[Op], ops: list[Op]) -> list[tuple[Op, ...]]:
+    """Split folds into sets in which none needs the result of another."""
+    depth: dict[str, int] = {}
+    levels: dict[int, list[Op]] = {}
+    for op in ops:
+        level = max((depth.get(name, 0) for name in op.sources.values()), default=0)
+        depth.update(dict.fromkeys(op.outputs, level + (op in folds)))
+        if op in folds:
+            levels.setdefault(level, []).append(op)
+    return list(map(tuple, levels.values()))
+
+
+def _lone_step(op: Op, graph: Graph, options: Options) -> Step:
+    primitive = graph.primitives[op.name]
+    inputs = [graph.variables[name] for name in op.sources.values()]
+    return Step(
+        op.name,
+        (op,),
+        op.outputs,
+        {name: graph.variables[name] for name in (*op.sources.values(), *op.outputs)},
+        options,
+        op.tasks,
+        primitive.projected_mem - primitive.reserved_mem + op.weight_bytes,
+        {variable.name: 1 for variable in inputs if variable.role is not Role.VIRTUAL},
+        reasons=dict.fromkeys(op.outputs, "the caller chose how the plan is optimised"),
+    )
+
+
+def _with_boundaries(dag: nx.MultiDiGraph, graph: Graph) -> nx.MultiDiGraph:
+    """Make each function return torchcubed's arrays, before Cubed hides it inside another."""
+    dag = dag.copy()
+    for op in graph.ops:
+        if len(op.outputs) == 1:
+            node = dag.nodes[op.name]
+            function = boundary.returning_arrays(op, graph.variables[op.outputs[0]].dtype)
+            config = replace(node["pipeline"].config, function=function)
+            node["pipeline"] = replace(node["pipeline"], config=config)
+            node["primitive_op"] = replace(node["primitive_op"], pipeline=node["pipeline"])
+    return dag
+
+
+def _dag_of(
+    steps: list[Step], graph: Graph, old: nx.MultiDiGraph, requested: tuple[str, ...], spec: Spec
+) -> nx.MultiDiGraph:
+    """A DAG in Cubed's form, for its executors, callbacks and `visualize`."""
+    dag = nx.MultiDiGraph()
+    stored = {name for step in steps for name in step.outputs}
+
+    def add_array(name: str) -> None:
+        if name not in dag:
+            dag.add_node(name, **old.nodes[name] | {"target": graph.variables[name].target})
+            if name not in stored:
+                (source,) = old.pred[name]
+                dag.add_node(source, **old.nodes[source])
+                dag.add_edge(source, name)
+
+    for step in sorted(steps, key=lambda step: (len(step.name), step.name)):
+        inputs = [name for op in step.ops for name in op.sources.values()]
+        inputs = [name for name in dict.fromkeys(inputs) if name not in step.producers]
+        targets = [graph.variables[name].target for name in step.outputs]
+        primitive = graph.primitives[step.name]
+        pipeline = CubedPipeline(
+            run_task, primitive.pipeline.name, primitive.pipeline.mappable, step
+        )
+        primitive = replace(
+            primitive,
+            pipeline=pipeline,
+            source_array_names=inputs,
+            target_array=targets if len(targets) > 1 else targets[0],
+            projected_mem=spec.reserved_mem + step.task_bytes,
+            allowed_mem=spec.allowed_mem,
+            reserved_mem=spec.reserved_mem,
+        )
+        attributes = old.nodes[step.name] | {"primitive_op": primitive, "pipeline": pipeline}
+        dag.add_node(step.name, **attributes)
+        for name in [*inputs, *(name for op in step.ops for name in graph.side_inputs[op.name])]:
+            add_array(name)
+            dag.add_edge(name, step.name)
+        for name in step.outputs:
+            add_array(name)
+            dag.add_edge(step.name, name)
+    for name in requested:
+        add_array(name)
+    return dag

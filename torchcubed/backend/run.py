@@ -1,0 +1,83 @@
+"""One execution of a plan, as the tasks in one process see it."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from torchcubed.backend.exchange import Exchange
+from torchcubed.backend.placement import share_of_process
+from torchcubed.backend.steps import Step
+from torchcubed.devices.cpu import core_count
+from torchcubed.devices.names import resolve_devices
+
+
+class Run:
+    """The client's own holds the resident chunks. Pickling gives a worker an empty one."""
+
+    def __init__(
+        self,
+        workers: int | None,
+        exchange: Exchange | None = None,
+        device_slots: dict[torch.device, int] | None = None,
+    ) -> None:
+        # How many tasks share this machine's cores, or None if the executor has the say.
+        self.workers = workers
+        self.is_shared = exchange is not None  # by all the tasks of the computation
+        self.exchange = exchange or Exchange()
+        self._slots = {d: threading.Semaphore(n) for d, n in (device_slots or {}).items()}
+        self._devices: dict[tuple[str, ...], tuple[torch.device, ...]] = {}
+        self._cores = core_count()
+        self._done: Counter[str] = Counter()
+        self._active = 0
+        self._ended: set[str] = set()
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self.workers,)
+
+    def devices(self, names: tuple[str, ...]) -> tuple[torch.device, ...]:
+        if names not in self._devices:
+            devices = resolve_devices(names)
+            in_pool = self.workers and not self.is_shared
+            self._devices[names] = share_of_process(devices, self.workers) if in_pool else devices  # type: ignore[arg-type]
+        return self._devices[names]
+
+    @contextmanager
+    def working(self, step: Step, device: torch.device) -> Iterator[None]:
+        with self._slots.get(device) or nullcontext():
+            with self._lock:
+                self._active += 1
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._active -= 1
+                    self._done[step.name] += 1
+
+    def threads(self, step: Step) -> int:
+        """A task's share of the cores, which grows as the other tasks of its step finish."""
+        if self.workers is None:
+            return 1
+        left = step.num_tasks - self._done[step.name]
+        return max(1, self._cores // max(1, self._active, min(self.workers, left)))
+
+    def tasks_ahead(self, step: Step) -> float:
+        """How many more of the step's tasks one worker can expect."""
+        return (step.num_tasks - self._done[step.name]) / (self.workers or self._cores)
+
+    def wants(self, step: Step) -> bool:
+        """False for a task that comes too late: a backup, or one left over after an error."""
+        return not self._closed and step.name not in self._ended
+
+    def step_ended(self, step: Step) -> None:
+        self._ended.add(step.name)
+        self.exchange.step_ended(step)
+
+    def close(self) -> None:
+        self._closed = True
+        self.exchange.close()

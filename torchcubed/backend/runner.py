@@ -1,0 +1,138 @@
+"""The functions that executors call. Pickled by reference, they bring torchcubed to any worker."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from cubed.storage.zarr import LazyZarrArray
+
+from torchcubed._task import Chunk, Task, TaskLog, running
+from torchcubed.backend import storage
+from torchcubed.backend.evaluation import Evaluation
+from torchcubed.backend.grid import Coords
+from torchcubed.backend.placement import choose_device
+from torchcubed.backend.run import Run
+from torchcubed.backend.steps import Op, Step, Variable
+from torchcubed.chunks import values
+from torchcubed.chunks.values import Value
+from torchcubed.devices.cpu import use_threads
+from torchcubed.devices.driver import CPU
+from torchcubed.devices.registry import driver
+
+_SMALLEST_PENDING_LIMIT = 8 << 20
+
+
+# These are not dataclasses or tuples, which Dask would take apart.
+class Assignment:
+    def __init__(self, step: Step, run: Run) -> None:
+        self.step = step
+        self.run = run
+
+
+class Creation:
+    def __init__(self, run: Run, devices: set[tuple[str, ...]], scratch: set[str]) -> None:
+        self.run = run
+        self.devices = devices
+        self.scratch = scratch
+
+
+@dataclass
+class TaskResult:
+    value: Any  # what Cubed's own task would have returned
+    log: TaskLog
+
+
+class _Unwanted(BaseException):
+    """Unwinds a task that nobody waits for, past any handler in a user's function."""
+
+
+def create_array(item: tuple[str, LazyZarrArray], *, config: Creation) -> None:
+    name, target = item
+    for names in config.devices:  # a worker that lacks one says so before anything is written
+        config.run.devices(names)
+    if name not in config.run.exchange.resident:
+        storage.create(target, scratch=name in config.scratch)
+
+
+def run_task(out_coords: Sequence[int], *, config: Assignment) -> TaskResult | None:
+    step, run, coords = config.step, config.run, tuple(out_coords)
+    if not run.wants(step):
+        return None
+    device = choose_device(step, coords, run.devices(step.devices), run.exchange.table)
+    task = new_task(step, device, run.tasks_ahead(step))
+    task.threads = lambda: run.threads(step)
+    with run.working(step, device), running(task), torch.no_grad():
+        threads_before = use_threads(task.threads())
+        try:
+            with driver(device.type).task_scope(device):
+                _compute_or_evict(step, coords, run, task)
+        except _Unwanted:
+            return None
+        finally:
+            use_threads(threads_before)
+    wanted = [name for name in step.outputs if step.producers[name].returns_stores]
+    stores = [run.exchange.open(step.variables[name]).array.store for name in wanted]
+    return TaskResult(stores or None, task.log)
+
+
+def new_task(step: Step, device: torch.device, tasks_ahead: float) -> Task:
+    return Task(
+        device,
+        step.options.compile,
+        step.options.debug,
+        # The rest of the task's memory is for evaluating what is pending.
+        pending_limit=max(step.task_bytes * 2 // 3, _SMALLEST_PENDING_LIMIT),
+        repeats_ahead=tasks_ahead * step.stream_length,
+    )
+
+
+def _compute_or_evict(step: Step, coords: Coords, run: Run, task: Task) -> None:
+    try:
+        _compute(step, coords, run, task)
+        return
+    except torch.OutOfMemoryError:
+        if task.device == CPU:
+            raise
+    # Outside the handler, whose traceback keeps the failed try's tensors alive.
+    run.exchange.table.evict(task.device)
+    driver(task.device.type).release()
+    _compute(step, coords, run, task)
+
+
+def _compute(step: Step, coords: Coords, run: Run, task: Task) -> None:
+    def fetch(variable: Variable, at: Coords, load: Callable[[], Value] | None) -> Value:
+        if not run.wants(step):
+            raise _Unwanted
+        return run.exchange.fetch(step, variable, at, task.device, load)
+
+    evaluation = Evaluation(step, fetch)
+    try:
+        results = evaluation.outputs(coords)
+        chunks = []
+        for name in step.outputs:
+            if not run.wants(step):
+                raise _Unwanted
+            value = results.pop(name)
+            chunks.append(Chunk(name, coords, str(values.device_of(value)), task.mode))
+            run.exchange.put(step.variables[name], step.grid_of(name), coords, value)
+        task.log.chunks += chunks
+    except Exception as error:
+        _say_where(error, step, coords, task, evaluation.failed)
+        raise
+
+
+def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op | None) -> None:
+    where = f"While computing chunk {coords} of {', '.join(step.outputs)} on {task.device}"
+    if op is not None:
+        where += f", in {op.label}" + (f", built at {op.line}" if op.line else "")
+    where += (
+        "."
+        if task.debug
+        else ". Spec(debug=True) runs each operation at once, to find the one at fault."
+    )
+    # In the message where that is safe: not every executor or logger shows an error's notes.
+    if len(error.args) == 1 and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]}\n{where}",)
+    if where not in str(error):
+        error.add_note(where)
