@@ -80,5 +80,5 @@ class DirectArray:
             with Draft(path) as draft:
                 self._encoding.write(draft, None, part.in_chunk, data)
         else:
-            with exclusive([path]), Opened(path) as old, Draft(path) as draft:
+            with exclusive([path], are_files=True), Opened(path) as old, Draft(path) as draft:
                 self._encoding.write(draft, old, part.in_chunk, data)

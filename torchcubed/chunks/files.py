@@ -93,7 +93,7 @@ class Draft:
 
     def put(self, offset: int, data: Bytes) -> None:
         if self._descriptor < 0:
-            self._descriptor = _create(self._name)
+            self._descriptor = create(self._name, os.O_WRONLY | os.O_EXCL)
         rest = memoryview(data)  # type: ignore[arg-type]
         while rest:
             count = os.pwrite(self._descriptor, rest, offset)
@@ -122,8 +122,9 @@ class Draft:
                     os.unlink(self._name)
 
 
-def _create(path: str) -> int:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+def create(path: str, flags: int) -> int:
+    """Opens a file, making it and its directory if need be."""
+    flags |= os.O_CREAT
     try:
         return os.open(path, flags, 0o666)
     except FileNotFoundError:

@@ -10,7 +10,7 @@ from zarr.storage import StorePath
 from torchcubed.chunks.checked_store import CheckedStore
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.errors import explain
-from torchcubed.chunks.layout import PLAIN_KINDS, codecs_of, config_of, stored_chunks
+from torchcubed.chunks.layout import PLAIN_KINDS, codecs_of, config_of, directory_of, stored_chunks
 from torchcubed.chunks.locks import exclusive
 from torchcubed.chunks.regions import Region, overlaps, shape_of
 
@@ -22,6 +22,7 @@ class IndirectArray:
         self._array = array
         self._checked = _checked(array)
         self._chunks = stored_chunks(array)
+        self._directory = None if array.read_only else directory_of(array)
         self._dtype = native(array.dtype)
 
     def read(self, region: Region, allocate: Allocate) -> np.ndarray:
@@ -53,7 +54,7 @@ class IndirectArray:
         shared = self._shared_chunks(region)
         array = self._checked if shared else self._array  # damage may be overwritten whole
         try:
-            with exclusive(shared):
+            with exclusive(shared, are_files=self._directory is not None):
                 array[region] = data
         except Exception as error:
             explain(error, f"Can't write {self._describe(region)}")
@@ -62,12 +63,14 @@ class IndirectArray:
     def _as_array(self, values: object) -> np.ndarray:
         return np.asarray(values, self._dtype)
 
-    def _shared_chunks(self, region: Region) -> list[tuple[str, tuple[int, ...]]]:
+    def _shared_chunks(self, region: Region) -> list[str]:
         """The stored chunks that `region` covers only in part."""
         if self._chunks is None:
             return []
         parts = overlaps(region, self._chunks, self._array.shape)
-        return [(self._array.path, part.coords) for part in parts if not part.complete]
+        prefix = self._directory or f"{self._array.path}/"
+        key_of = self._array.metadata.encode_chunk_key
+        return [prefix + key_of(part.coords) for part in parts if not part.complete]
 
     def _describe(self, region: Region) -> str:
         bounds = ", ".join(f"{part.start}:{part.stop}" for part in region)
