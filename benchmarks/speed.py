@@ -83,6 +83,7 @@ def _geometric_mean(values: np.ndarray) -> float:
 
 def _plot(cases: list[str], times: dict[str, np.ndarray], settings: Settings) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     styles = {
         "cubed": {"marker": "s", "color": "#0072b2"},
@@ -98,7 +99,9 @@ def _plot(cases: list[str], times: dict[str, np.ndarray], settings: Settings) ->
         if name in times:
             axes.plot(times[name], cases, linestyle="none", label=RUNNERS[name].label, **style)
     axes.set(xscale="log", xlabel="seconds (less is better)", ylim=(len(cases) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.grid(color="0.9")
     if axes.lines:
         figure.legend(loc="outside upper center", ncols=len(styles), frameon=False)

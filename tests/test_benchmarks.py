@@ -1,0 +1,164 @@
+"""The benchmarks at a tiny scale: their values and their verdicts, never their times."""
+
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import gpu, inference, latency, leaks, memory, speed, timing
+from benchmarks.__main__ import main
+from benchmarks.jobs import WrongValues, prepare
+from benchmarks.results import Results, Target
+from benchmarks.settings import Settings
+from benchmarks.workloads import TINY, WORKLOADS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("benchmarks")
+
+
+@pytest.fixture
+def job(folder):
+    return prepare(WORKLOADS["quadratic-means"].scaled(TINY), "raw", folder)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    monkeypatch.setattr(timing, "in_fresh_process", lambda call, *args, kernel_cache: call(*args))
+
+
+def run_and_check(runner, job):
+    job.reset()
+    runner.run(job)
+    job.check()
+
+
+def test_the_standard_sizes_are_those_of_the_published_table():
+    layouts = {name: workload.scaled(1).inputs[0] for name, workload in WORKLOADS.items()}
+    sizes = {name: (layout.shape, layout.chunks) for name, layout in layouts.items()}
+    assert sizes.pop("small-chunks") == ((4000, 4000), (100, 100))
+    assert sizes.pop("matmul") == ((6000, 6000), (2000, 2000))
+    assert set(sizes.values()) == {((400, 500, 500), (20, 500, 500))}
+
+
+@pytest.mark.parametrize("codec", ["raw", "zstd"])
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("runner", ["cubed", "dask", "eager"])
+def test_each_engine_writes_numpys_values(runner, workload, codec, folder):
+    run_and_check(speed.RUNNERS[runner], prepare(WORKLOADS[workload].scaled(TINY), codec, folder))
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_each_hand_written_loop_writes_numpys_values(workload, folder):
+    job = prepare(WORKLOADS[workload].scaled(TINY), "zstd", folder)
+    # The loops are under test, not Inductor.
+    with torch.compiler.set_stance("force_eager"):
+        run_and_check(speed.RUNNERS["by-hand"], job)
+
+
+def test_io_alone_writes_every_chunk(job):
+    job.reset()
+    speed.RUNNERS["io"].run(job)
+    assert all(output.nchunks_initialized == output.nchunks for output in job.open_outputs())
+
+
+def test_one_wrong_element_is_found(job):
+    run_and_check(timing.DASK, job)
+    job.open_outputs()[-1][-1, -1] *= 1.001
+    with pytest.raises(WrongValues, match="output-2"):
+        job.check()
+
+
+def test_a_runner_that_writes_nothing_cannot_pass_on_earlier_output(job, folder, capsys):
+    run_and_check(timing.DASK, job)
+    idle = timing.Runner("idle", "builtins:id")
+    assert math.isnan(*timing.time_jobs(idle, [job], 1, folder))
+    assert "has nan where NumPy has" in capsys.readouterr().err
+
+
+def test_the_speed_targets_take_the_mean_and_the_worst_case():
+    times = {"cubed": [16, 4], "dask": [8, 0.5], "warm": [1, 1], "cold": [2, 5]}
+    targets = speed.targets(["a", "b"], {name: np.array(each) for name, each in times.items()})
+    assert [target.value for target in targets] == pytest.approx([8, 2, 0.5, 0.8])
+    assert [targets[0].met, targets[2].met, targets[3].met] == [True, False, False]
+    assert targets[2].measure.endswith("(b)")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "ratio", "shown"),
+    [(1.0, 12.0, "met"), (1.0, 12.1, "MISSED"), (1.0, math.nan, "MISSED"), (math.nan, 1, "FAILED")],
+)
+def test_a_missed_target_or_a_failed_run_fails_the_benchmark(seconds, ratio, shown, tmp_path):
+    results = Results("T", "", ["Seconds"], [[seconds]], [Target("Ratio", ratio, "at most", 12)])
+    results.save(tmp_path / "results")
+    assert shown in (tmp_path / "results.md").read_text()
+    assert json.loads((tmp_path / "results.json").read_text())["passed"] is (shown == "met")
+
+
+def test_the_command_runs_a_cold_process_and_saves_its_results(folder):
+    chosen = "speed --workloads z-score --codecs raw --runners cold"
+    assert main([*chosen.split(), f"--scale={TINY}", f"--folder={folder}"]) == 0
+    case, seconds = json.loads((folder / "speed.json").read_text())["rows"][0]
+    assert case == "z-score, raw" and seconds > 0
+    assert (folder / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("runner", inference.RUNNERS, ids=lambda runner: runner.label)
+def test_inference_equals_the_model_run_directly(runner, folder):
+    run_and_check(runner, prepare(inference.workload(TINY), "zstd", folder))
+
+
+@pytest.mark.parametrize("runner", [timing.CUBED, timing.TORCHCUBED], ids=["cubed", "torchcubed"])
+def test_the_slow_store_delays_every_chunk(runner, job, monkeypatch):
+    waits = []
+
+    async def record(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr(latency, "sleep", record)
+    run_and_check(runner, latency.with_latency(job, 7))
+    assert waits.count(7) >= len(job.inputs) * job.workload.inputs[0].grid[0] + len(job.outputs)
+
+
+@pytest.mark.parametrize("workload", memory.workloads(TINY).values(), ids=lambda each: each.name)
+def test_the_memory_workloads_write_numpys_values(workload, folder):
+    options = {"compile": False, "workers": memory.WORKERS, "allowed_mem": memory.ALLOWED_MEM}
+    run_and_check(replace(timing.TORCHCUBED, options=options), prepare(workload, "raw", folder))
+
+
+def test_the_memory_workloads_are_ten_times_the_bound():
+    smallest = min(workload.nbytes for workload in memory.workloads(1).values())
+    assert smallest >= 10 * memory.WORKERS * memory.ALLOWED_MEM
+
+
+def test_the_leak_check_sees_files_left_open(monkeypatch):
+    anomaly, files = leaks.anomaly, []
+
+    def leaky(*args):
+        files.extend(open(__file__) for _ in range(10))  # noqa: SIM115
+        return anomaly(*args)
+
+    monkeypatch.setattr(leaks, "anomaly", leaky)
+    _, _, gained = leaks.growth({"array_namespace": "torchcubed", "compile": False}, count=2)
+    for file in files:
+        file.close()
+    assert gained >= 20
+
+
+def test_the_gpu_benchmark_with_the_cpu_as_its_device(folder, in_this_process):
+    results = gpu.measure(Settings(folder, scale=TINY, repeats=1), device="cpu")
+    assert results.correct
+    ((label, seconds, rate, share),) = results.rows
+    assert label == "torchcubed, cpu"
+    assert rate * seconds == pytest.approx(gpu.STREAMING.scaled(TINY).nbytes / 1e9)
+    assert results.targets[0].value == share
+
+
+def test_the_gpu_benchmark_fails_without_a_gpu(folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="No CUDA GPU"):
+        main(["gpu", f"--folder={folder}"])
