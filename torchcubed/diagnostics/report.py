@@ -1,11 +1,19 @@
 """What a computation did."""
 
+import threading
+import time
 from collections import Counter
 
-from cubed.runtime.types import Callback, TaskEndEvent
+from cubed.runtime.types import Callback, ComputeStartEvent, TaskEndEvent
 
-from torchcubed._task import Chunk, Compilation, Fallback, Span, Transfer
+from torchcubed._task import Chunk, Compilation, Fallback, Transfer
+from torchcubed.backend.description import ArrayFacts, arrays_ahead
 from torchcubed.backend.execution import log_of
+from torchcubed.diagnostics import summary
+from torchcubed.diagnostics.timeline import Timeline
+
+# Computations in several threads may share a report. A lock of its own would stop it pickling.
+_LOCK = threading.Lock()
 
 
 class Report(Callback):
@@ -14,6 +22,13 @@ class Report(Callback):
     >>> with torchcubed.Report() as report:
     ...     y.compute()
     >>> print(report)
+
+    It can also be passed in `callbacks=[...]`, and adds up all the computations that it sees.
+
+    Attributes:
+        chunks: One record for each chunk produced: `array`, `coords`, `device` and `mode`.
+        transfers: One for each copy between devices: `source`, `target` and `nbytes`.
+        compilations: One for each kernel built or loaded: `seconds` and `cached`.
     """
 
     def __init__(self) -> None:
@@ -21,16 +36,44 @@ class Report(Callback):
         self.transfers: list[Transfer] = []
         self.compilations: list[Compilation] = []
         self._fallbacks: Counter[tuple[str, str]] = Counter()
-        self._spans: list[Span] = []
+        self._arrays: dict[str, ArrayFacts] = {}
+        self._timeline = Timeline()
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        return [Fallback(*cause, count) for cause, count in self._fallbacks.items()]
+        """Operations that left their device or torch, the most frequent first."""
+        with _LOCK:
+            return [Fallback(*cause, count) for cause, count in self._fallbacks.most_common()]
+
+    def on_compute_start(self, event: ComputeStartEvent) -> None:
+        if arrays := arrays_ahead(event):
+            with _LOCK:
+                self._arrays.update(arrays)
+                self._timeline.resume(time.time())
 
     def on_task_end(self, event: TaskEndEvent) -> None:
-        if log := log_of(event):
+        log = log_of(event)
+        # Cubed calls a report twice if it is both entered and passed as a callback.
+        if log is None or id(self) in (seen := vars(event).setdefault("_seen_by", set())):
+            return
+        seen.add(id(self))
+        with _LOCK:
             self.chunks += log.chunks
             self.transfers += log.transfers
             self.compilations += log.compilations
             self._fallbacks.update(log.fallbacks)
-            self._spans += log.spans
+            self._timeline.add(log.spans, time.time())
+
+    def __repr__(self) -> str:
+        lines = [summary.headline(self.chunks, self._timeline)]
+        if self.chunks:
+            rows = {
+                "chunks": [summary.of_chunks(self.chunks)],
+                "worker time": [summary.of_time(self._timeline)],
+                "kernels": [summary.of_compilations(self.compilations)],
+                "transfers": [summary.of_transfers(self.transfers)],
+                "fallbacks": summary.of_fallbacks(self.fallbacks),
+            }
+            for label, (top, *rest) in rows.items():
+                lines += [f"  {label:13}{top}", *(f"  {'':13}{line}" for line in rest)]
+        return "\n".join(lines)

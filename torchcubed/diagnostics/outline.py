@@ -1,0 +1,46 @@
+"""The words in which both forms of an explanation describe a plan."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from torchcubed.backend.description import StepFacts
+from torchcubed.diagnostics.wording import counted, size
+
+
+def headline(steps: Sequence[StepFacts]) -> str:
+    if not steps:
+        return "torchcubed plan: there is nothing to compute"
+    tasks = sum(step.tasks for step in steps)
+    read = sum(each.nbytes for step in steps for each in step.reads)
+    written = sum(each.nbytes for step in steps for each in step.writes)
+    return (
+        f"torchcubed plan: {counted(len(steps), 'step')} and {counted(tasks, 'task')}, "
+        f"reading {size(read)} and writing {size(written)} uncompressed"
+    )
+
+
+def title(step: StepFacts) -> str:
+    runs = [(label, len(list(run))) for label, run in itertools.groupby(step.operations)]
+    operations = ", ".join(label if times == 1 else f"{label} (x{times})" for label, times in runs)
+    return f"Step {step.name}: {operations}"
+
+
+def rows(step: StepFacts) -> Iterator[tuple[str, str]]:
+    """Labelled lines. One with an empty label goes on from the line before."""
+    where = f"{counted(step.tasks, 'task')} on {', '.join(step.devices)}"
+    yield "runs", f"{where}, holding up to {size(step.task_bytes)} each"
+    if len(step.operations) > 1:
+        yield "fused", f"{len(step.operations)} operations run in one pass, with nothing between"
+    for read in step.reads:
+        yield "reads", f"{size(read.nbytes)} of {read.array}"
+    for write in step.writes:
+        where = "kept in memory if it fits and the executor is in-process"
+        yield (
+            "writes",
+            f"{size(write.nbytes)} of {write.array}, {where if write.stays else 'to Zarr'}",
+        )
+        yield "", f"not fused further because {write.reason}"
+    for failure in step.failures:
+        yield "failed", f"on made-up values, so graphs may be missing: {failure}"
+    if not step.graphs and not step.failures:
+        yield "graphs", "none: it records no arithmetic, so there is nothing to compile"

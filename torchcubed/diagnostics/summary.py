@@ -1,0 +1,63 @@
+"""The few lines that sum up a report."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torchcubed._task import Chunk, Compilation, Fallback, Transfer
+from torchcubed.diagnostics.remedies import remedy
+from torchcubed.diagnostics.timeline import Timeline
+from torchcubed.diagnostics.wording import counted, duration, first, one_line, size
+
+_MOST_LISTED = 8
+
+
+def headline(chunks: Sequence[Chunk], timeline: Timeline) -> str:
+    if not chunks:
+        return (
+            "torchcubed report: no chunk was computed under a Spec with array_namespace=torchcubed"
+        )
+    arrays = counted(len({chunk.array for chunk in chunks}), "array")
+    return (
+        f"torchcubed report: {counted(len(chunks), 'chunk')} of {arrays} "
+        f"in {duration(timeline.seconds)}"
+    )
+
+
+def of_chunks(chunks: Sequence[Chunk]) -> str:
+    kinds = Counter((chunk.mode, chunk.device) for chunk in chunks).most_common()
+    return _listed([f"{count:,} {mode} on {device}" for (mode, device), count in kinds], "kind")
+
+
+def of_time(timeline: Timeline) -> str:
+    spent = [f"{phase} {duration(total)}" for phase, total in timeline.totals().items() if total]
+    return ", ".join(spent) or "none measured"
+
+
+def of_compilations(compilations: Sequence[Compilation]) -> str:
+    parts = []
+    for cached, verb in ((False, "compiled"), (True, "loaded from the cache")):
+        if times := [each.seconds for each in compilations if each.cached == cached]:
+            parts.append(f"{len(times):,} {verb} in {duration(sum(times))}")
+    return ", ".join(parts) or "none compiled or loaded"
+
+
+def of_transfers(transfers: Sequence[Transfer]) -> str:
+    routes: Counter[tuple[str, str]] = Counter()
+    for source, target, nbytes in transfers:
+        routes[source, target] += nbytes
+    moved = [f"{size(nbytes)} from {a} to {b}" for (a, b), nbytes in routes.most_common()]
+    return _listed(moved, "route") or "none"
+
+
+def of_fallbacks(fallbacks: Sequence[Fallback]) -> list[str]:
+    shown, others = first(fallbacks, _MOST_LISTED, "fallback")
+    lines = []
+    for each in shown:
+        lines.append(one_line(f"{each.function}, {counted(each.count, 'time')}: {each.reason}"))
+        lines.append(f"  {remedy(each)}")
+    return lines + others or ["none"]
+
+
+def _listed(items: list[str], noun: str) -> str:
+    shown, others = first(items, _MOST_LISTED, noun)
+    return ", ".join([*shown, *others])

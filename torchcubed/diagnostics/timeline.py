@@ -1,0 +1,73 @@
+"""How busy the workers were in each phase over time, in a fixed amount of memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from torchcubed._task import Phase, Span
+
+PHASES: tuple[Phase, ...] = get_args(Phase)
+_BINS = 512
+
+
+class Timeline:
+    """Its clock stands still between computations. Its bins double in width when they run out."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._origin = self._began = 0.0
+        self._width = 1e-5
+        self._bins = {phase: [0.0] * _BINS for phase in PHASES}
+
+    def resume(self, now: float) -> None:
+        self._origin, self._began = now - self.seconds, now
+
+    def add(self, spans: Sequence[Span], now: float) -> None:
+        """Take in the spans of one task, whose result has just arrived."""
+        self._reach(now - self._origin)
+        pieces = list(_innermost(spans))
+        if not pieces:
+            return
+        # A worker's clock may be off, but the task ran after the start and before now.
+        skew = min(max(pieces[-1][2] - now, 0), pieces[0][1] - self._began)
+        self._reach(pieces[-1][2] - skew - self._origin)
+        for phase, start, end in pieces:
+            self._spread(self._bins[phase], start - skew - self._origin, end - skew - self._origin)
+
+    def totals(self) -> dict[Phase, float]:
+        """Seconds in each phase, summed over the workers."""
+        return {phase: sum(bins) for phase, bins in self._bins.items()}
+
+    def busy(self, phase: Phase) -> list[float]:
+        """The mean number of workers in a phase, for equal stretches from start to end."""
+        used = self._bins[phase][: int(self.seconds / self._width) + 1]
+        return [seconds / self._width for seconds in used]
+
+    def _reach(self, seconds: float) -> None:
+        self.seconds = max(self.seconds, seconds)
+        while self.seconds >= self._width * _BINS:
+            self._width *= 2
+            for bins in self._bins.values():
+                merged = [a + b for a, b in zip(bins[::2], bins[1::2], strict=True)]
+                bins[:] = merged + [0.0] * len(merged)
+
+    def _spread(self, bins: list[float], start: float, end: float) -> None:
+        width = self._width
+        for index in range(int(start / width), min(int(end / width) + 1, _BINS)):
+            bins[index] += max(min(end, (index + 1) * width) - max(start, index * width), 0)
+
+
+def _innermost(spans: Sequence[Span]) -> Iterator[tuple[Phase, float, float]]:
+    """One thread's spans in order, without overlap: a copy inside a read counts as a copy."""
+    spans = [span for span in spans if span.end > span.start]
+    inside: list[Span] = []
+    clock = 0.0
+    for span in [*sorted(spans, key=lambda span: (span.start, -span.end)), None]:
+        while inside and (span is None or inside[-1].end <= span.start):
+            if (ended := inside.pop()).end > clock:
+                yield ended.phase, clock, ended.end
+                clock = ended.end
+        if span is not None:
+            if inside:
+                yield inside[-1].phase, clock, span.start
+            inside.append(span)
+            clock = span.start
