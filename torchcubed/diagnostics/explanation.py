@@ -7,6 +7,7 @@ from typing import Any
 
 from torchcubed.backend.description import StepFacts, describe
 from torchcubed.diagnostics import outline
+from torchcubed.diagnostics.pages import plan_page
 from torchcubed.diagnostics.source import trimmed
 from torchcubed.diagnostics.summary import of_fallbacks
 from torchcubed.diagnostics.wording import one_line
@@ -23,6 +24,9 @@ class Explanation:
 
     def __str__(self) -> str:
         return "\n".join([*self._plan(with_graphs=True), *self._sources()])
+
+    def _repr_html_(self) -> str:
+        return plan_page(self._steps)
 
     def _plan(self, *, with_graphs: bool) -> Iterator[str]:
         yield outline.headline(self._steps)

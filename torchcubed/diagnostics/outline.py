@@ -28,13 +28,13 @@ def title(step: StepFacts) -> str:
 def rows(step: StepFacts) -> Iterator[tuple[str, str]]:
     """Labelled lines. One with an empty label goes on from the line before."""
     where = f"{counted(step.tasks, 'task')} on {', '.join(step.devices)}"
-    yield "runs", f"{where}, holding up to {size(step.task_bytes)} each"
+    yield "runs", f"{where}, with up to {size(step.task_bytes)} in a task"
     if len(step.operations) > 1:
-        yield "fused", f"{len(step.operations)} operations run in one pass, with nothing between"
+        yield "fused", f"{len(step.operations)} operations, with no array stored between them"
     for read in step.reads:
         yield "reads", f"{size(read.nbytes)} of {read.array}"
     for write in step.writes:
-        where = "kept in memory if it fits and the executor is in-process"
+        where = "in memory if it fits and the executor is in-process"
         yield (
             "writes",
             f"{size(write.nbytes)} of {write.array}, {where if write.stays else 'to Zarr'}",
@@ -43,4 +43,4 @@ def rows(step: StepFacts) -> Iterator[tuple[str, str]]:
     for failure in step.failures:
         yield "failed", f"on made-up values, so graphs may be missing: {failure}"
     if not step.graphs and not step.failures:
-        yield "graphs", "none: it records no arithmetic, so there is nothing to compile"
+        yield "graphs", "none is recorded, so there is nothing to compile"

@@ -16,7 +16,7 @@ _REMEDIES = {
         "Keep the chunk as it is in your function, and use x.__array_namespace__() or "
         "torchcubed.tensor_function in place of code that needs a NumPy array."
     ),
-    r"dtype": "If this part is slow, store the values as numbers: times as int64, labels as codes.",
+    r"torch has no": "If this part is slow, use numbers: times as int64, labels as codes.",
 }
 _OTHERWISE = (
     "If this part is slow, write it with the Array API's functions, "

@@ -10,6 +10,7 @@ from torchcubed._task import Chunk, Compilation, Fallback, Transfer
 from torchcubed.backend.description import ArrayFacts, arrays_ahead
 from torchcubed.backend.execution import log_of
 from torchcubed.diagnostics import summary
+from torchcubed.diagnostics.pages import report_page
 from torchcubed.diagnostics.timeline import Timeline
 
 # Computations in several threads may share a report. A lock of its own would stop it pickling.
@@ -67,13 +68,27 @@ class Report(Callback):
     def __repr__(self) -> str:
         lines = [summary.headline(self.chunks, self._timeline)]
         if self.chunks:
-            rows = {
-                "chunks": [summary.of_chunks(self.chunks)],
-                "worker time": [summary.of_time(self._timeline)],
-                "kernels": [summary.of_compilations(self.compilations)],
-                "transfers": [summary.of_transfers(self.transfers)],
-                "fallbacks": summary.of_fallbacks(self.fallbacks),
-            }
-            for label, (top, *rest) in rows.items():
-                lines += [f"  {label:13}{top}", *(f"  {'':13}{line}" for line in rest)]
+            top, *rest = summary.of_fallbacks(self.fallbacks)
+            rows = [
+                *self._facts().items(),
+                ("worker time", summary.of_time(self._timeline)),
+                ("fallbacks", top),
+                *(("", line) for line in rest),
+            ]
+            lines += [f"  {label:13}{text}" for label, text in rows]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        chunks = list(self.chunks)  # a computation may still be adding to them
+        headline = summary.headline(chunks, self._timeline)
+        return report_page(
+            headline, self._facts(), chunks, self._arrays, self._timeline, self.fallbacks
+        )
+
+    def _facts(self) -> dict[str, str]:
+        return {
+            "modes": summary.of_modes(self.chunks),
+            "devices": summary.of_devices(self.chunks),
+            "kernels": summary.of_compilations(self.compilations),
+            "transfers": summary.of_transfers(self.transfers),
+        }

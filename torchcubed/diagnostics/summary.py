@@ -23,9 +23,14 @@ def headline(chunks: Sequence[Chunk], timeline: Timeline) -> str:
     )
 
 
-def of_chunks(chunks: Sequence[Chunk]) -> str:
-    kinds = Counter((chunk.mode, chunk.device) for chunk in chunks).most_common()
-    return _listed([f"{count:,} {mode} on {device}" for (mode, device), count in kinds], "kind")
+def of_modes(chunks: Sequence[Chunk]) -> str:
+    modes = Counter(chunk.mode for chunk in chunks).most_common()
+    return ", ".join(f"{count:,} {mode}" for mode, count in modes)
+
+
+def of_devices(chunks: Sequence[Chunk]) -> str:
+    devices = Counter(chunk.device for chunk in chunks).most_common()
+    return _listed([f"{count:,} on {device}" for device, count in devices], "device")
 
 
 def of_time(timeline: Timeline) -> str:
