@@ -7,12 +7,13 @@
 from torchcubed.array_api import *  # noqa: F403
 from torchcubed.array_api import __all__ as _standard
 from torchcubed.backend.hooks import install as _install
+from torchcubed.backend.models.function import tensor_function
 from torchcubed.backend.rehearsal import precompile
 from torchcubed.diagnostics.explanation import explain
 from torchcubed.diagnostics.report import Report
 
 __version__ = "0.1.0"
-__all__ = ["Report", "explain", "precompile"]
+__all__ = ["Report", "explain", "precompile", "tensor_function"]
 __all__ += _standard
 
 _install()

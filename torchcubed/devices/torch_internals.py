@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["tree_map_only"]
+__all__ = ["tree_leaves", "tree_map_only"]
 
 Dimension = int | str  # a fixed length, or the name of a symbol
 
@@ -53,6 +53,25 @@ def plugin_device_type() -> str:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether torch allocated the tensor's memory, just for it, and no other tensor shares that."""
+    if tensor.device.type not in ("cpu", "cuda"):
+        return False
+    storage = tensor.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata) - 1  # one is `storage` itself
+    return users == 1 and storage.resizable() and storage.nbytes() == tensor.nbytes
+
+
+def uncompiled_module(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside one that `torch.compile` returned, or else the module itself."""
+    return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
+
+
+def forget_compiled_call(copied: object) -> None:
+    """After `Module.compile`, a copy of the module would otherwise call the original."""
+    vars(copied).pop("_compiled_call_impl", None)
 
 
 def is_inductor_import(module: str) -> bool:
