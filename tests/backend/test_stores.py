@@ -26,17 +26,7 @@ from tests.chunks.layouts import (
 )
 
 DATA = sample(SHAPE, "f4")
-BIG_ENDIAN_REFUSED = pytest.mark.xfail(
-    raises=TypeError, reason="Cubed doesn't take a big-endian dtype for a numeric one"
-)
-EMPTY_REFUSED = pytest.mark.xfail(
-    raises=ZeroDivisionError, reason="Cubed's to_zarr plans a chunk of length 0"
-)
-NUMERIC = [
-    pytest.param(name, marks=BIG_ENDIAN_REFUSED) if ">" in layout.get("dtype", "") else name
-    for name, layout in LAYOUTS.items()
-    if "strings" not in name
-]
+NUMERIC = [name for name in LAYOUTS if "strings" not in name]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(shard and chunk size|Numcodecs codecs)")
 
@@ -86,8 +76,8 @@ def test_an_array_without_chunks_is_its_fill_value(tmp_path, spec, layout, fill)
     ("shape", "chunks"),
     [
         ((), ()),
-        pytest.param((0,), (1,), marks=EMPTY_REFUSED),
-        pytest.param((3, 0), (2, 1), marks=EMPTY_REFUSED),
+        ((0,), (1,)),
+        ((3, 0), (2, 1)),
     ],
 )
 def test_no_dimensions_or_no_elements(tmp_path, spec, shape, chunks):
@@ -258,3 +248,17 @@ def test_a_failing_store(tmp_path, spec):
     with pytest.raises(ConnectionResetError, match=chunk):
         cubed.store(-lazy(DATA, spec), zarr.open_array(store, mode="r+"))
     assert_same(array[4:8, :6, :4], DATA[4:8, :6, :4])
+
+
+@pytest.mark.parametrize("shards", [None, (4, 8), (8, 8)])
+@pytest.mark.parametrize("chunks", [(3, 5), (2, 4), (8, 8)])
+def test_region_whose_source_is_chunked_differently(tmp_path, spec, shards, chunks):
+    target = zarr.create_array(
+        tmp_path / "out", shape=(16, 8), chunks=(2, 4), shards=shards, dtype="f4"
+    )
+    data = sample((8, 8), "f4")
+    source = cubed.from_array(data, chunks=chunks, spec=spec)
+    cubed.store(source, target, regions=(slice(4, 12), slice(0, 8)))
+    expected = np.zeros((16, 8), "f4")
+    expected[4:12] = data
+    assert_same(target[...], expected)

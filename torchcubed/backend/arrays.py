@@ -19,9 +19,16 @@ from torchcubed.backend.options import options_of
 from torchcubed.backend.storage import Storage
 from torchcubed.chunks import values
 from torchcubed.devices.driver import CPU
-from torchcubed.devices.dtypes import bfloat16
+from torchcubed.devices.dtypes import bfloat16, native
 from torchcubed.devices.names import Device, parse_devices, resolve_devices
 from torchcubed.kernels.node import Node
+
+
+def init(original: Callable[..., None], array: CoreArray, *args: Any, **kwargs: Any) -> None:
+    original(array, *args, **kwargs)
+    # Chunks are read in native byte order, and Cubed does no arithmetic on any other.
+    if options_of(array.spec) and isinstance(array.dtype, np.dtype) and not array.dtype.fields:
+        array._dtype = native(array.dtype)
 
 
 def device(original: Callable[..., Any], array: CoreArray) -> Any:

@@ -25,6 +25,10 @@ class Move:
         return chunk
 
 
+def unchanged(chunk: Any) -> Any:
+    return chunk
+
+
 def innermost(function: Any) -> Any:
     """The function inside Cubed's partials and its wrapper that adds `block_id`."""
     while True:
@@ -44,7 +48,7 @@ def cubed_name(function: Any) -> str | None:
 
 def is_cheap(function: Any) -> bool:
     inner = innermost(function)
-    if isinstance(inner, Move):
+    if isinstance(inner, Move) or inner is unchanged:
         return True
     return _is_library(inner) and (isinstance(inner, np.ufunc) or inner.__qualname__ in _CHEAP)
 

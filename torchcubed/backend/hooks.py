@@ -19,7 +19,7 @@ from cubed.core.plan import FinalizedPlan, Plan
 from cubed.spec import Spec
 
 from torchcubed._task import running
-from torchcubed.backend import arrays, execution, planner, specs, zarr_shortcut
+from torchcubed.backend import arrays, execution, planner, specs, targets, zarr_shortcut
 from torchcubed.backend.namespace import TaskNamespace
 from torchcubed.backend.options import options_of
 
@@ -36,6 +36,8 @@ def install() -> None:
 
     _replace_function(creation_functions.asarray, arrays.taking_tensors)
     _replace_function(ops.from_array, arrays.taking_tensors)
+    _replace_function(ops._store_array, targets.store_array)
+    _replace_method(core_array.CoreArray, "__init__", arrays.init)
     _replace_method(core_array.CoreArray, "_read_stored", arrays.read_result)
     Array.device = property(functools.partial(arrays.device, Array.device.fget))  # type: ignore[attr-defined, method-assign]
     Array.to_device = property(arrays.to_device_method)  # type: ignore[attr-defined]

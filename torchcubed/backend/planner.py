@@ -6,7 +6,6 @@ from typing import Any
 
 import networkx as nx
 from cubed.core.plan import FinalizedPlan, Plan
-from cubed.runtime.types import CubedPipeline
 from cubed.spec import Spec
 
 from torchcubed.backend import boundary
@@ -177,9 +176,13 @@ def _dag_of(
         inputs = [name for name in dict.fromkeys(inputs) if name not in step.producers]
         targets = [graph.variables[name].target for name in step.outputs]
         primitive = graph.primitives[step.name]
-        pipeline = CubedPipeline(
-            run_task, primitive.pipeline.name, primitive.pipeline.mappable, step
+        cubeds = primitive.pipeline.config
+        shown = replace(
+            step,
+            num_input_blocks=cubeds.num_input_blocks,
+            num_output_blocks=cubeds.num_output_blocks,
         )
+        pipeline = replace(primitive.pipeline, function=run_task, config=shown)
         primitive = replace(
             primitive,
             pipeline=pipeline,

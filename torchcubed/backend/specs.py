@@ -37,7 +37,7 @@ def init(
             f"The options are: {', '.join((*_CUBEDS, 'array_namespace', *_OPTIONS))}"
         )
     for name in ("allowed_mem", "reserved_mem"):
-        if isinstance(kwargs.get(name), str):
+        if str(kwargs.get(name)).strip().lower().endswith("ib"):  # Cubed reads the other units
             kwargs[name] = parse_bytes(name, kwargs[name])
     original(spec, *args, **kwargs)
     spec._torchcubed = Options.parse(**ours)  # type: ignore[attr-defined]

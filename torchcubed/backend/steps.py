@@ -123,6 +123,9 @@ class Step:
     lockstep: dict[str, tuple[Op, ...]] = field(default_factory=dict)
     # Why each output is not fused into whatever reads it.
     reasons: dict[str, str] = field(default_factory=dict)
+    # As Cubed gives them for the last operation, for tools that inspect a plan.
+    num_input_blocks: tuple[int, ...] = ()
+    num_output_blocks: tuple[int, ...] = ()
 
     @cached_property
     def num_tasks(self) -> int:

@@ -15,7 +15,7 @@ _once: ContextVar[Once | None] = ContextVar("torchcubed_direct_reads", default=N
 
 
 @contextmanager
-def reading_directly(once: Once) -> Iterator[None]:
+def reading_directly(once: Once | None) -> Iterator[None]:
     token = _once.set(once)
     try:
         yield
@@ -30,10 +30,9 @@ def getitem(original: Callable[..., Any], array: zarr.Array, selection: Any) -> 
         return original(array, selection)
     # The array is kept too, so that no other can take its id.
     _, stored = once(("zarr", id(array)), lambda: (array, StoredArray(array)))
-    if not stored.direct:
-        return original(array, selection)
     bounds = [part.indices(length) for part, length in zip(selection, stored.shape, strict=True)]
-    return stored.read(tuple(slice(start, max(start, stop)) for start, stop, _ in bounds))
+    with reading_directly(None):  # some layouts come back here
+        return stored.read(tuple(slice(start, max(start, stop)) for start, stop, _ in bounds))
 
 
 def _is_region(selection: Any, ndim: int) -> bool:

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+# These need an environment or a machine of their own: see `make test-xla` and `make test-gpu`.
+collect_ignore = ["gpu", "xla"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    """Tests neither find the developer's kernels nor leave theirs behind."""
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHCUBED_CACHE_DIR", str(shared_by_workers / "kernels"))
+        yield
+
+
+@pytest.fixture
+def make_spec(tmp_path):
+    import cubed
+
+    import torchcubed
+
+    def make(**options):
+        defaults = {"allowed_mem": "500MB", "array_namespace": torchcubed, "compile": False}
+        return cubed.Spec(str(tmp_path / "work"), **defaults | options)
+
+    return make
