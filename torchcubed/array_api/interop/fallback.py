@@ -1,0 +1,64 @@
+"""Letting NumPy make a call that torch cannot."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from torchcubed.array_api.array import Array, as_numpy, device_of, node_of, overwrite
+from torchcubed.array_api.operands import NeedsNumpy, on_numpy, operand
+from torchcubed.devices.driver import CPU
+from torchcubed.devices.torch_internals import tree_map_only
+from torchcubed.kernels import record
+
+NOT_IMPLEMENTED = "torchcubed has no such function"
+OTHER_LIBRARY = "an argument is an array of another library"
+
+
+def reason_for(error: TypeError) -> str:
+    return str(error) if isinstance(error, NeedsNumpy) else "torchcubed lacks these arguments"
+
+
+def on_host(value: Any) -> Any:
+    """A small argument that steers a function, such as bin edges, with NumPy's arrays for ours."""
+    return tree_map_only(Array, lambda x: record.to_host(node_of(x)), value)
+
+
+class _AsItIs:
+    """Hides a result from `on_numpy`, which would copy it."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self.value = value
+
+
+def fall_back(
+    name: str, reason: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Like `on_numpy`, for a function that may write to its arguments or return views of them."""
+    loans: dict[int, tuple[Array, np.ndarray]] = {}
+
+    def lend(x: Array) -> Any:
+        if id(x) not in loans:
+            loans[id(x)] = x, as_numpy(x)
+        return loans[id(x)][1][()] if x._is_scalar else loans[id(x)][1]
+
+    def keep_identity(result: np.ndarray) -> Any:
+        for x, lent in loans.values():
+            if result is lent:
+                return x
+        shared = any(np.may_share_memory(result, array) for array in given)
+        return _AsItIs(result) if shared else result
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return tree_map_only(np.ndarray, keep_identity, function(*args, **kwargs))
+
+    args, kwargs = tree_map_only(Array, lend, (args, kwargs))
+    given: list[np.ndarray] = []
+    tree_map_only(np.ndarray, given.append, (args, kwargs))
+    # On an accelerator NumPy gets copies, so what it writes has to be carried back.
+    copies = [(x, lent, lent.tobytes()) for x, lent in loans.values() if device_of(x) != CPU]
+    result = on_numpy(name, reason, call, args, kwargs)
+    for x, lent, before in copies:
+        if lent.tobytes() != before:
+            overwrite(x, operand(lent))
+    return tree_map_only(_AsItIs, lambda hidden: hidden.value, result)

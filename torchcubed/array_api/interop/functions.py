@@ -1,0 +1,97 @@
+"""NumPy's functions on an Array: one table, and NumPy itself for whatever is not in it.
+
+An entry takes NumPy's arguments, with NumPy's defaults, but only those that it honours. So any
+other argument is a TypeError, and after a TypeError NumPy gives its own answer or its own error.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from torchcubed.array_api.array import Array, extend_array, node_of, overwrite
+from torchcubed.array_api.interop import algebra, numerics, ordering, reductions, shapes
+from torchcubed.array_api.interop.fallback import (
+    NOT_IMPLEMENTED,
+    OTHER_LIBRARY,
+    fall_back,
+    reason_for,
+)
+from torchcubed.array_api.operands import NeedsNumpy
+
+Function = Callable[..., Any]
+
+# NumPy's own code for these looks only at attributes, or calls other functions of the table.
+_GENERIC = (
+    "array_split common_type dsplit hsplit iscomplexobj isrealobj ndim rollaxis shape size split "
+    "vsplit"
+)
+IMPLEMENTATIONS: dict[Function, Function] = {
+    **{getattr(np, name): getattr(np, name).__wrapped__ for name in _GENERIC.split()},
+    **algebra.FUNCTIONS,
+    **numerics.FUNCTIONS,
+    **ordering.FUNCTIONS,
+    **reductions.FUNCTIONS,
+    **shapes.FUNCTIONS,
+}
+
+
+def call_function(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    reason = NOT_IMPLEMENTED
+    if implementation := IMPLEMENTATIONS.get(function):
+        try:
+            given = kwargs and _without_defaults(function, kwargs)
+            if "out" in given:
+                return _stored(given.pop("out"), implementation, args, given)
+            return implementation(*args, **given)
+        except TypeError as error:
+            reason = reason_for(error)
+    # Without its dispatcher, which an Array inside an unusual container would bring back here.
+    plain = getattr(function, "__wrapped__", function)
+    return fall_back(_name(function), reason, plain, args, kwargs)
+
+
+def _name(function: Function) -> str:
+    return f"{function.__module__}.{function.__name__}"
+
+
+def _without_defaults(function: Function, kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = _defaults(function)
+    return {
+        name: value
+        for name, value in kwargs.items()
+        if value is not (default := defaults.get(name, kwargs))
+        and not (type(value) is str and value == default)
+    }
+
+
+@cache
+def _defaults(function: Function) -> dict[str, Any]:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # before NumPy 2.4, its C functions have none
+        parameters = {}  # type: ignore[assignment]
+    return {"out": None} | {name: each.default for name, each in parameters.items()}
+
+
+def _stored(out: Any, implementation: Function, args: Any, kwargs: dict[str, Any]) -> Array:
+    if type(out) is not Array:
+        raise NeedsNumpy("out= is not a torchcubed array")
+    result = implementation(*args, **kwargs)
+    if type(result) is not Array or (result.shape, result.dtype) != (out.shape, out.dtype):
+        raise NeedsNumpy("out= differs from the result in its shape or dtype")
+    overwrite(out, node_of(result))
+    return out
+
+
+@extend_array
+class _Protocol:
+    def __array_function__(
+        self, function: Function, types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        for each in types:
+            if each is not Array and each is not np.ndarray and each is not np.memmap:
+                return fall_back(_name(function), OTHER_LIBRARY, function, args, kwargs)
+        return call_function(function, args, kwargs)

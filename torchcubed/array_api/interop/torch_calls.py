@@ -1,0 +1,122 @@
+"""torch's functions, methods and modules on an Array."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torchcubed._task import note_mode, span
+from torchcubed.array_api.array import Array, extend_array, node_of, wrap
+from torchcubed.array_api.operands import operand, result_node
+from torchcubed.devices.dtypes import NUMPY_DTYPES, from_torch, to_torch
+from torchcubed.devices.torch_internals import base_of, tree_map_only
+from torchcubed.kernels import record
+from torchcubed.kernels.evaluate import evaluate, take_threads
+from torchcubed.kernels.node import Node
+
+# Words in the names of functions that write to an argument with no underscore to say so.
+_QUIET_WRITERS = ("batch_norm", "instance_norm", "embedding", "rrelu", "fused", "__set", "numpy")
+# ndarray has none of these. Other libraries probe arrays for some of Tensor's, so not all are here.
+_TENSOR_METHODS = (
+    "abs bfloat16 bool clamp clone contiguous cpu cuda detach dim double exp expand float half int "
+    "log long numel numpy permute pow relu sigmoid softmax sqrt tanh to unsqueeze"
+)
+
+
+def _only_reads(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    name = getattr(function, "__name__", "_")
+    owner = getattr(function, "__objclass__", function)
+    module = getattr(owner, "__module__", None) or ""
+    is_torchs = module.partition(".")[0] == "torch" and not module.startswith("torch._ops")
+    in_place = name.startswith("__i") if name.startswith("__") else name.endswith("_")
+    asked = kwargs.get("out") is not None or kwargs.get("inplace")
+    return is_torchs and not (in_place or asked or any(word in name for word in _QUIET_WRITERS))
+
+
+def call_torch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `function` with tensors for arrays. Only one that cannot write sees shared memory."""
+    arrays: list[Array] = []
+    others: list[torch.Tensor] = []
+    tree_map_only(Array, arrays.append, (args, kwargs))
+    tree_map_only(torch.Tensor, others.append, (args, kwargs))
+    reads = _only_reads(function, kwargs)
+    nodes: list[Node] = [node_of(x) for x in arrays] if reads else []
+    evaluate(nodes)
+    if reads:
+        tensors = [to_torch(record.tensor_of(node), node.dtype) for node in nodes]
+    else:
+        tensors = [x.tensor for x in arrays]
+    given = iter(tensors)
+    args, kwargs = tree_map_only(Array, lambda _: next(given), (args, kwargs))
+
+    def as_result(tensor: torch.Tensor) -> Any:
+        if any(tensor is other for other in others):
+            return tensor
+        if not reads and (
+            written := [x for x, t in zip(arrays, tensors, strict=True) if t is tensor]
+        ):
+            return written[0]
+        if tensor.dtype not in NUMPY_DTYPES or tensor.layout != torch.strided:
+            return tensor.clone()
+        if reads and not (others and base_of(tensor) is not tensor):
+            return wrap(result_node(*from_torch(tensor), nodes), scalar=False)
+        return wrap(operand(tensor), scalar=False)
+
+    note_mode("eager")
+    take_threads()
+    with span("compute"):
+        result = function(*args, **kwargs)
+    return tree_map_only(torch.Tensor, as_result, result)
+
+
+@extend_array
+class _Protocol:
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return call_torch(function, args, kwargs or {})
+
+
+def _tensor_method(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call_torch(getattr(torch.Tensor, name), args, kwargs)
+
+
+_IN_PLACE = [name for name in dir(torch.Tensor) if name[-1] == "_" != name[0]]
+for _name in (*_TENSOR_METHODS.split(), *_IN_PLACE):
+    setattr(Array, _name, _tensor_method(_name))
+
+
+class _ModuleHook:
+    """torch's hook for all modules is process-wide, so it is there only while someone needs it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._handle = torch.nn.modules.module.register_module_forward_pre_hook(_unwrapped)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._handle.remove()
+
+
+def _unwrapped(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if not any(type(x) is Array for x in args):
+        return None
+    note_mode("eager")
+    return tuple(x.tensor if type(x) is Array else x for x in args)
+
+
+# Inside this context an nn.Module gets tensors: its `x.std()` and `x.size(0)` must be torch's.
+modules_taking_tensors = _ModuleHook()

@@ -1,0 +1,201 @@
+"""NumPy's ufuncs and their methods on an Array. As with functions, a TypeError leads to NumPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+import torchcubed.array_api as api
+from torchcubed.array_api.array import Array, extend_array, node_of, overwrite, wrap
+from torchcubed.array_api.data_types import casts_within_kind
+from torchcubed.array_api.interop.composites import COMPOSITES
+from torchcubed.array_api.interop.fallback import (
+    NOT_IMPLEMENTED,
+    OTHER_LIBRARY,
+    fall_back,
+    on_host,
+    reason_for,
+)
+from torchcubed.array_api.interop.functions import IMPLEMENTATIONS
+from torchcubed.array_api.interop.shapes import along
+from torchcubed.array_api.operands import (
+    Axis,
+    NeedsNumpy,
+    as_array,
+    axes_of,
+    cast,
+    check_broadcast,
+    held_dtype,
+    operand,
+)
+from torchcubed.array_api.ufuncs import ufunc
+from torchcubed.kernels.operations import POINTWISE_NAMES
+
+# By identity, because SciPy has other ufuncs with some of these names.
+_NAMES = {
+    function: name
+    for name in POINTWISE_NAMES
+    if isinstance(function := getattr(np, name, None), np.ufunc)
+}
+_REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.maximum: np.max,
+    np.minimum: np.min,
+    np.fmax: np.nanmax,
+    np.fmin: np.nanmin,
+    np.logical_and: np.all,
+    np.logical_or: np.any,
+}
+_RUNNING = {np.add: np.cumsum, np.multiply: np.cumprod}
+# These may be applied in any grouping, so a logarithmic number of steps reduces or scans an axis.
+_ASSOCIATIVE = {
+    *_REDUCTIONS,
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_xor),
+    *(np.hypot, np.logaddexp, np.logaddexp2),
+}
+# `reduceat` records one reduction for each segment.
+_MOST_SEGMENTS = 1024
+_PLAIN = {Array, int, float, complex, bool, np.ndarray, np.memmap, type(None)}
+
+
+def _call(function: np.ufunc, *args: Any, dtype: Any = None, **options: Any) -> Any:
+    if name := _NAMES.get(function):
+        if options:
+            raise NeedsNumpy(f"torchcubed lacks the argument {min(options)}=")
+        return wrap(ufunc(name, *args, dtype=None if dtype is None else held_dtype(dtype)))
+    if dtype is not None:
+        args = tuple(as_array(x).astype(dtype, casting="same_kind") for x in args)
+    result = COMPOSITES[function](*args, **options)
+    if dtype is not None and getattr(result, "dtype", None) != held_dtype(dtype):
+        raise NeedsNumpy("torchcubed lacks this dtype= for the function")
+    return result
+
+
+def _outer(function: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    return _call(function, api.reshape(a, (*a.shape, *[1] * b.ndim)), b, **options)
+
+
+def _as_merged(function: np.ufunc, a: Any) -> Array:
+    """`a` in the dtype that a reduction or a scan by an associative ufunc works in."""
+    a = as_array(a)
+    if function not in _ASSOCIATIVE or not a.ndim or not a.size:
+        raise NeedsNumpy("torchcubed lacks this method for the ufunc, or for so small an array")
+    return api.astype(a, held_dtype(function.reduce(np.ones(2, a.dtype)).dtype))
+
+
+def _reduce(function: np.ufunc, a: Any, axis: Axis = 0, dtype: Any = None, **options: Any) -> Array:
+    if function in _REDUCTIONS:
+        typed = {} if dtype is None else {"dtype": dtype}
+        return IMPLEMENTATIONS[_REDUCTIONS[function]](a, axis, **typed, **options)
+    a, keepdims = _as_merged(function, a), options.pop("keepdims", False)
+    if options or dtype is not None:
+        raise NeedsNumpy("torchcubed lacks these arguments for the ufunc")
+    axes = axes_of(axis, a.ndim)
+    for each in axes:
+        while half := a.shape[each] // 2:
+            first, second, rest = np.split(a, [half, 2 * half], each)
+            a = api.concat([function(first, second), rest], axis=each)
+    return _call(function, a if keepdims else api.squeeze(a, axes), _identity(function, a))
+
+
+def _identity(function: np.ufunc, a: Array) -> np.generic:
+    return np.array(function.identity).astype(a.dtype)[()]
+
+
+def _accumulate(function: np.ufunc, a: Any, axis: int = 0, dtype: Any = None) -> Array:
+    if function in _RUNNING and np.ndim(a) and axis is not None:
+        return IMPLEMENTATIONS[_RUNNING[function]](a, axis, dtype)
+    if dtype is not None:
+        raise NeedsNumpy("torchcubed lacks dtype= for the ufunc")
+    a, distance = _as_merged(function, a), 1
+    axis = normalize_axis_index(axis, a.ndim)
+    while distance < a.shape[axis]:
+        done, rest = np.split(a, [distance], axis)
+        a = api.concat([done, function(a[along(axis, slice(-distance))], rest)], axis=axis)
+        distance *= 2
+    return a
+
+
+def _reduceat(function: np.ufunc, a: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Array:
+    a, starts = as_array(a), np.asarray(on_host(indices))
+    axis = normalize_axis_index(axis, a.ndim)
+    usual = starts.ndim == 1 and starts.dtype.kind == "i" and 0 < len(starts) <= _MOST_SEGMENTS
+    if not usual or function not in _REDUCTIONS or not 0 <= starts.min() <= starts.max():
+        raise NeedsNumpy("torchcubed lacks reduceat for this ufunc, or for these segments")
+    if starts.max() >= a.shape[axis]:
+        raise IndexError(f"index {starts.max()} out-of-bounds in reduceat [0, {a.shape[axis]})")
+    stops = np.maximum(np.append(starts[1:], a.shape[axis]), starts + 1)
+    segments = (a[along(axis, slice(*ends))] for ends in zip(starts, stops, strict=True))
+    totals = [_reduce(function, each, axis, dtype, keepdims=True) for each in segments]
+    return api.concat(totals, axis=axis)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "__call__": _call,
+    "accumulate": _accumulate,
+    "outer": _outer,
+    "reduce": _reduce,
+    "reduceat": _reduceat,
+}
+
+
+def _with_options(function: np.ufunc, method: str, args: Any, options: dict[str, Any]) -> Any:
+    outs = options.pop("out", (None,) * function.nout)
+    pointwise = method in ("__call__", "outer") and function.signature is None
+    where = options.pop("where", True) if pointwise else True
+    mask = where if where is True else wrap(operand(where))
+    casting = options.pop("casting", "same_kind")
+    if options.get("order") in ("K", "C"):
+        del options["order"]
+    if options.get("subok"):
+        del options["subok"]
+    if any(out is not None and type(out) is not Array for out in outs):
+        raise NeedsNumpy("out= is not a torchcubed array")
+    if casting not in ("same_kind", "unsafe") or (mask is not True and mask.dtype != bool):
+        raise NeedsNumpy("torchcubed lacks this casting= or where=")
+    found = _METHODS[method](function, *args, **options)
+    pairs = list(zip(found if function.nout > 1 else [found], outs, strict=True))
+    for result, out in pairs:
+        if out is None:
+            continue
+        if not pointwise and (result.shape, result.dtype) != (out.shape, out.dtype):
+            raise NeedsNumpy("out= differs from the result in its shape or dtype")
+        if casting == "same_kind" and not casts_within_kind(result.dtype, out.dtype):
+            raise NeedsNumpy("the result cannot be cast to out=")
+        check_broadcast(np.broadcast_shapes(result.shape, np.shape(mask)), out.shape)
+    results = tuple(_delivered(result, out, mask) for result, out in pairs)
+    return results if function.nout > 1 else results[0]
+
+
+def _delivered(result: Array, out: Array | None, where: Any) -> Array:
+    if out is None:
+        return result if where is True else api.where(where, result, api.zeros_like(result))
+    node = cast(node_of(result), out.dtype)
+    overwrite(out, node if where is True else node_of(api.where(where, wrap(node), out)))
+    return out
+
+
+def _is_foreign(value: Any) -> bool:
+    return type(value) not in _PLAIN and hasattr(value, "__array_ufunc__")
+
+
+@extend_array
+class _Protocol:
+    def __array_ufunc__(self, function: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        reason = NOT_IMPLEMENTED
+        if any(map(_is_foreign, args)):
+            reason = OTHER_LIBRARY
+        elif method in _METHODS and (function in _NAMES or function in COMPOSITES):
+            try:
+                if kwargs:
+                    return _with_options(function, method, args, dict(kwargs))
+                return _METHODS[method](function, *args)
+            except TypeError as error:
+                reason = reason_for(error)
+        name = function.__name__
+        name = f"numpy.{name}" if getattr(np, name, None) is function else name
+        name += "" if method == "__call__" else f".{method}"
+        return fall_back(name, reason, getattr(function, method), args, kwargs)
