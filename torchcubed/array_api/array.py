@@ -165,8 +165,18 @@ class Array:
             return np.array(record.to_host(node_of(self)), dtype)
         return np.asarray(as_numpy(self), dtype, copy=copy)
 
-    def __dlpack__(self, /, **options: Any) -> Any:
-        return self.tensor.__dlpack__(**options)
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[Any, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return self.tensor.__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
 
     def __dlpack_device__(self) -> tuple[Any, int]:
         return torch.empty(0, device=self._memory.device).__dlpack_device__()

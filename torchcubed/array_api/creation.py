@@ -63,6 +63,11 @@ def asarray(
     return wrap(record.to_device(node, target), scalar=False)
 
 
+def array(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = True) -> Array:
+    """Not in the standard: `asarray`, copying by default."""
+    return asarray(obj, dtype=dtype, device=device, copy=copy)
+
+
 def _sharing(obj: Any) -> Array | None:
     """An array over the memory of `obj`, if that can be written to through one."""
     if type(obj) is Array:

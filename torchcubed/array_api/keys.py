@@ -8,6 +8,7 @@ import torch
 
 from torchcubed.array_api.array import Array
 from torchcubed.array_api.operands import NeedsNumpy, cast, operand, result_node
+from torchcubed.array_api.reduce import stored_range
 from torchcubed.array_api.views import Rearrange, Shape, Slice, Step
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
@@ -129,9 +130,10 @@ def parse(items: list[Any], shape: Shape, device: torch.device) -> Selection:
         is_view=not advanced and bool(axes or ellipses),
         may_repeat=any(type(item) is Node and item.dtype != bool for item in items),
     )
-    if advanced and 0 not in selection.index_shape:
-        for index, node in enumerate(selection.positions if selection.may_repeat else (), first):
-            check_positions(node, axes[index] or 0, selection.shape[index])
+    # Checked here, because on CUDA a bad index ruins the device for the whole process.
+    if advanced and 0 not in selection.index_shape and selection.may_repeat:
+        for index, node in enumerate(selection.positions, first):
+            _check_bounds(*stored_range(node), axes[index] or 0, selection.shape[index])
     return selection
 
 
@@ -163,15 +165,6 @@ def _positions(node: Node, axis: int, lengths: Shape) -> list[Node]:
 def true_positions(mask: Node, *, computes: bool) -> list[Node]:
     found = record.run_now("nonzero", torch.nonzero, [mask], computes=computes)
     return [result_node(column, INDEX, ()) for column in found.unbind(1)]
-
-
-def check_positions(node: Node, axis: int, length: int) -> None:
-    """Checked here because on CUDA a bad index ruins the device for the whole process."""
-    if node.constant is not None:
-        _check_bounds(node.constant.item(), node.constant.item(), axis, length)
-    elif 0 not in node.shape:
-        extremes = record.run_now("index", torch.aminmax, [node], computes=False)
-        _check_bounds(int(extremes[0]), int(extremes[1]), axis, length)
 
 
 def _check_bounds(lowest: int, highest: int, axis: int, length: int) -> None:

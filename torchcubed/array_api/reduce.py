@@ -1,10 +1,11 @@
 """Reductions of nodes."""
 
 import numpy as np
+import torch
 
 from torchcubed.array_api.array import Array, wrap
 from torchcubed.array_api.operands import Axis, DType, axes_of, cast, held_dtype, scalar
-from torchcubed.array_api.views import Rearrange
+from torchcubed.array_api.views import Rearrange, constant_of
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 from torchcubed.kernels.operations import reduction_operation
@@ -22,6 +23,14 @@ def reduce(name: str, node: Node, axes: tuple[int, ...]) -> Node:
         return record.broadcast(scalar(_IDENTITIES.get(name, 0), node.dtype, node.device), shape)
     wide = cast(node, working_dtype(node.dtype)) if name in _IDENTITIES else node
     return cast(record.reduce(reduction_operation(name, wide.dtype), wide, axes), node.dtype)
+
+
+def stored_range(node: Node) -> tuple[int, int]:
+    """The least and the greatest of some integers as they are stored, for checking them."""
+    if (known := constant_of(node)) is not None:
+        return known.item(), known.item()
+    lowest, highest = record.run_now("aminmax", torch.aminmax, [node], computes=False)
+    return int(lowest), int(highest)
 
 
 def reduced_axes(axis: Axis, node: Node) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed.array_api import statistical
 from torchcubed.array_api.array import Array, wrap
+from torchcubed.array_api.data_types import result_type
 from torchcubed.array_api.keys import INDEX, true_positions
 from torchcubed.array_api.manipulation import reshape
 from torchcubed.array_api.operands import (
@@ -102,5 +103,11 @@ def _search_by_sorting(
 
 @numpy_fallback
 def where(condition: Any, x1: Any, x2: Any, /) -> Array:
-    chosen, otherwise = common(x1, x2)
+    try:
+        chosen, otherwise = common(x1, x2)
+    except OverflowError:  # NumPy's `where` alone may wrap a Python integer that does not fit
+        zero = np.zeros((), result_type(x1, x2))
+        chosen, otherwise = common(
+            *(np.where(1, x, zero) if type(x) is int else x for x in (x1, x2))
+        )
     return wrap(select(operand(condition, chosen.device), chosen, otherwise), scalar=False)

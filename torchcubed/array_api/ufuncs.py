@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from torchcubed.array_api.operands import DType, cast, nodes_or_numbers, scalar, with_bfloat16
-from torchcubed.array_api.reduce import reduce
+from torchcubed.array_api.reduce import stored_range
 from torchcubed.array_api.views import constant_of
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node, Operation
 from torchcubed.kernels.operations import pointwise_operation
-from torchcubed.kernels.operations.pointwise import SMALL_EXPONENT_BITS
+from torchcubed.kernels.operations.integers import SMALL_EXPONENT
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _SIMPLE_POWERS = {1: "positive", 2: "square"}
@@ -68,18 +68,15 @@ def _compare_out_of_range(name: str, items: list[Any]) -> Node:
 
 def _power(operation: Operation, base: Node, exponent: Node) -> Node:
     dtype, known = base.dtype, constant_of(exponent)
-    integers = dtype.kind in "iu"
-    empty = 0 in base.shape or 0 in exponent.shape
-    if dtype.kind == "i" and not empty:
-        everywhere = tuple(range(len(exponent.shape)))
-        lowest = record.to_host(reduce("minimum", exponent, everywhere)) if known is None else known
-        if lowest.item() < 0:
-            raise ValueError("Integers to negative integer powers are not allowed.")
+    shape, integers = np.broadcast_shapes(base.shape, exponent.shape), dtype.kind in "iu"
     if known is not None and base.constant is None:
         simple = (_SIMPLE_POWERS if integers else _SIMPLE_FLOAT_POWERS).get(known.item())
         if simple:
-            shape = np.broadcast_shapes(base.shape, exponent.shape)
             return record.broadcast(ufunc(simple, base), shape)
-        if integers and known.item() < 1 << SMALL_EXPONENT_BITS:
+    if integers and 0 not in shape:
+        lowest, highest = stored_range(exponent)
+        if lowest < 0 and dtype.kind == "i":
+            raise ValueError("Integers to negative integer powers are not allowed.")
+        if lowest >= 0 and highest < SMALL_EXPONENT:
             operation = pointwise_operation("small_power", dtype, dtype)
     return record.pointwise(operation, (base, exponent), dtype)

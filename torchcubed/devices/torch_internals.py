@@ -1,6 +1,7 @@
 """The one place that knows torch's private names. The compiler is imported only on use."""
 
 import contextlib
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ _INDUCTOR_SETTINGS = {
     "comprehensive_padding": False,
     "cpp_wrapper": False,
     "cpp.dynamic_threads": True,
+    # Timing several block sizes stalls the whole GPU, for kernels that memory bounds anyway.
+    "triton.autotune_pointwise": False,
     # Rewrites that change rounding, or the sign of a zero.
     "pattern_matcher": False,
     "use_pre_grad_passes": False,
@@ -56,12 +59,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:
-    """Whether torch allocated the tensor's memory, just for it, and no other tensor shares that."""
+    """Whether the tensor fills its storage, and no other tensor shares that."""
     if tensor.device.type not in ("cpu", "cuda"):
         return False
     storage = tensor.untyped_storage()
     users = torch._C._storage_Use_Count(storage._cdata) - 1  # one is `storage` itself
-    return users == 1 and storage.resizable() and storage.nbytes() == tensor.nbytes
+    return users == 1 and tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
 
 
 def uncompiled_module(module: torch.nn.Module) -> torch.nn.Module:
@@ -72,6 +75,23 @@ def uncompiled_module(module: torch.nn.Module) -> torch.nn.Module:
 def forget_compiled_call(copied: object) -> None:
     """After `Module.compile`, a copy of the module would otherwise call the original."""
     vars(copied).pop("_compiled_call_impl", None)
+
+
+def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The product of two float32 matrices on the CPU, by oneDNN in place of MKL."""
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """A number that tensors on one device have in common if they share memory."""
+    if tensor.is_cpu or tensor.is_cuda:  # views made by Inductor or in inference mode have no base
+        return tensor.untyped_storage().data_ptr()
+    return id(base_of(tensor))
+
+
+def free_cached_pinned_memory() -> None:
+    if free := getattr(torch._C, "_host_emptyCache", None):
+        free()
 
 
 def is_inductor_import(module: str) -> bool:
@@ -171,3 +191,62 @@ def load_inductor_module(source: str) -> Any:
 
     with config.patch(compile_threads=1):
         return PyCodeCache.load(source)
+
+
+def use_highest_xla_precision() -> None:
+    # The public function logs a warning whenever it is called.
+    sys.modules["torch_xla"]._XLAC._xla_set_mat_mul_precision("highest")
+
+
+def run_xla_program(results: list[torch.Tensor], *, wait: bool) -> None:
+    """Compute these lazy tensors as one program. `torch_xla.sync` would take other threads' too."""
+    # With `sync_xla_data`, the program could overwrite its inputs, which other tasks share.
+    sys.modules["torch_xla"]._XLAC._xla_sync_multi(results, [], wait=wait, sync_xla_data=False)
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """How often a tensor and its views have been written to, if torch keeps count."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def mark_first_axis_dynamic(tensor: torch.Tensor) -> None:
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, 0)
+
+
+def compile_frame(
+    frame: Callable[..., Any], backend: Callable[..., Any], *args: Any
+) -> tuple[Any, bool]:
+    """Call `frame` through Dynamo as one graph. Also say whether Inductor's cache had that."""
+    from torch._dynamo import config
+    from torch._dynamo.utils import counters
+
+    misses = ("fxgraph_cache_miss", "fxgraph_cache_bypass")
+    before = [counters["inductor"][name] for name in misses]
+    # With floats as inputs of a graph, Inductor can reuse one call's value for the next.
+    with config.patch(specialize_float=True, allow_rnn=True):
+        result = torch.compile(frame, backend=backend, fullgraph=True)(*args)
+    return result, before == [counters["inductor"][name] for name in misses]
+
+
+def run_compiled_frame(frame: Callable[..., Any], *args: Any) -> Any:
+    """Call `frame`, in its compiled form if one fits these arguments. Nothing is compiled.
+
+    Unlike a function from `torch.compile`, this works while another thread is in `make_fx`.
+    """
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    before = set_eval_frame(False)  # type: ignore[arg-type]
+    try:
+        return frame(*args)
+    finally:
+        set_eval_frame(before)
+
+
+def inductor_function(graph: Any, examples: Sequence[Any]) -> Callable[..., Any]:
+    """Inductor's build of a graph from Dynamo, through Inductor's own cache."""
+    from torch._inductor.compile_fx import compile_fx
+
+    names = ("compile_threads", "cpp.dynamic_threads", "emulate_precision_casts")
+    settings = {name: _INDUCTOR_SETTINGS[name] for name in names}
+    return compile_fx(graph, examples, config_patches=settings)  # type: ignore[return-value]

@@ -1,5 +1,7 @@
 """Complex functions that torch lacks, or gets wrong at infinities."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from torchcubed.kernels.operations.families import Function
 
 def by_parts(function: Function) -> Function:
     """Apply a real function to the real and the imaginary parts separately."""
-    return lambda *operands: torch.view_as_complex(function(*map(torch.view_as_real, operands)))
+    return lambda *zs: torch.complex(function(*map(torch.real, zs)), function(*map(torch.imag, zs)))
 
 
 def less(a: Tensor, b: Tensor) -> Tensor:
@@ -50,6 +52,24 @@ def sign(z: Tensor) -> Tensor:
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     result = torch.where((base == 0) & (exponent.real > 0), 0, torch.pow(base, exponent))
     return torch.where(exponent == 0, 1, result)
+
+
+def arccos(z: Tensor) -> Tensor:
+    """Through arccosh, since torch's own loses the side of the cut and the precision near 1."""
+    turned = torch.acosh(z)
+    return torch.complex(turned.imag.abs(), torch.copysign(turned.real, -z.imag))
+
+
+def expm1(z: Tensor) -> Tensor:
+    plain = torch.exp(z)
+    result = torch.where(z.isfinite(), torch.expm1(z), torch.complex(plain.real - 1, plain.imag))
+    real = torch.where(z == 0, 0, result.real)
+    imag = torch.where((z.real == -math.inf) & ~z.imag.isfinite(), 0, result.imag)
+    return torch.complex(real, torch.where(z.imag == 0, z.imag, imag))
+
+
+def log1p(z: Tensor) -> Tensor:
+    return torch.where(z.isfinite(), torch.log1p(z), torch.log(z))
 
 
 def extreme(reduce: Function, excluded: float) -> Function:

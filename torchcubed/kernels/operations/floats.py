@@ -7,6 +7,9 @@ from torch import Tensor
 
 from torchcubed.kernels.operations.families import Function
 
+# Beside the square of this, one is lost in rounding.
+_HUGE = 2.0**28
+
 
 def sign(x: Tensor) -> Tensor:
     return torch.where(x != x, x, torch.sign(x))
@@ -56,6 +59,29 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
 def logaddexp2(a: Tensor, b: Tensor) -> Tensor:
     gap = torch.where(a == b, 0, -torch.abs(a - b))
     return torch.maximum(a, b) + torch.log1p(torch.exp2(gap)) / math.log(2)
+
+
+def expm1(x: Tensor) -> Tensor:
+    """Kahan's way, in which the rounding of `exp` cancels. Inductor subtracts one and no more."""
+    grown = torch.exp(x)
+    near_zero = torch.where(grown == 1, x, (grown - 1) * (x / torch.log(grown)))
+    return torch.where(x.abs() < 1, near_zero, grown - 1)
+
+
+def arctanh(x: Tensor) -> Tensor:
+    size = x.abs()
+    return torch.copysign(torch.log1p(2 * size / (1 - size)) / 2, x)
+
+
+def arcsinh(x: Tensor) -> Tensor:
+    size = x.abs()
+    moderate = torch.log1p(size + size * size / (1 + torch.sqrt(1 + size * size)))
+    return torch.copysign(torch.where(size > _HUGE, torch.log(size) + math.log(2), moderate), x)
+
+
+def arccosh(x: Tensor) -> Tensor:
+    moderate = torch.log1p(x - 1 + torch.sqrt(x - 1) * torch.sqrt(x + 1))
+    return torch.where(x > _HUGE, torch.log(x) + math.log(2), moderate)
 
 
 def next_half(a: Tensor, b: Tensor) -> Tensor:

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from torchcubed.kernels.operations.families import Function
 
+# From this exponent on, the power of any base but 0, 1 and -1 overflows.
+SMALL_EXPONENT = 64
+
 
 def _width(x: Tensor) -> int:
     return 8 * x.dtype.itemsize
@@ -102,10 +105,10 @@ def unsigned_power(base: Tensor, exponent: Tensor) -> Tensor:
     return torch.pow(base, torch.where(exponent < 0, (exponent & (period - 1)) | period, exponent))
 
 
-def power_by_squaring(base: Tensor, exponent: Tensor, bits: int | None = None) -> Tensor:
-    """Inductor has no integer power of its own. Only the lowest `bits` of the exponent count."""
+def small_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, since Inductor has no integer power. The exponent is below `SMALL_EXPONENT`."""
     result = torch.where((exponent & 1) != 0, base, 1)
-    for bit in range(1, bits or _width(base)):
-        base = base * base
-        result = result * torch.where(((exponent >> bit) & 1) != 0, base, 1)
+    for bit in range(1, (SMALL_EXPONENT - 1).bit_length()):
+        base = base**2  # as `base * base`, Inductor's work would double with each bit
+        result = result * torch.where((exponent & (1 << bit)) != 0, base, 1)
     return result

@@ -1,7 +1,7 @@
 """Pointwise operations, under the names of NumPy's ufuncs."""
 
 import math
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,6 @@ from torchcubed.kernels.operations import complexes, floats, integers
 from torchcubed.kernels.operations.complexes import by_parts
 from torchcubed.kernels.operations.families import Function, choose, families, unchanged
 from torchcubed.kernels.operations.integers import unsigned_choice, unsigned_comparison
-
-# Below 2 ** this, a constant integer exponent takes the short "small_power".
-SMALL_EXPONENT_BITS = 5
 
 
 def _ordering(compare: Function, on_bool: Function, on_complex: Function) -> dict[str, Function]:
@@ -41,8 +38,8 @@ def _bool_less_equal(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 _SAME_NAME = (
-    "arccos arccosh arcsin arcsinh arctan arctan2 arctanh copysign cos cosh exp exp2 expm1 hypot "
-    "isfinite isinf isnan log log10 log1p log2 logical_and logical_not logical_or logical_xor "
+    "arccosh arcsin arcsinh arctan arctan2 arctanh copysign cos cosh exp exp2 hypot "
+    "isfinite isinf isnan log log10 log2 logical_and logical_not logical_or logical_xor "
     "signbit sin sinh sqrt tan tanh where"
 )
 
@@ -54,6 +51,7 @@ _EAGER: dict[str, dict[str, Function]] = {
     },
     "absolute": dict(any=torch.abs, bool=unchanged, unsigned=unchanged),
     "add": dict(any=torch.add, bool=torch.logical_or, complex=by_parts(torch.add)),
+    "arccos": dict(any=torch.acos, complex=complexes.arccos),
     "bitwise_and": dict(any=torch.bitwise_and, bool=torch.logical_and),
     "bitwise_or": dict(any=torch.bitwise_or, bool=torch.logical_or),
     "bitwise_xor": dict(any=torch.bitwise_xor, bool=torch.logical_xor),
@@ -62,6 +60,7 @@ _EAGER: dict[str, dict[str, Function]] = {
     "deg2rad": dict(any=lambda x: x * (math.pi / 180)),
     "divide": dict(any=torch.div),
     "equal": dict(any=torch.eq),
+    "expm1": dict(any=torch.expm1, complex=complexes.expm1),
     "fabs": dict(any=torch.abs),
     "floor_divide": dict(
         integer=integers.floor_divide,
@@ -80,8 +79,9 @@ _EAGER: dict[str, dict[str, Function]] = {
     "left_shift": dict(any=integers.left_shift),
     "less": _ordering(torch.lt, _bool_less, complexes.less),
     "less_equal": _ordering(torch.le, _bool_less_equal, complexes.less_equal),
+    "log1p": dict(any=torch.log1p, complex=complexes.log1p),
     "logaddexp": dict(any=torch.logaddexp),
-    "logaddexp2": dict(any=torch.logaddexp2),
+    "logaddexp2": dict(any=floats.logaddexp2),
     "maximum": _choice(torch.maximum, torch.logical_or, complex=complexes.maximum),
     "minimum": _choice(torch.minimum, torch.logical_and, complex=complexes.minimum),
     "multiply": dict(any=torch.mul, bool=torch.logical_and),
@@ -111,11 +111,15 @@ _EAGER: dict[str, dict[str, Function]] = {
 }
 
 # What the compiler traces instead, where it has no kernel of its own or a wrong one.
-_TRACED: dict[str, dict[str, Function]] = {
+_TRACED: dict[str, dict[str, Any]] = {
+    "arccosh": dict(any=floats.arccosh),
+    "arcsinh": dict(any=floats.arcsinh),
+    "arctanh": dict(any=floats.arctanh),
+    "expm1": dict(any=floats.expm1),
     "logaddexp": dict(any=floats.logaddexp),
-    "logaddexp2": dict(any=floats.logaddexp2),
-    "power": dict(integer=integers.power_by_squaring, unsigned=integers.power_by_squaring),
-    "small_power": dict(any=partial(integers.power_by_squaring, bits=SMALL_EXPONENT_BITS)),
+    "power": dict(integer=None, unsigned=None),
+    "square": dict(any=lambda x: x**2),
+    "small_power": dict(any=integers.small_power),
 }
 
 # These give one of their operands, or work on bits, so the 16-bit floats need no rounding.

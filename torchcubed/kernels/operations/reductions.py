@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcubed.devices.driver import CPU
 from torchcubed.kernels.node import Operation
 from torchcubed.kernels.operations import complexes
 from torchcubed.kernels.operations.families import Function, choose
@@ -16,9 +17,18 @@ from torchcubed.kernels.operations.pointwise import pointwise_operation
 
 Axes = tuple[int, ...]
 
+_SHORT_SUM = 128
+
 
 def _sum(x: Tensor, axes: Axes) -> Tensor:
     return torch.sum(x, axes, keepdim=True, dtype=x.dtype)
+
+
+def _accurate_sum(x: Tensor, axes: Axes) -> Tensor:
+    """Along consecutive elements NumPy adds in pairs, which beats torch's single precision."""
+    if x.device != CPU or not any(x.stride(a) == 1 and x.shape[a] > _SHORT_SUM for a in axes):
+        return _sum(x, axes)
+    return _sum(x.to(torch.promote_types(x.dtype, torch.float64)), axes).to(x.dtype)
 
 
 def _prod(x: Tensor, axes: Axes) -> Tensor:
@@ -63,6 +73,7 @@ def _table(sum_: Function, prod: Function, max_: Function, min_: Function) -> di
 
 
 _EAGER = _table(_sum, _prod, _max, _min)
+_EAGER["add"] |= dict(float=_accurate_sum, complex=_accurate_sum)
 _TRACED = _table(
     _widened(_sum, torch.float64), *(_widened(each, torch.float32) for each in (_prod, _max, _min))
 )
