@@ -6,6 +6,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,10 +27,12 @@ from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
 
 T = TypeVar("T")
+# Gives the read of a chunk, if it began ahead of time.
+Early = Callable[[Variable, Coords], Future[Any] | None]
 
 
 class Exchange:
-    """With no budgets, as on a worker in another process, everything goes through Zarr."""
+    """With no resident arrays, as on a worker in another process, everything goes through Zarr."""
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Exchange:
                 self._readers.setdefault(name, set()).add(step.name)
         self._opened: dict[Hashable, Any] = {}
         self._spills: dict[str, Any] = {}
+        self._wrapped: dict[str, bool] = {}  # loaded arrays that hide a Zarr array: is it direct?
         self._locks = [threading.RLock() for _ in range(61)]
         self._opening = threading.RLock()
 
@@ -58,47 +62,65 @@ class Exchange:
         coords: Coords,
         device: torch.device,
         load: Callable[[], Value] | None,
+        early: Early,
     ) -> Value:
         name = variable.name
         if variable.role is Role.VIRTUAL:
-            if not coords:  # a scalar, which is worth making and uploading just once
+            if not coords:  # a scalar, which is worth making just once
                 return self._once((name, device), lambda: virtual_chunk(variable, coords, device))
             return virtual_chunk(variable, coords, device)
-        if name in self.resident and load is None:
-            value = self.table.get(name, coords)
-            if value is None:
-                return self._read(self._spill_of(variable), variable, coords, device)
-            return values.on_device(value, device)
+        kept = self.table.get(name, coords) if name in self.resident and load is None else None
+        if kept is not None and values.device_of(kept) == device:
+            return values.on_device(kept, device)
 
-        def read() -> Value:
-            if load is None:
-                return self._read(self.open(variable), variable, coords, device)
-            with span("read"), reading_directly(self._once):
-                return load()
+        def bring() -> Value:
+            if kept is not None:
+                return values.on_device(kept, device)
+            return self._read(variable, coords, device, load, early)
 
         if name not in self._reused or not self._is_costly(step, variable, device):
-            return read()
+            return bring()
         # A second reader of the chunk waits for the first, rather than read and upload it too.
         with self._locks[hash((name, coords)) % len(self._locks)]:
-            value = self.table.get_copy(name, coords)
-            if value is not None:
-                return values.on_device(value, device)
-            value = read()
+            value = self.table.get_copy(name, coords, device)
+            value = bring() if value is None else values.on_device(value, device)
             is_last_reader = len(self._readers[name]) <= 1
             if not is_last_reader or step.rereads.get(name, 0) > 1:
                 self.table.keep_copy(name, coords, value, recycle=is_last_reader)
             return value
 
-    def put(self, variable: Variable, grid: Grid, coords: Coords, value: Value) -> None:
-        """Keep or write the block that is chunk `coords` of `grid`."""
+    def load(self, variable: Variable, load: Callable[[], Value]) -> Value:
+        """Call a `from_array` operation, and notice whether it reads a Zarr array."""
+
+        def opening(key: Hashable, make: Callable[[], Any]) -> Any:
+            _, stored = opened = self._once(key, make)
+            self._wrapped[variable.name] = stored.direct
+            return opened
+
+        with reading_directly(opening):
+            return load()
+
+    def keep(self, variable: Variable, grid: Grid, coords: Coords, value: Value) -> None:
+        """Keep the block of a resident array that is chunk `coords` of `grid`."""
+        same = grid is variable.grid or grid == variable.grid
+        parts: Any = {coords: None} if same else variable.grid.within(grid.region(coords))
+        self.table.keep(variable.name, value, parts)
+
+    def wraps_zarr(self, loaded: Variable) -> bool:
+        return loaded.name in self._wrapped
+
+    def loads_slowly(self, loaded: Variable) -> bool:
+        return not self._wrapped.get(loaded.name, True)
+
+    def is_slow(self, variable: Variable) -> bool:
+        """Whether its store may keep a reader or a writer waiting."""
         if variable.name in self.resident:
-            same = grid is variable.grid or grid == variable.grid
-            parts: Any = {coords: None} if same else variable.grid.within(grid.region(coords))
-            self.table.keep(variable.name, value, parts)
-            return
-        data = values.to_host(value)
-        with span("write"):
-            self.open(variable).write(grid.region(coords), data)
+            return not storage.is_local(variable.target)
+        return not self.open(variable).direct
+
+    def source_of(self, variable: Variable) -> Storage:
+        """Where its chunks are when they are not in memory."""
+        return self._spill_of(variable) if variable.name in self.resident else self.open(variable)
 
     def open(self, variable: Variable) -> Storage:
         return self._once(variable.name, lambda: Storage(variable.target))
@@ -117,19 +139,32 @@ class Exchange:
             self._remove_spill(name)
 
     def _read(
-        self, source: Storage, variable: Variable, coords: Coords, device: torch.device
+        self,
+        variable: Variable,
+        coords: Coords,
+        device: torch.device,
+        load: Callable[[], Value] | None,
+        early: Early,
     ) -> Value:
         with span("read"):
-            data = source.read(variable.grid.region(coords), driver(device.type).staging_array)
+            if future := early(variable, coords):
+                data = future.result()
+            elif load is not None:
+                return self.load(variable, load)
+            else:
+                allocate = driver(device.type).staging_array
+                data = self.source_of(variable).read(variable.grid.region(coords), allocate)
+        if load is not None:
+            return values.on_device(data, device)
         return values.map_fields(lambda array: values.from_host(array, device), data)
 
     def _is_costly(self, step: Step, variable: Variable, device: torch.device) -> bool:
-        """Whether reading a chunk again costs more than the memory in which to keep it."""
+        """Whether fetching a chunk again costs more than the memory in which to keep it."""
         if device != CPU:
             return True
-        if loader := step.producers.get(variable.name):
-            return type(loaded_array(loader.function)) is not np.ndarray
-        return self.open(variable).compressed
+        if variable.name in step.producers:
+            return is_lazy(step, variable)
+        return variable.name not in self.resident and self.open(variable).compressed
 
     def _spill(self, name: str, coords: Coords, value: Value) -> None:
         variable, data = self.resident[name], values.to_host(value)
@@ -156,3 +191,8 @@ class Exchange:
                 if (made := self._opened.get(key)) is None:
                     made = self._opened[key] = make()
         return made
+
+
+def is_lazy(step: Step, loaded: Variable) -> bool:
+    """Whether the array behind a `from_array` does more than give a view of its memory."""
+    return type(loaded_array(step.producers[loaded.name].function)) is not np.ndarray

@@ -2,12 +2,15 @@
 
 import multiprocessing
 from collections import Counter
+from collections.abc import Iterable
 
 import torch
 
 from torchcubed.backend.grid import Coords
 from torchcubed.backend.steps import Step
 from torchcubed.chunks.resident import ResidentTable
+from torchcubed.devices.names import resolve_devices
+from torchcubed.devices.registry import driver
 
 
 def choose_device(
@@ -18,10 +21,10 @@ def choose_device(
         return devices[0]
     present: Counter[torch.device] = Counter()
     for name, source_coords in step.reads(coords):
-        found = table.locate(name, source_coords)
         # A chunk that every task reads, such as a mean, would draw them all to one device.
-        if found and found[0] in devices and step.variables[name].grid.size >= step.num_tasks:
-            present[found[0]] += found[1]
+        if step.variables[name].grid.size >= step.num_tasks:
+            found = table.locate(name, source_coords)
+            present.update({device: found[device] for device in devices if device in found})
     if present:
         return present.most_common(1)[0][0]
     position = 0
@@ -37,3 +40,17 @@ def share_of_process(devices: tuple[torch.device, ...], processes: int) -> tuple
         return devices
     shares = min(processes, len(devices))
     return devices[int(number) % shares :: shares]
+
+
+def check_start_method(use_processes: object, steps: Iterable[Step]) -> None:
+    """A forked worker inherits a device's runtime without its threads, and fails or hangs."""
+    if use_processes != "fork":
+        return
+    for names in {step.devices for step in steps}:
+        kinds = [name.partition(":")[0] for name in names]
+        for kind in [resolve_devices(names)[0].type] if kinds == ["auto"] else kinds:
+            if not driver(kind).survives_fork:
+                raise ValueError(
+                    f"{kind} devices cannot be used in forked workers: leave out "
+                    "use_processes='fork', so that they are spawned, or choose device='cpu'"
+                )

@@ -10,9 +10,15 @@ import torch
 
 from torchcubed.backend.exchange import Exchange
 from torchcubed.backend.placement import share_of_process
+from torchcubed.backend.prefetch import ReadAhead
 from torchcubed.backend.steps import Step
+from torchcubed.chunks.prefetch import Allowance, Background
 from torchcubed.devices.cpu import core_count
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.names import resolve_devices
+
+# Of the host's spare memory: for chunks that are read ahead, and as much for those being written.
+_SHARE_IN_FLIGHT = 1 / 3
 
 
 class Run:
@@ -23,14 +29,23 @@ class Run:
         workers: int | None,
         exchange: Exchange | None = None,
         device_slots: dict[torch.device, int] | None = None,
+        spare_bytes: int = 0,
+        write_tries: int = 0,
     ) -> None:
+        """A worker may read ahead into `spare_bytes`. With no `write_tries`, tasks await writes."""
         # How many tasks share this machine's cores, or None if the executor has the say.
         self.workers = workers
+        self.cores = core_count()
         self.is_shared = exchange is not None  # by all the tasks of the computation
-        self.exchange = exchange or Exchange()
+        self.exchange = exchange or Exchange({CPU: spare_bytes})
+        self.write_tries = write_tries
+        self.background = Background()
+        self.reading = Allowance(self.exchange.table, _SHARE_IN_FLIGHT)
+        self.writing = Allowance(self.exchange.table, _SHARE_IN_FLIGHT)
+        self._spare_bytes = spare_bytes
+        self._ahead: dict[str, ReadAhead] = {}
         self._slots = {d: threading.Semaphore(n) for d, n in (device_slots or {}).items()}
         self._devices: dict[tuple[str, ...], tuple[torch.device, ...]] = {}
-        self._cores = core_count()
         self._done: Counter[str] = Counter()
         self._active = 0
         self._ended: set[str] = set()
@@ -38,7 +53,7 @@ class Run:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self.workers,)
+        return Run, (self.workers, None, None, self._spare_bytes)
 
     def devices(self, names: tuple[str, ...]) -> tuple[torch.device, ...]:
         if names not in self._devices:
@@ -46,6 +61,10 @@ class Run:
             in_pool = self.workers and not self.is_shared
             self._devices[names] = share_of_process(devices, self.workers) if in_pool else devices  # type: ignore[arg-type]
         return self._devices[names]
+
+    def narrow(self, names: tuple[str, ...], chosen: tuple[str, ...]) -> None:
+        """Use `chosen` wherever a step asks for `names`."""
+        self._devices[names] = resolve_devices(chosen)
 
     @contextmanager
     def working(self, step: Step, device: torch.device) -> Iterator[None]:
@@ -59,16 +78,24 @@ class Run:
                     self._active -= 1
                     self._done[step.name] += 1
 
+    def read_ahead(self, step: Step) -> ReadAhead:
+        with self._lock:
+            if step.name not in self._ahead:
+                self._ahead[step.name] = ReadAhead(
+                    step, self.reading, runs_all_tasks=self.is_shared
+                )
+            return self._ahead[step.name]
+
     def threads(self, step: Step) -> int:
         """A task's share of the cores, which grows as the other tasks of its step finish."""
         if self.workers is None:
             return 1
         left = step.num_tasks - self._done[step.name]
-        return max(1, self._cores // max(1, self._active, min(self.workers, left)))
+        return max(1, self.cores // max(1, self._active, min(self.workers, left)))
 
     def tasks_ahead(self, step: Step) -> float:
         """How many more of the step's tasks one worker can expect."""
-        return (step.num_tasks - self._done[step.name]) / (self.workers or self._cores)
+        return (step.num_tasks - self._done[step.name]) / (self.workers or self.cores)
 
     def wants(self, step: Step) -> bool:
         """False for a task that comes too late: a backup, or one left over after an error."""
@@ -76,8 +103,25 @@ class Run:
 
     def step_ended(self, step: Step) -> None:
         self._ended.add(step.name)
+        self._stop_reading(step.name)
+        self.reading.settle()
+        self.writing.settle()
         self.exchange.step_ended(step)
+
+    def task_ended(self) -> None:
+        """Nobody closes a worker's own copy, which may yet serve another task."""
+        if not self.is_shared:
+            self.background.rest()
 
     def close(self) -> None:
         self._closed = True
-        self.exchange.close()
+        try:
+            for name in list(self._ahead):
+                self._stop_reading(name)
+            self.background.close()
+        finally:
+            self.exchange.close()
+
+    def _stop_reading(self, step_name: str) -> None:
+        if ahead := self._ahead.pop(step_name, None):
+            ahead.close()

@@ -1,19 +1,22 @@
 """The functions that executors call. Pickled by reference, they bring torchcubed to any worker."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from cubed.storage.zarr import LazyZarrArray
 
-from torchcubed._task import Chunk, Task, TaskLog, running
+from torchcubed._task import Chunk, Task, TaskLog, running, span
 from torchcubed.backend import storage
 from torchcubed.backend.evaluation import Evaluation
 from torchcubed.backend.grid import Coords
 from torchcubed.backend.placement import choose_device
 from torchcubed.backend.run import Run
 from torchcubed.backend.steps import Op, Step, Variable
+from torchcubed.backend.traffic import Traffic
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.devices.cpu import use_threads
@@ -41,6 +44,17 @@ class Creation:
 class TaskResult:
     value: Any  # what Cubed's own task would have returned
     log: TaskLog
+    writes: list[Future[None]]  # that may still be going on, on an in-process executor
+
+
+def is_written(result: Any, *, wait: bool) -> bool:
+    """Whether a task may be reported as done. Raises the error of a write that failed."""
+    writes = result.writes if isinstance(result, TaskResult) else ()
+    if not (wait or all(write.done() for write in writes)):
+        return False
+    for write in writes:
+        write.result()
+    return True
 
 
 class _Unwanted(BaseException):
@@ -66,14 +80,17 @@ def run_task(out_coords: Sequence[int], *, config: Assignment) -> TaskResult | N
         threads_before = use_threads(task.threads())
         try:
             with driver(device.type).task_scope(device):
-                _compute_or_evict(step, coords, run, task)
-        except _Unwanted:
-            return None
+                writes = _compute_or_evict(step, coords, run, task)
+        except (_Unwanted, Exception):
+            if run.wants(step):
+                raise
+            return None  # its inputs may have been freed under it
         finally:
             use_threads(threads_before)
+            run.task_ended()
     wanted = [name for name in step.outputs if step.producers[name].returns_stores]
     stores = [run.exchange.open(step.variables[name]).array.store for name in wanted]
-    return TaskResult(stores or None, task.log)
+    return TaskResult(stores or None, task.log, writes)
 
 
 def new_task(step: Step, device: torch.device, tasks_ahead: float) -> Task:
@@ -87,39 +104,56 @@ def new_task(step: Step, device: torch.device, tasks_ahead: float) -> Task:
     )
 
 
-def _compute_or_evict(step: Step, coords: Coords, run: Run, task: Task) -> None:
+def _compute_or_evict(step: Step, coords: Coords, run: Run, task: Task) -> list[Future[None]]:
+    kind = driver(task.device.type)
     try:
-        _compute(step, coords, run, task)
-        return
-    except torch.OutOfMemoryError:
-        if task.device == CPU:
+        return _compute(step, coords, run, task)
+    except Exception as error:
+        if task.device == CPU or not kind.is_out_of_memory(error):
             raise
     # Outside the handler, whose traceback keeps the failed try's tensors alive.
     run.exchange.table.evict(task.device)
-    driver(task.device.type).release()
-    _compute(step, coords, run, task)
+    kind.release()
+    return _compute(step, coords, run, task)
 
 
-def _compute(step: Step, coords: Coords, run: Run, task: Task) -> None:
+def _compute(step: Step, coords: Coords, run: Run, task: Task) -> list[Future[None]]:
+    exchange, traffic = run.exchange, Traffic(step, coords, task.device, run)
+
     def fetch(variable: Variable, at: Coords, load: Callable[[], Value] | None) -> Value:
         if not run.wants(step):
             raise _Unwanted
-        return run.exchange.fetch(step, variable, at, task.device, load)
+        return exchange.fetch(step, variable, at, task.device, load, traffic.early)
 
-    evaluation = Evaluation(step, fetch)
+    def write(variable: Variable, data: Any) -> None:  # perhaps on another thread
+        try:
+            with running(task), span("write"):
+                exchange.open(variable).write(step.grid_of(variable.name).region(coords), data)
+        except Exception as error:
+            _say_where(error, step, coords, task, None)
+            raise
+
+    evaluation, failed = Evaluation(step, fetch), True
     try:
         results = evaluation.outputs(coords)
         chunks = []
         for name in step.outputs:
             if not run.wants(step):
                 raise _Unwanted
-            value = results.pop(name)
+            variable, value = step.variables[name], results.pop(name)
             chunks.append(Chunk(name, coords, str(values.device_of(value)), task.mode))
-            run.exchange.put(step.variables[name], step.grid_of(name), coords, value)
+            if name in exchange.resident:
+                exchange.keep(variable, step.grid_of(name), coords, value)
+            else:
+                traffic.write(variable, partial(write, variable, values.to_host(value)))
         task.log.chunks += chunks
+        failed = False
     except Exception as error:
         _say_where(error, step, coords, task, evaluation.failed)
         raise
+    finally:
+        traffic.finish(failed=failed)
+    return traffic.writes
 
 
 def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op | None) -> None:
@@ -131,6 +165,8 @@ def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op 
         if task.debug
         else ". Spec(debug=True) runs each operation at once, to find the one at fault."
     )
+    if where in str(error) or where in getattr(error, "__notes__", ()):
+        return
     # In the message where that is safe: not every executor or logger shows an error's notes.
     if len(error.args) == 1 and str(error) == error.args[0]:
         error.args = (f"{error.args[0]}\n{where}",)

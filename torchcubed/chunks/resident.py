@@ -10,6 +10,7 @@ import torch
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.registry import driver
 
 Coords = tuple[int, ...]
 # The Python objects around a chunk, which outweigh a small one.
@@ -38,16 +39,21 @@ class ResidentTable:
         self._spill = spill
         self._used: Counter[torch.device] = Counter()
         self._chunks: dict[str, dict[Coords, _Entry | None]] = {}  # None once spilled
-        self._copies: dict[str, dict[Coords, _Entry]] = {}  # least recently used first
+        # Least recently used first. A chunk may have a copy on each device.
+        self._copies: dict[str, dict[tuple[Coords, torch.device], _Entry]] = {}
         self._freed: set[str] = set()
         self._closed = False
         self._lock = threading.RLock()
 
     def keep(self, name: str, block: Value, parts: dict[Coords, tuple[slice, ...] | None]) -> None:
         """Keep the chunks that are the given regions of `block`, or the whole of it."""
-        home = values.device_of(block)
-        share = values.held_bytes(block) // len(parts) + _OVERHEAD_BYTES
-        device = next((d for d in (home, CPU) if self.reserve(d, share * len(parts))), None)
+        home, nbytes = values.device_of(block), values.held_bytes(block)
+        device = None
+        for place, size in ((home, nbytes), (CPU, driver(home.type).staged_bytes(nbytes))):
+            share = size // len(parts) + _OVERHEAD_BYTES
+            if self.reserve(place, share * len(parts)):
+                device = place
+                break
         try:
             block = values.on_device(block, device or CPU) if device != home else block
             for coords, region in parts.items():
@@ -74,24 +80,36 @@ class ResidentTable:
             if self._closed or name in self._freed:
                 return
             copies = self._copies.setdefault(name, {})
-            while recycle and copies and not self._fits(entry.device, entry.nbytes):
-                self._forget(copies.pop(next(iter(copies))))
-            if coords not in copies and self._fits(entry.device, entry.nbytes):
+            if (coords, entry.device) in copies:
+                return
+            while recycle and not self._fits(entry.device, entry.nbytes):
+                oldest = next((key for key in copies if key[1] == entry.device), None)
+                if oldest is None:
+                    return
+                self._forget(copies.pop(oldest))
+            if self._fits(entry.device, entry.nbytes):
                 self._used[entry.device] += entry.nbytes
-                copies[coords] = entry
+                copies[coords, entry.device] = entry
 
-    def get_copy(self, name: str, coords: Coords) -> Value | None:
+    def get_copy(self, name: str, coords: Coords, device: torch.device) -> Value | None:
+        """The copy on `device`, or else any other."""
         with self._lock:
             copies = self._copies.get(name, {})
-            if (entry := copies.pop(coords, None)) is None:
-                return None
-            copies[coords] = entry
-            return entry.value
+            for place in (device, *self._budgets):
+                if entry := copies.pop((coords, place), None):
+                    copies[coords, place] = entry
+                    return entry.value
+        return None
 
-    def locate(self, name: str, coords: Coords) -> tuple[torch.device, int] | None:
-        """The device and the size of a chunk, if it is in memory."""
-        entry = self._chunks.get(name, {}).get(coords) or self._copies.get(name, {}).get(coords)
-        return entry and (entry.device, entry.nbytes)
+    def locate(self, name: str, coords: Coords) -> dict[torch.device, int]:
+        """The devices that hold a chunk, with its size on each."""
+        copies = self._copies.get(name, {})
+        entries = [copies.get((coords, device)) for device in self._budgets]
+        entries.append(self._chunks.get(name, {}).get(coords))
+        return {entry.device: entry.nbytes for entry in entries if entry}
+
+    def budget(self, device: torch.device) -> int:
+        return self._budgets.get(device, 0)
 
     def reserve(self, device: torch.device, nbytes: int) -> bool:
         """Take bytes from a device's budget, dropping copies of inputs if that makes room."""
@@ -145,14 +163,14 @@ class ResidentTable:
                 self._used[entry.device] += entry.nbytes
 
     def _fits(self, device: torch.device, nbytes: int) -> bool:
-        return self._used[device] + nbytes <= self._budgets.get(device, 0)
+        return self._used[device] + nbytes <= self.budget(device)
 
     def _drop_copies(self, device: torch.device, until_fits: int) -> None:
         for copies in self._copies.values():
-            for coords in [key for key, entry in copies.items() if entry.device == device]:
+            for key in [key for key in copies if key[1] == device]:
                 if self._fits(device, until_fits):
                     return
-                self._forget(copies.pop(coords))
+                self._forget(copies.pop(key))
 
     def _forget(self, entry: _Entry | None) -> None:
         if entry:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import torch
 
 from torchcubed.devices.dtypes import NUMPY_DTYPES, from_numpy
 
-_SMALLEST_POOLED = 256 << 10
+SMALLEST_POOLED = 256 << 10
 
 
 class BufferPool:
@@ -29,23 +30,39 @@ class BufferPool:
         self._idle: list[memoryview] = []
         # Finalizers can run while this thread holds the lock, so they only append here.
         self._returned: deque[memoryview] = deque()
+        self._loans = weakref.WeakValueDictionary[int, np.ndarray]()  # by address
         self._lock = Lock()
 
     def lend(self, nbytes: int) -> np.ndarray:
         block = self._reuse(nbytes) or memoryview(self._allocate(nbytes))
         loan = np.frombuffer(block, np.uint8, nbytes)
         weakref.finalize(loan, self._returned.append, block).atexit = False
+        self._loans[loan.ctypes.data] = loan
         return loan
 
-    def clear(self) -> None:
+    def has_lent(self, address: int) -> bool:
+        return address in self._loans
+
+    def has_one_view(self, address: int) -> bool:
+        """Whether a block is on loan at this address, and just one array can see it."""
+        loan, known = self._loans.get(address), np.empty(0)
+        _view = known[:]
+        return loan is not None and sys.getrefcount(loan) == sys.getrefcount(known)
+
+    def clear(self) -> int:
+        """Drop the idle blocks, and return how many bytes they had."""
         with self._lock:
-            self._returned.clear()
-            self._idle.clear()
+            self._collect()
+            dropped, self._idle = self._idle, []
+        return sum(map(len, dropped))
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
 
     def _reuse(self, nbytes: int) -> memoryview | None:
         with self._lock:
-            while self._returned:
-                self._idle.append(self._returned.popleft())
+            self._collect()
             for index in reversed(range(len(self._idle))):
                 if nbytes <= len(self._idle[index]) <= nbytes + nbytes // 8:
                     return self._idle.pop(index)
@@ -71,13 +88,13 @@ def host_array(
 ) -> np.ndarray:
     """Like `np.empty`. The memory holds whatever its last borrower left there."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALLEST_POOLED:
+    if nbytes < SMALLEST_POOLED:
         return np.empty(shape, dtype)
     return pool.lend(nbytes).view(dtype).reshape(shape)
 
 
 def empty_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Like `torch.empty`, from the pool on the CPU. Accelerators have allocators that cache."""
-    if device.type != "cpu" or math.prod(shape) * dtype.itemsize < _SMALLEST_POOLED:
+    if device.type != "cpu" or math.prod(shape) * dtype.itemsize < SMALLEST_POOLED:
         return torch.empty(shape, dtype=dtype, device=device)
     return from_numpy(host_array(shape, NUMPY_DTYPES[dtype]))

@@ -1,7 +1,7 @@
 """What torchcubed needs from a type of device, as any device registered with torch provides it."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -18,9 +18,13 @@ class Driver:
 
     # Who turns a whole graph into kernels: Inductor, the device's own runtime, or nobody.
     compiler: Literal["inductor", "device"] | None = None
+    # How many tasks of a computation may use one device at once, if not all that fit.
+    tasks_at_once: int | None = None
+    survives_fork = True
 
     def __init__(self, device_type: str) -> None:
         self.type = device_type
+        self._holds: dict[np.dtype[Any], bool] = {}
 
     def devices(self) -> tuple[torch.device, ...]:
         """Those present in this process."""
@@ -39,11 +43,16 @@ class Driver:
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         """Whether this type of device computes in `dtype` at its full precision."""
-        return _can_allocate(self.type, STORAGE_DTYPES[dtype])
+        if (held := self._holds.get(dtype)) is None:
+            held = self._holds[dtype] = self._try_dtype(STORAGE_DTYPES[dtype])
+        return held
 
     def memory(self, device: torch.device) -> int | None:
         """The bytes that torchcubed may use on `device`, if it says."""
         return None
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
 
     def hardware(self, device: torch.device) -> str:
         """Differs between two devices that cannot run each other's compiled kernels."""
@@ -57,6 +66,14 @@ class Driver:
         """Host memory into which to decode a chunk that is bound for this type of device."""
         return host_array(shape, dtype)
 
+    def staged_bytes(self, nbytes: int) -> int:
+        """The host memory that a staging array or a download of this size takes."""
+        return nbytes
+
+    def scalar(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """The value of a 0-d tensor on `device`. As a kernel's argument it needs no copy."""
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
+
     def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
 
@@ -68,17 +85,22 @@ class Driver:
         """Copy to another device of the same type."""
         return tensor.to(device)
 
+    def call(self, name: str, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
+        """Start the operations in `name`, or raise NotImplementedError if the CPU must run them."""
+        return function(*tensors)
+
     def synchronize(self, device: torch.device) -> None:
         if wait := getattr(getattr(torch, self.type, None), "synchronize", None):
             wait(device)
 
     def release(self) -> None:
-        """Give back the buffers that were kept for reuse."""
+        """Give back what was kept for reuse."""
+        self._holds.clear()
 
-
-@cache
-def _can_allocate(device_type: str, dtype: torch.dtype) -> bool:
-    try:
-        return torch.empty(1, dtype=dtype, device=device_type).dtype == dtype
-    except (TypeError, RuntimeError):
-        return False
+    def _try_dtype(self, dtype: torch.dtype) -> bool:
+        try:
+            return torch.zeros(1, dtype=dtype, device=self.type).dtype == dtype
+        except (TypeError, RuntimeError) as error:
+            if self.is_out_of_memory(error):
+                raise
+            return False

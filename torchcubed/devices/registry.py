@@ -3,9 +3,11 @@
 from functools import cache
 
 from torchcubed.devices.cpu import CpuDriver
+from torchcubed.devices.cuda import CudaDriver
 from torchcubed.devices.driver import Driver
+from torchcubed.devices.xla import XlaDriver
 
-_DRIVERS: dict[str, type[Driver]] = {"cpu": CpuDriver}
+_DRIVERS: dict[str, type[Driver]] = {"cpu": CpuDriver, "cuda": CudaDriver, "xla": XlaDriver}
 
 
 @cache

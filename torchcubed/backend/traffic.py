@@ -1,0 +1,134 @@
+"""One task's reads and writes, overlapped with its computing wherever that pays."""
+
+import concurrent.futures
+import contextlib
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchcubed._task import Task, running
+from torchcubed.backend.evaluation import Evaluation
+from torchcubed.backend.exchange import is_lazy
+from torchcubed.backend.grid import Coords, Region
+from torchcubed.backend.prefetch import Window
+from torchcubed.backend.run import Run
+from torchcubed.backend.steps import Key, Step, Variable
+from torchcubed.backend.storage import Storage
+from torchcubed.backend.virtual import virtual_chunk
+from torchcubed.chunks.encoding import Allocate
+from torchcubed.chunks.stored import StoredArray
+from torchcubed.chunks.values import Value
+from torchcubed.devices.driver import CPU
+from torchcubed.devices.registry import driver
+
+# A smaller chunk of a local store is decoded sooner than it is handed to another thread.
+_LARGE_CHUNK = 1 << 20
+# Enough to hide 50 ms of latency behind a millisecond of work for each chunk.
+_REQUESTS_TO_A_SLOW_STORE = 48
+
+
+class Traffic:
+    def __init__(self, step: Step, coords: Coords, device: torch.device, run: Run) -> None:
+        self.writes: list[Future[None]] = []  # those that go on behind the task
+        self._step, self._device, self._run = step, device, run
+        self._ahead = run.read_ahead(step)
+        self._reader = self._ahead.start(coords)
+
+    def early(self, variable: Variable, coords: Coords) -> Future[Any] | None:
+        """Called for each chunk that must be read: its read, if that began ahead of time."""
+        future = self._ahead.take(self._reader, (variable.name, coords))
+        if depth := self._read_depth(variable):
+            self._ahead.refill(self._reader, self._window(depth), self._begin)
+        return future
+
+    def write(self, variable: Variable, write: Callable[[], None]) -> None:
+        """Write now, or behind the task if that pays and there is room."""
+        run, step = self._run, self._step
+        # Icechunk takes its changes from the store that the task returns.
+        may_wait = run.write_tries and not step.producers[variable.name].returns_stores
+        if may_wait and (depth := self._depth(variable, is_slow=run.exchange.is_slow(variable))):
+            block_bytes = math.prod(step.grid_of(variable.name).largest) * variable.dtype.itemsize
+            # Small chunks are charged more, which bounds their number too.
+            nbytes = max(self._cost(block_bytes), run.writing.limit // depth)
+            if run.writing.take(nbytes):
+                self.writes.append(run.background.call(partial(self._write_behind, write, nbytes)))
+                return
+        write()
+
+    def finish(self, *, failed: bool) -> None:
+        self._ahead.finish(self._reader)
+        if failed:  # another try will write the same chunks
+            concurrent.futures.wait(self.writes)
+
+    def _depth(self, variable: Variable, *, is_slow: bool) -> int:
+        """How many chunks to keep in flight. None, unless a store, a device or a core is idle."""
+        if self._step.options.debug:
+            return 0
+        if is_slow:
+            return max(_REQUESTS_TO_A_SLOW_STORE, 2 * self._run.cores)
+        is_large = variable.chunk_bytes >= _LARGE_CHUNK
+        if is_large and (self._device != CPU or self._run.threads(self._step) > 1):
+            return self._run.cores + 1
+        return 0
+
+    def _read_depth(self, variable: Variable) -> int:
+        exchange, is_loaded = self._run.exchange, variable.name in self._step.producers
+        is_slow = exchange.loads_slowly(variable) if is_loaded else exchange.is_slow(variable)
+        return self._depth(variable, is_slow=is_slow)
+
+    def _cost(self, nbytes: int) -> int:
+        """A chunk in flight is held both encoded and decoded."""
+        return nbytes + driver(self._device.type).staged_bytes(nbytes) + 1
+
+    def _window(self, depth: int) -> Window:
+        step, run = self._step, self._run
+        each = self._cost(max(step.variables[name].chunk_bytes for name in step.rereads))
+        tasks = min(run.workers or 1, step.num_tasks) if run.is_shared else 1
+        return Window(min(depth, run.reading.limit // each), each, tasks)
+
+    def _begin(self, key: Key) -> Future[Any] | None:
+        (name, coords), step, run = key, self._step, self._run
+        variable = step.variables[name]
+        if run.exchange.table.locate(name, coords) or not self._read_depth(variable):
+            return None
+        if name in step.producers:
+            # On one thread, the user's array may never have met a second.
+            is_threaded = run.is_shared and run.workers != 1
+            if not (run.exchange.wraps_zarr(variable) or (is_threaded and is_lazy(step, variable))):
+                return None
+            return run.background.call(partial(self._load, variable, coords))
+        source, region = run.exchange.source_of(variable), variable.grid.region(coords)
+        allocate = driver(self._device.type).staging_array
+        if not source.direct and all(type(each) is StoredArray for each in source.fields.values()):
+            return run.background.schedule(_read_async(source, region, allocate))
+        return run.background.call(partial(source.read, region, allocate))
+
+    def _load(self, variable: Variable, coords: Coords) -> Value:
+        def fetch(source: Variable, at: Coords, load: Callable[[], Value] | None) -> Any:
+            if load is None:
+                return virtual_chunk(source, at, CPU)
+            return self._run.exchange.load(source, load)
+
+        loading = replace(self._step, outputs=(variable.name,))
+        with running(Task(CPU)), torch.no_grad():
+            return Evaluation(loading, fetch).outputs(coords)[variable.name]
+
+    def _write_behind(self, write: Callable[[], None], nbytes: int) -> None:
+        try:
+            # The executor cannot retry a task that has returned.
+            for _ in range(self._run.write_tries - 1):
+                with contextlib.suppress(Exception):
+                    return write()
+            write()
+        finally:
+            self._run.writing.give_back(nbytes)
+
+
+async def _read_async(source: Storage, region: Region, allocate: Allocate) -> Any:
+    parts = {name: await each.read_async(region, allocate) for name, each in source.fields.items()}
+    return parts if source.is_group else parts[None]

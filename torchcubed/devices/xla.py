@@ -1,0 +1,114 @@
+"""XLA devices, through torch-xla. Its tensors are lazy: a graph run on them becomes one program."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torchcubed._task import current_task, note_fallback
+from torchcubed.devices import torch_internals
+from torchcubed.devices.driver import CPU, Driver
+
+
+class XlaDriver(Driver):
+    compiler = "device"
+    # Tracing changes a lazy tensor, and tasks share the chunks that are resident.
+    tasks_at_once = 1
+    survives_fork = False
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__(device_type)
+        self._fallbacks: dict[str, int] = {}  # torch-xla's counts, as last seen
+        self._tasks = 0
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _xla(self) -> Any:
+        """torch-xla, which takes seconds to import, or the error that importing it gave."""
+        try:
+            xla = importlib.import_module("torch_xla")
+        except ImportError as error:
+            return error
+        # By default a TPU multiplies float32 matrices in bfloat16.
+        torch_internals.use_highest_xla_precision()
+        return xla
+
+    def devices(self) -> tuple[torch.device, ...]:
+        with self._lock:
+            return () if isinstance(self._xla, ImportError) else tuple(self._xla.devices())
+
+    def accelerators(self) -> tuple[torch.device, ...]:
+        plugin = os.environ.get("PJRT_DEVICE")
+        likely = plugin != "CPU" if plugin else importlib.util.find_spec("libtpu")
+        if not likely or isinstance(self._xla, ImportError) or self._is_cpu_plugin():
+            return ()
+        return self.devices()
+
+    def absence_hint(self) -> str:
+        if isinstance(self._xla, ImportError):
+            return f" (it needs a torch-xla that matches torch {torch.__version__}: {self._xla})"
+        return ""
+
+    def memory(self, device: torch.device) -> int | None:
+        try:
+            found = self._xla.core.xla_model.get_memory_info(device)
+        except RuntimeError:  # the CPU plugin does not say
+            return None
+        return int(found["bytes_limit"] - found["bytes_used"])
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return "RESOURCE_EXHAUSTED" in str(error)
+
+    @contextlib.contextmanager
+    def task_scope(self, device: torch.device) -> Iterator[None]:
+        """Reports what torch-xla itself ran on the CPU. It counts that for the whole process."""
+        with self._lock:
+            if not self._tasks:
+                self._fallbacks = self._count_fallbacks()
+            self._tasks += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._tasks -= 1
+                before, self._fallbacks = self._fallbacks, self._count_fallbacks()
+                for name, count in self._fallbacks.items():
+                    for _ in range(count - before.get(name, 0)):
+                        note_fallback(name, "xla devices lack this operation, so it ran on the CPU")
+
+    def scalar(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        # torch-xla would build a 0-d tensor that is 0 or 1 into the program, and compile it anew.
+        return tensor.reshape(1).to(device).reshape(())
+
+    def call(self, name: str, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
+        results = function(*tensors)
+        # Left lazy, each result would be a program of its own, and be computed again for each use.
+        pending: list[torch.Tensor] = []
+        torch_internals.tree_map_only(torch.Tensor, pending.append, results)
+        task = current_task()
+        torch_internals.run_xla_program(pending, wait=task is None or task.debug)
+        return results
+
+    def _try_dtype(self, dtype: torch.dtype) -> bool:
+        # A TPU imitates float64 with pairs of float32, which have fewer bits and less range.
+        if dtype == torch.float64 and not self._is_cpu_plugin():
+            return False
+        # Whatever is narrowed on its way shows here: complex128, or float32 under XLA_USE_BF16.
+        if dtype.is_floating_point or dtype.is_complex:
+            sample = torch.tensor([1 / 3 + 2j if dtype.is_complex else 1 / 3], dtype=dtype)
+        else:
+            sample = torch.tensor([dtype == torch.bool or torch.iinfo(dtype).max], dtype=dtype)
+        return torch.equal(sample.to(self.devices()[0]).to(CPU), sample)
+
+    def _is_cpu_plugin(self) -> bool:
+        return bool(self._xla.runtime.device_type() == "CPU")
+
+    def _count_fallbacks(self) -> dict[str, int]:
+        metrics = importlib.import_module("torch_xla.debug.metrics")
+        return {name: metrics.counter_value(name) or 0 for name in metrics.executed_fallback_ops()}
