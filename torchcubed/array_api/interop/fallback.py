@@ -25,7 +25,7 @@ def on_host(value: Any) -> Any:
 
 
 class _AsItIs:
-    """Hides a result from `on_numpy`, which would copy it."""
+    """Hides a result from `on_numpy`, which would copy it, in the native byte order."""
 
     def __init__(self, value: np.ndarray) -> None:
         self.value = value
@@ -47,7 +47,7 @@ def fall_back(
             if result is lent:
                 return x
         shared = any(np.may_share_memory(result, array) for array in given)
-        return _AsItIs(result) if shared else result
+        return _AsItIs(result) if shared or not result.dtype.isnative else result
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return tree_map_only(np.ndarray, keep_identity, function(*args, **kwargs))

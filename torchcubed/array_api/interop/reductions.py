@@ -9,7 +9,7 @@ import numpy as np
 
 import torchcubed.array_api as api
 from torchcubed.array_api.array import Array
-from torchcubed.array_api.operands import Axis, DType, NeedsNumpy, as_array, axes_of, held_dtype
+from torchcubed.array_api.operands import Axis, DType, NeedsNumpy, as_array, held_dtype
 from torchcubed.array_api.reduce import working_dtype
 
 Function = Callable[..., Any]
@@ -192,7 +192,7 @@ def _average(
     if weights.shape != a.shape:
         if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
             raise NeedsNumpy("the weights span several axes")
-        weights = api.reshape(weights, (-1, *[1] * (a.ndim - 1 - axes_of(axis, a.ndim)[0])))
+        weights = api.moveaxis(api.reshape(weights, (-1, *[1] * (a.ndim - 1))), 0, axis)
     dtype = api.result_type(a, weights, *([] if has_nan(a) else ["float64"]))
     scale = api.sum(weights, axis=axis, dtype=dtype, keepdims=keepdims)
     if api.any(scale == 0):
