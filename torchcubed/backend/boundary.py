@@ -34,7 +34,7 @@ def to_argument(value: Any, op: Op) -> Any:
 def to_value(result: Any, op: Op, dtype: np.dtype[Any] | None) -> Any:
     """What a function returned, with the dtype that it would have if it had been stored."""
     if isinstance(result, dict):
-        fields = (dtype and dtype.fields) or {}
+        fields: Any = getattr(dtype, "fields", None) or {}
         return {
             field: to_value(part, op, fields[field][0] if field in fields else None)
             for field, part in result.items()

@@ -51,21 +51,22 @@ def merge_duplicates(graph: Graph) -> Graph:
     return replace(graph, ops=ops)
 
 
-def _source_identity(variable: Variable) -> Hashable:
+def _source_identity(variable: Variable) -> Any:
     target = variable.target
+    content: Hashable
     if isinstance(target, VirtualInMemoryArray):
         array = np.asarray(target.array)
         content = id(target) if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
     elif variable.role is Role.VIRTUAL:
-        content = _frozen(getattr(target, "fill_value", None), {})  # type: ignore[assignment]
+        content = _frozen(getattr(target, "fill_value", None), {})
     elif isinstance(target, zarr.Array) and type(target.store) is zarr.storage.LocalStore:
-        content = (str(target.store.root.absolute()), target.path)  # type: ignore[assignment]
+        content = (str(target.store.root.absolute()), target.path)
     else:
         content = id(target)
     return type(target), content, variable.dtype, variable.grid
 
 
-def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Hashable:
+def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Any:
     """Equal only for values that behave alike, once arrays are called by `names`."""
     if isinstance(value, CoreArray):
         value = value.name
@@ -73,6 +74,7 @@ def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Hashable:
         return names.get(value, value)
     if isinstance(value, _PLAIN):
         return type(value), value.tobytes() if isinstance(value, np.generic) else repr(value)
+    parts: list[Any]
     if isinstance(value, dict):
         parts = list(value.items())
     elif isinstance(value, list | tuple):

@@ -120,7 +120,7 @@ class Fusion:
 
     def _is_repeatable(self, op: Op) -> bool:
         """Whether it is cheap, and made from no more stored bytes than it would take to store."""
-        repeated, read, pending = set(), {}, [op.outputs[0]]
+        repeated, read, pending = set[Op](), {}, [op.outputs[0]]
         while pending and len(repeated) <= _MAX_REPEATED:
             variable = self.graph.variables[pending.pop()]
             producer = self._producers.get(variable.name)

@@ -23,6 +23,8 @@ from torchcubed.chunks.values import Value
 from torchcubed.devices.cpu import core_count
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver
+from torchcubed.kernels import record
+from torchcubed.kernels.node import Kind, Node
 from torchcubed.kernels.tiers import CompilationError
 
 _MAX_CANDIDATES = 4096
@@ -81,7 +83,9 @@ def rehearse(
             return virtual_chunk(variable, coords, task.device)
         shape = variable.grid.shape(coords)
         if (variable.name, shape) in kept:
-            return values.on_device(kept[variable.name, shape], task.device)
+            return values.on_device(
+                values.map_fields(_alike, kept[variable.name, shape]), task.device
+            )
         made_up = _made_up(shape, variable.dtype)
         return values.map_fields(lambda array: values.from_host(array, task.device), made_up)
 
@@ -122,6 +126,17 @@ def _kinds_of_task(step: Step) -> list[Coords]:
         overlaps = any(times > 1 for times in step.rereads.values())
         kinds.setdefault((grid.shape(coords), read, overlaps and ends), coords)
     return list(kinds.values())
+
+
+def _alike(part: Any) -> Any:
+    """Another chunk with the same layout. A graph that met one chunk twice would read it once."""
+    if not isinstance(part, Node):
+        return part
+    if part.kind is Kind.BROADCAST:
+        return record.broadcast(_alike(part.inputs[0]), part.shape)
+    if part.constant is not None:
+        return record.constant(part.constant, part.device)
+    return record.leaf(record.tensor_of(part), part.dtype, view_of=part)
 
 
 def _made_up(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

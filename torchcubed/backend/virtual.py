@@ -29,4 +29,4 @@ def virtual_chunk(variable: Variable, coords: Coords, device: torch.device) -> A
         return values.from_host(np.asarray(target[variable.grid.region(coords)]), device)
     if not torch_holds(variable.dtype):
         return np.broadcast_to(element, variable.grid.shape(coords))
-    return record.broadcast(record.constant(element[()], device), variable.grid.shape(coords))
+    return record.broadcast(record.constant(element.flat[0], device), variable.grid.shape(coords))

@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -38,7 +39,7 @@ def generate(call: Call, device: torch.device) -> Build:
         )
     ]
     with COMPILER_LOCK:
-        _give_inductor_a_directory()
+        _prepare_for_inductor()
         source, conditions = torch_internals.inductor_source(
             call.program.runner(traced=True), specs, hints, device
         )
@@ -64,7 +65,7 @@ def is_warm() -> bool:
 def compiling() -> Iterator[None]:
     """Use the compiler, alone, and say so if that takes long."""
     with COMPILER_LOCK:
-        _give_inductor_a_directory()
+        _prepare_for_inductor()
         notice = threading.Timer(_SECONDS_BEFORE_NOTICE, _announce)
         notice.daemon = True
         notice.start()
@@ -78,8 +79,9 @@ def _announce() -> None:
     print("torchcubed: compiling a kernel (the first can take half a minute)", file=sys.stderr)
 
 
-def _give_inductor_a_directory() -> None:
-    """Inductor cannot even be imported if it cannot write to its cache."""
+def _prepare_for_inductor() -> None:
+    """Its import fails where warnings are errors, and where it cannot write to its cache."""
+    warnings.filterwarnings("ignore", "`torch.jit.script_method` is deprecated")
     if chosen := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
         try:
             os.makedirs(chosen, exist_ok=True)

@@ -65,10 +65,12 @@ def store(key: str, build: Build) -> None:
     try:
         folder = _make_folder(key)
         path = folder / f"{_digest(json.dumps(build.signature))}.zip"
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, content in {_DESCRIPTION: description, **build.libraries}.items():
-                    archive.writestr(name, content)  # type: ignore[arg-type]
+        with (
+            tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as file,
+            zipfile.ZipFile(file, "w") as archive,
+        ):
+            for name, content in {_DESCRIPTION: description.encode(), **build.libraries}.items():
+                archive.writestr(name, content)
         os.replace(file.name, path)
         _evict(folder.parent)
     except OSError as error:

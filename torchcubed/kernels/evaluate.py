@@ -11,7 +11,7 @@ from torchcubed.devices.cpu import use_threads
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
 from torchcubed.devices.registry import driver
-from torchcubed.devices.torch_internals import base_of, tree_map_only
+from torchcubed.devices.torch_internals import memory_of, tree_map_only
 from torchcubed.devices.transfers import move
 from torchcubed.kernels.node import Kind, Node, pending_order, rearranged
 from torchcubed.kernels.program import Call, extract
@@ -58,7 +58,7 @@ def call_on_device(name: str, function: Callable[..., Any], tensors: Sequence[to
     device = tensors[0].device if tensors else CPU
     task = current_task()
     try:
-        result = function(*tensors)
+        result = driver(device.type).call(name, function, tensors)
         if task and task.debug:
             driver(device.type).synchronize(device)
         return result
@@ -94,14 +94,10 @@ def _compute(outputs: list[Node], device: torch.device) -> None:
 
 def _unshared(call: Call) -> list[torch.Tensor]:
     """Run a call. An operation that has nothing to do may return its input, which is copied."""
-
-    def memory(tensor: torch.Tensor) -> int:
-        if tensor.device == CPU:
-            return tensor.untyped_storage().data_ptr()
-        return id(base_of(tensor))
-
-    borrowed = set(map(memory, call.inputs))
-    return [tensor.clone() if memory(tensor) in borrowed else tensor for tensor in run_call(call)]
+    borrowed = set(map(memory_of, call.inputs))
+    return [
+        tensor.clone() if memory_of(tensor) in borrowed else tensor for tensor in run_call(call)
+    ]
 
 
 def _moved_data(node: Node) -> torch.Tensor:

@@ -37,7 +37,7 @@ def constant(value: np.generic, device: torch.device | None = None) -> Node:
     device = device or default_device()
     tensor = dtypes.from_numpy(np.array(value))
     if device != CPU and driver(device.type).holds(value.dtype):
-        tensor = driver(device.type).upload(tensor, device)
+        tensor = driver(device.type).scalar(tensor, device)
     node = leaf(tensor, value.dtype)
     node.constant = value
     return node
@@ -47,7 +47,7 @@ def from_host(array: np.ndarray, device: torch.device | None = None, *, copy: bo
     """Put a NumPy array on a device. Without `copy`, nobody may write to it afterwards."""
     dtype = dtypes.native(array.dtype)
     if array.ndim == 0:
-        return constant(array.astype(dtype)[()], device)
+        return constant(array.astype(dtype).flat[0], device)
     if array.size and any(
         n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
     ):

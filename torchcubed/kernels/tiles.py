@@ -54,7 +54,7 @@ class _Tiling:
 
     def _body(self, shape: Shape, wanted: list[int]) -> tuple[list[int], list[int]]:
         """The slots that a loop computes, and those that must be whole before it starts."""
-        body, operands = set(wanted), set()
+        body, operands = set(wanted), set[int]()
         for slot in range(max(wanted), -1, -1):
             if slot in body and slot not in self.values:
                 for used in self.instructions[slot].operands:

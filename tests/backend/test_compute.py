@@ -1,0 +1,149 @@
+import cubed
+import cubed.array_api as xp
+import numpy as np
+import pytest
+import torch
+import zarr
+
+import torchcubed
+from tests.support import random, stored
+
+DATA = random((7, 10))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return stored(tmp_path / "in", DATA, (3, 4))
+
+
+@pytest.mark.parametrize("executor", ["single-threaded", "threads", "processes"])
+def test_every_way_to_compute(make_spec, path, tmp_path, executor):
+    x = cubed.from_zarr(path, spec=make_spec(executor_name=executor, compile=True))
+    y, total = x * 2 + 1, xp.sum(x, axis=0)
+    with torchcubed.Report() as report:
+        first, second = cubed.compute(y, total)
+    assert isinstance(first, torchcubed.Array) and isinstance(first.tensor, torch.Tensor)
+    np.testing.assert_array_equal(first, DATA * 2 + 1)
+    np.testing.assert_allclose(second, DATA.sum(0), rtol=1e-6)
+    of_y = [chunk for chunk in report.chunks if chunk.array == y.name]
+    assert sorted(chunk.coords for chunk in of_y) == list(np.ndindex(3, 3))
+    assert {(chunk.device, chunk.mode) for chunk in of_y} == {("cpu", "compiled")}
+    assert report.fallbacks == [] and report.transfers == []
+
+    target = zarr.create_array(tmp_path / "old", shape=(7, 10), chunks=(3, 4), dtype="f4")
+    cubed.store([y, x], [target, tmp_path / "new"])
+    np.testing.assert_array_equal(target[...], DATA * 2 + 1)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "new")[...], DATA)
+
+
+SOURCES = {
+    "from_zarr": lambda x: x,
+    "from_array": lambda x: cubed.from_array(DATA, chunks=4, spec=x.spec),
+    "asarray": lambda x: xp.asarray(DATA, chunks=4, spec=x.spec),
+    "tensor": lambda x: cubed.from_array(torch.ones(5, 5), chunks=4, spec=x.spec),
+    "small tensor": lambda x: xp.asarray(torch.ones(5, requires_grad=True), spec=x.spec),
+    "slice": lambda x: x[1:, ::2],
+    "concat": lambda x: xp.concat([x, x]),
+    "rechunk": lambda x: x.rechunk((7, 1)),
+    "arange": lambda x: xp.arange(9, chunks=4, spec=x.spec),
+    "full": lambda x: xp.full(9, 2.5, chunks=4, spec=x.spec),
+    "random": lambda x: cubed.random.random(9, chunks=4, spec=x.spec),
+    "numpy": lambda x: cubed.map_blocks(lambda c: np.ones(c.shape), x, dtype="f8"),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"optimize_graph": False},
+        {"optimize_function": cubed.core.optimization.fuse_all_optimize_dag},
+    ],
+    ids=["ours", "none", "cubeds"],
+)
+def test_chunks_from_every_source_arrive_as_arrays(make_spec, path, source, options):
+    seen = set()
+
+    def look(chunk):
+        seen.add(type(chunk))
+        return chunk
+
+    x = SOURCES[source](cubed.from_zarr(path, spec=make_spec()))
+    with torchcubed.Report() as report:
+        cubed.map_blocks(look, x, dtype=x.dtype).compute(**options)
+    assert seen == {torchcubed.Array} and report.fallbacks == []
+
+
+@pytest.mark.parametrize(
+    ("build", "mode", "falls_back"),
+    [
+        (lambda x: x[1:], "copy", False),
+        (lambda x: x + 1, "eager", False),
+        (lambda x: cubed.map_blocks(lambda c: np.asarray(c) + 1, x, dtype="f4"), "numpy", True),
+    ],
+)
+def test_the_report_gives_the_true_mode(make_spec, path, build, mode, falls_back):
+    with torchcubed.Report() as report:
+        build(cubed.from_zarr(path, spec=make_spec())).compute()
+    assert {chunk.mode for chunk in report.chunks} == {mode}
+    assert bool(report.fallbacks) == falls_back
+
+
+def test_a_function_that_writes_to_its_chunk_harms_no_other_reader(make_spec):
+    def spoil(chunk):
+        chunk += 1
+        chunk[0] = -5
+        return chunk
+
+    data = DATA.copy()
+    x = cubed.from_array(data, chunks=(7, 10), spec=make_spec())
+    result = (cubed.map_blocks(spoil, x, dtype="f4") * 0 + x).compute()
+    np.testing.assert_array_equal(result, DATA)
+    np.testing.assert_array_equal(data, DATA)
+
+
+def test_a_function_may_reuse_the_array_that_it_returns(make_spec):
+    buffer = np.empty(2)
+
+    def fill(chunk, block_id=None):
+        buffer[:] = block_id[0]
+        return buffer
+
+    spec = make_spec(executor_name="single-threaded")
+    x = cubed.map_blocks(fill, xp.ones(8, chunks=2, spec=spec), dtype="f8")
+    assert np.asarray(xp.flip(x).compute()).tolist() == [3, 3, 2, 2, 1, 1, 0, 0]
+
+
+def test_a_result_has_its_declared_dtype_whether_it_is_fused_or_not(make_spec):
+    x = cubed.map_blocks(lambda c: c / 2, xp.arange(4, spec=make_spec()), dtype="int64") * 2
+    for optimize in (True, False):
+        assert np.asarray(x.compute(optimize_graph=optimize)).tolist() == [0, 0, 2, 2]
+
+
+def test_a_chunk_of_the_wrong_shape_is_an_error(make_spec):
+    x = cubed.map_blocks(lambda c: c[:2], xp.ones(6, chunks=3, spec=make_spec()), dtype="f8")
+    with pytest.raises(ValueError, match=r"shape \(2,\) where the plan has \(3,\).*chunks="):
+        x.compute()
+
+
+def test_dtypes_that_torch_lacks_run_on_numpy_and_say_so(make_spec):
+    days = np.arange("2020-01-01", "2020-01-07", dtype="datetime64[D]")
+    x = cubed.from_array(days, chunks=4, spec=make_spec())
+    later = cubed.map_blocks(lambda c: c + np.timedelta64(1, "D"), x[1:], dtype=days.dtype)
+    with torchcubed.Report() as report:
+        np.testing.assert_array_equal(later.compute(), days[1:] + 1)
+    assert {chunk.mode for chunk in report.chunks} == {"numpy"}
+    assert any("datetime64" in fallback.reason for fallback in report.fallbacks)
+
+
+def test_callbacks_see_cubeds_own_task_results_and_counts(make_spec, path):
+    events = []
+
+    class Recorder(cubed.Callback):
+        def on_task_end(self, event):
+            events.append(event.result)
+
+    y = xp.mean(cubed.from_zarr(path, spec=make_spec()))
+    y.compute(callbacks=[Recorder()])
+    assert events == [None] * y.plan().num_tasks

@@ -1,0 +1,130 @@
+import itertools
+import warnings
+
+import cubed
+import cubed.array_api as xp
+import numpy as np
+import pytest
+import torch
+
+import torchcubed
+from tests.support import random, run_python
+from torchcubed.kernels import compiler, kernel_table, tiers, wrapper
+
+
+@pytest.fixture(autouse=True)
+def no_kernels(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHCUBED_CACHE_DIR", str(tmp_path / "kernels"))
+    kernel_table._entry.cache_clear()
+    yield
+    kernel_table._entry.cache_clear()
+
+
+def computed(array):
+    with torchcubed.Report() as report:
+        return np.asarray(array.compute()), report
+
+
+def test_a_chain_is_one_kernel_that_really_runs(make_spec, monkeypatch):
+    data, bind, launches = random((6, 40)), wrapper._bind, []
+
+    def counting_bind(*arguments):
+        kernel = bind(*arguments)
+        return lambda *values: (launches.append(None), kernel(*values))
+
+    monkeypatch.setattr(wrapper, "_bind", counting_bind)
+    x = cubed.from_array(
+        data, chunks=(2, 40), spec=make_spec(compile=True, executor_name="single-threaded")
+    )
+    y = xp.tanh(x * 3 + 1) / (xp.exp(x) + 2)
+    assert len(computed(y)[1].compilations) == 1
+    launches.clear()
+    with torch.profiler.profile() as profile:
+        result, report = computed(y)
+    assert len(launches) == 3 and {chunk.mode for chunk in report.chunks} == {"compiled"}
+    assert not {"aten::tanh", "aten::exp", "aten::mul"} & {event.name for event in profile.events()}
+    np.testing.assert_allclose(result, np.tanh(data * 3 + 1) / (np.exp(data) + 2), rtol=1e-5)
+
+
+def test_ragged_edges_and_new_scalars_need_few_kernels(make_spec):
+    data = random((91, 41, 33))
+    x = cubed.from_array(data, chunks=(10, 20, 16), spec=make_spec(compile=True))
+    for run, (a, b) in enumerate([(2.0, 0.5), (2.0, 0.5), (3.5, 3.5), (1.0, 0.0)]):
+        result, report = computed(xp.mean(xp.sin(x * a) + b, axis=0))
+        np.testing.assert_allclose(result, (np.sin(data * a) + b).mean(0), rtol=1e-5, atol=1e-6)
+        assert report.fallbacks == [] and {chunk.mode for chunk in report.chunks} == {"compiled"}
+        assert 0 < len(report.compilations) <= 8 if run == 0 else report.compilations == []
+
+
+def test_one_kernel_is_right_for_every_size_stride_and_broadcast(make_spec):
+    def function(a, b):
+        return np.sum(a[:, 1:] * b[:, 1:] + a[:, :-1], axis=0, keepdims=True)
+
+    spec, sizes = make_spec(compile=True), [(40, 33), (1, 33), (40, 2), (3, 300), (1, 2), (17, 17)]
+    for (rows, columns), broadcast in itertools.product(sizes, [False, True]):
+        a, b = random((rows, columns), "f8"), random((1 if broadcast else rows, columns), "f8", 1)
+        arrays = [xp.asarray(each, spec=spec) for each in (a, b)]
+        y = cubed.map_blocks(function, *arrays, dtype="f8", chunks=(1, columns - 1))
+        np.testing.assert_allclose(y.compute(), function(a, b), rtol=1e-12)
+
+
+def test_auto_compiles_only_what_repays_it(make_spec, monkeypatch):
+    spec = make_spec(compile="auto", executor_name="single-threaded")
+    y = xp.cos(xp.arange(400.0, chunks=20, spec=spec)) * 2
+    assert {chunk.mode for chunk in computed(y)[1].chunks} == {"eager"}
+    monkeypatch.setattr(tiers, "_SAVING", 1e6)
+    result, report = computed(y)
+    assert [chunk.mode for chunk in report.chunks][2:] == ["compiled"] * 18
+    assert report.chunks[0].mode == "eager"
+    np.testing.assert_allclose(result, np.cos(np.arange(400.0)) * 2)
+
+
+def test_a_failed_compilation(make_spec, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("no luck")
+
+    monkeypatch.setattr(compiler, "build", fail)
+    monkeypatch.setattr(tiers, "_SAVING", 1e9)
+    monkeypatch.setattr(tiers, "_warned", False)
+    x = xp.arange(40.0, chunks=4, spec=make_spec(compile="auto"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result, report = computed(x + 1)
+        computed(x * 2)
+    assert sum("could not compile" in str(warning.message) for warning in caught) == 1
+    assert result.tolist() == list(range(1, 41))
+    assert {chunk.mode for chunk in report.chunks} == {"eager"}
+    assert "no luck" in report.fallbacks[0].reason
+
+
+def test_with_no_cpp_compiler(tmp_path):
+    code = """
+        import cubed, torchcubed
+        for compile in ("auto", True):
+            spec = cubed.Spec(allowed_mem="1GB", array_namespace=torchcubed, compile=compile)
+            try:
+                print(float(cubed.sum(cubed.arange(4.0, spec=spec) + 1).compute()))
+            except RuntimeError as error:
+                print(error)
+    """
+    printed = run_python(code, CXX=tmp_path / "none", TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
+    assert printed.startswith("10.0\n") and "apt install g++" in printed
+
+
+def test_without_compiling_nothing_is_imported_or_changed():
+    code = """
+        import sys, torch
+        settings = lambda: (torch.get_num_threads(), torch.is_grad_enabled())
+        before = settings()
+        import cubed, torchcubed
+        for executor in ("threads", "single-threaded"):
+            spec = cubed.Spec(
+                allowed_mem="1GB", array_namespace=torchcubed, compile=False, executor_name=executor
+            )
+            x = cubed.random.random((8, 8), chunks=3, spec=spec)
+            y = cubed.std(cubed.exp(x @ x)[1:] - cubed.mean(x, axis=0))
+            y.compute(), str(torchcubed.explain(y))
+        assert settings() == before
+        print(list({"torch._dynamo", "torch._inductor", "xarray", "ray"} & set(sys.modules)))
+    """
+    assert run_python(code).strip() == "[]"
