@@ -73,7 +73,7 @@ def _sharing(obj: Any) -> Array | None:
     if type(obj) is Array:
         return obj
     if isinstance(obj, torch.Tensor):
-        if obj.is_conj() or obj.is_neg():
+        if obj.is_conj() or obj.is_neg() or obj.is_inference():
             return None
         tensor, dtype = from_torch(obj)
     elif isinstance(obj, np.ndarray) or _is_buffer(obj):

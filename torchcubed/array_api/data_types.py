@@ -98,7 +98,8 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
 def result_type(*arrays_and_dtypes: Any) -> DType:
     kinds = [x if type(x) in WEAK_TYPES else _dtype_of(x) for x in arrays_and_dtypes]
     if all(type(kind) in WEAK_TYPES or torch_holds(kind) for kind in kinds):
-        return promoted(*(type(kind) if type(kind) in WEAK_TYPES else kind for kind in kinds))
+        keys: list[Any] = [type(kind) if type(kind) in WEAK_TYPES else kind for kind in kinds]
+        return promoted(*keys)
     return np.result_type(*kinds)
 
 

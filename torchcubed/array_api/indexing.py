@@ -51,7 +51,7 @@ def get_item(x: Array, key: Any) -> Array:
 
     def gather(tensor: torch.Tensor, *positions: torch.Tensor) -> torch.Tensor:
         # torch takes a 0-d position for an integer, and would give a view.
-        key = (*[slice(None)] * selection.first, *torch.atleast_1d(positions))
+        key: Any = (*[slice(None)] * selection.first, *torch.atleast_1d(positions))
         return tensor[key].reshape(selection.result_shape)
 
     nodes = [node_of(part), *selection.positions]
@@ -128,7 +128,8 @@ def _scatter(
         if selection.may_repeat:
             last = _last_occurrences(positions, selection.shape[first:])
             positions, values = [p[last] for p in positions], values.index_select(first, last)
-    target[(*[slice(None)] * first, *positions)] = values
+    key: Any = (*[slice(None)] * first, *positions)
+    target[key] = values
 
 
 def _last_occurrences(positions: list[torch.Tensor], lengths: Shape) -> torch.Tensor:

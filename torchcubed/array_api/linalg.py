@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
+from torchcubed._task import note_fallback
 from torchcubed.array_api import statistical
 from torchcubed.array_api.array import Array, node_of, view, wrap
 from torchcubed.array_api.creation import asarray, clamped_diagonal
@@ -31,6 +32,7 @@ from torchcubed.array_api.reduce import working_dtype
 from torchcubed.array_api.searching import count_nonzero, where
 from torchcubed.array_api.utility import all as all_true
 from torchcubed.array_api.views import Diagonal
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import NUMPY_DTYPES
 from torchcubed.kernels import record
 
@@ -105,6 +107,9 @@ def _lapack(name: str, *arrays: Array, **options: Any) -> list[Array]:
     """The results of a function of `torch.linalg`, at the precision of its arguments."""
     dtype = promoted(*(_floating(x.dtype) for x in arrays))
     nodes = [cast(node_of(x), promoted(dtype, np.dtype("float64"))) for x in arrays]
+    if any(node.device.type == "xla" for node in nodes):  # its float64 SVD fails when it is run
+        note_fallback(name, "xla devices are not trusted with factorisations, so it ran on the CPU")
+        nodes = [record.to_device(node, CPU) for node in nodes]
     function: Callable[..., Any] = getattr(torch.linalg, name)
     try:
         found = record.run_now(name, lambda *tensors: function(*tensors, **options), nodes)

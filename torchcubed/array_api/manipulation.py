@@ -26,7 +26,7 @@ from torchcubed.kernels import record
 
 
 def shape_from(value: Any) -> Shape:
-    if isinstance(value, tuple | list) or getattr(value, "ndim", 0):
+    if isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0:
         return tuple(map(operator.index, value))
     return (operator.index(value),)
 

@@ -20,6 +20,11 @@ class Memory:
 
     __slots__ = ("_buffer", "_given_away", "_loans", "_snapshot", "dtype", "node", "shape")
 
+    _buffer: torch.Tensor
+    _given_away: bool
+    _loans: list[weakref.ref[Any]]
+    _snapshot: weakref.ref[Node] | None
+
     def __init__(self, node: Node) -> None:
         self.shape, self.dtype = node.shape, node.dtype
         self.node: Node | None = node
@@ -43,14 +48,14 @@ class Memory:
         )
 
     def read(self) -> Node:
-        if self.node is not None:
-            return self.node
+        if (node := self.node) is not None:
+            return node
         if self.exposed:
             return record.leaf(self._buffer, self.dtype)
-        node = self._snapshot and self._snapshot()
+        node = self._live_snapshot()
         if node is None:
             node = record.leaf(self._buffer, self.dtype)
-            self._snapshot: weakref.ref[Node] | None = weakref.ref(node)
+            self._snapshot = weakref.ref(node)
         return node
 
     def replace(self, node: Node) -> None:
@@ -64,7 +69,7 @@ class Memory:
 
     def writable(self) -> torch.Tensor:
         """The buffer, which no node can see until the next `read`."""
-        shared = self.node or (self._snapshot and self._snapshot())
+        shared = self.node or self._live_snapshot()
         if shared is not None:
             self._own(packed_copy(record.tensor_of(shared)))
         return self._buffer
@@ -83,10 +88,11 @@ class Memory:
         return array
 
     def _own(self, tensor: torch.Tensor) -> None:
-        self.node = self._snapshot = None
-        self._buffer = tensor
-        self._given_away = False
-        self._loans: list[weakref.ref[Any]] = []
+        self._buffer, self._given_away, self._loans, self._snapshot = tensor, False, [], None
+        self.node = None  # last, because other threads may be reading
+
+    def _live_snapshot(self) -> Node | None:
+        return self._snapshot() if self._snapshot else None
 
 
 def packed_copy(tensor: torch.Tensor) -> torch.Tensor:

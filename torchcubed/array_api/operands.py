@@ -110,7 +110,7 @@ def _stacked(nodes: list[Node]) -> Node:
 
 def scalar(value: Any, dtype: DType, device: torch.device | None = None) -> Node:
     """A Python number as a constant. An integer that does not fit is an OverflowError."""
-    return record.constant(np.array(value, dtype)[()], device)
+    return record.constant(np.array(value, dtype).flat[0], device)
 
 
 def cast(node: Node, dtype: DType) -> Node:
@@ -125,7 +125,7 @@ def cast(node: Node, dtype: DType) -> Node:
         return record.pointwise(cast_operation(node.dtype, dtype), (node,), dtype)
     value = node.constant if dtype.kind in "bc" else node.constant.real
     with np.errstate(all="ignore"):
-        return record.constant(np.array(value).astype(dtype)[()], node.device)
+        return record.constant(np.array(value).astype(dtype).flat[0], node.device)
 
 
 def with_bfloat16(
@@ -156,10 +156,15 @@ def nodes_or_numbers(values: Sequence[Any]) -> tuple[list[Any], torch.device | N
     return [x if type(x) in WEAK_TYPES else operand(x, device) for x in items], device
 
 
+def kinds_of(items: list[Any]) -> list[Any]:
+    """The dtype of each node and the type of each number."""
+    return [x.dtype if type(x) is Node else type(x) for x in items]
+
+
 def common(*values: Any) -> list[Node]:
     """The values as nodes of the dtype to which they promote."""
     items, device = nodes_or_numbers(values)
-    dtype = promoted(*(x.dtype if type(x) is Node else type(x) for x in items))
+    dtype = promoted(*kinds_of(items))
     return [cast(x, dtype) if type(x) is Node else scalar(x, dtype, device) for x in items]
 
 

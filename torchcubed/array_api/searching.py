@@ -86,7 +86,7 @@ def _bisect(table: torch.Tensor, values: torch.Tensor, dtype: DType, right: bool
     if not table.is_floating_point():
         return torch.searchsorted(table, values, right=right)
     # torch's search goes astray when it meets a NaN, and those are sorted last.
-    numbers = (~table.isnan()).sum()
+    numbers = (~table.isnan()).long().sum()
     found = torch.searchsorted(torch.where(table.isnan(), math.inf, table), values, right=right)
     return torch.where(values.isnan(), len(table) if right else numbers, found.minimum(numbers))
 
@@ -97,7 +97,7 @@ def _search_by_sorting(
     flat = values.reshape(-1)
     order = sort_order(torch.cat([table, flat] if right else [flat, table]), dtype, 0)
     from_table = order < len(table) if right else order >= len(flat)
-    passed = from_table.cumsum(0)[order.argsort()]
+    passed = from_table.long().cumsum(0)[order.argsort()]
     return (passed[len(table) :] if right else passed[: len(flat)]).reshape(values.shape)
 
 

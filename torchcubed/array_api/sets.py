@@ -44,7 +44,7 @@ def _unique(tensor: torch.Tensor, dtype: DType) -> tuple[torch.Tensor, ...]:
     is_first = torch.ones_like(ordered, dtype=torch.bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
     starts = is_first.nonzero()[:, 0]
-    inverse = torch.empty_like(order).scatter_(0, order, is_first.cumsum(0) - 1)
+    inverse = torch.empty_like(order).scatter_(0, order, is_first.long().cumsum(0) - 1)
     counts = starts.diff(append=starts.new_full((1,), len(flat)))
     return ordered[starts], order[starts], inverse.reshape(tensor.shape), counts
 

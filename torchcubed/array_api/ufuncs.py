@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed.array_api.operands import DType, cast, nodes_or_numbers, scalar, with_bfloat16
+from torchcubed.array_api.operands import (
+    DType,
+    cast,
+    kinds_of,
+    nodes_or_numbers,
+    scalar,
+    with_bfloat16,
+)
 from torchcubed.array_api.reduce import stored_range
 from torchcubed.array_api.views import constant_of
 from torchcubed.kernels import record
@@ -22,8 +29,7 @@ _BOOL = np.dtype(bool)
 def ufunc(name: str, *values: Any, dtype: DType | None = None) -> Node:
     """Record `np.<name>(*values, dtype=dtype)`, for a name in the table of operations."""
     items, device = nodes_or_numbers(values)
-    kinds = [x.dtype if type(x) is Node else type(x) for x in items]
-    operation, takes, gives = _loop(name, dtype, *kinds)
+    operation, takes, gives = _loop(name, dtype, *kinds_of(items))
     try:
         nodes = [
             cast(x, wanted) if type(x) is Node else scalar(x, wanted, device)

@@ -9,6 +9,8 @@ from torchcubed.kernels.operations.families import Function
 
 # Beside the square of this, one is lost in rounding.
 _HUGE = 2.0**28
+# Older compilers drop a cast to 16 bits that the next operation undoes, whatever they are told.
+_DROPS_CASTS = torch.__version__ < "2.13"
 
 
 def sign(x: Tensor) -> Tensor:
@@ -106,7 +108,7 @@ def narrow(x: Tensor, half: torch.dtype, *, traced: bool) -> Tensor:
     """Round float32 or float64 to a 16-bit type, once."""
     if x.dtype == torch.float64:
         x = _round_to_odd(x)
-    return (_round_in_place_of(half, x) if traced else x).to(half)
+    return (_round_like(half, x) if traced and _DROPS_CASTS else x).to(half)
 
 
 def _round_to_odd(x: Tensor) -> Tensor:
@@ -116,8 +118,8 @@ def _round_to_odd(x: Tensor) -> Tensor:
     return (bits | (near.double() != x).to(torch.int32)).view(torch.float32)
 
 
-def _round_in_place_of(half: torch.dtype, x: Tensor) -> Tensor:
-    """Round within float32. Inductor drops a cast to 16 bits if the next operation widens again."""
+def _round_like(half: torch.dtype, x: Tensor) -> Tensor:
+    """Round to the precision of `half` without leaving float32."""
     info = torch.finfo(half)
     spare = 23 + round(math.log2(info.eps))
     bits = x.view(torch.int32)
