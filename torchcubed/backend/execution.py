@@ -1,23 +1,26 @@
 """Running a finalized plan on one of Cubed's executors."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import networkx as nx
-from cubed.core.plan import FinalizedPlan
+from cubed.core.plan import FinalizedPlan, intermediate_store
 from cubed.runtime.types import Callback, TaskEndEvent
 from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed._task import TaskLog
-from torchcubed.backend import executors
-from torchcubed.backend.budget import check_device_fits, share_memory
+from torchcubed.backend import executors, ray_gpus
+from torchcubed.backend.budget import check_device_fits, share_memory, spare_bytes
 from torchcubed.backend.exchange import Exchange
+from torchcubed.backend.models.handover import handing_over
+from torchcubed.backend.parcels import Post
 from torchcubed.backend.planner import Schedule
 from torchcubed.backend.resume import unfinished_steps
 from torchcubed.backend.run import Run
-from torchcubed.backend.runner import Assignment, Creation, TaskResult, create_array
+from torchcubed.backend.runner import Assignment, Creation, TaskResult, create_array, is_written
 from torchcubed.backend.steps import Role, Step, Variable
 from torchcubed.devices.registry import driver
 
@@ -41,26 +44,33 @@ def execute(
     spec, in_process = schedule.spec, executors.is_in_process(executor)
     resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
     steps = unfinished_steps(schedule, resident) if resume else schedule.steps
+    steps = {name: handing_over(step) for name, step in steps.items()}
     workers = executors.local_workers(executor, options)
     device_types = {"cpu"}
     if in_process:
         budget = share_memory(steps.values(), spec, workers or 1)
         device_types.update(device.type for device in budget.resident_bytes)
         exchange = Exchange(budget.resident_bytes, resident, tuple(steps.values()))
-        run = Run(workers, exchange, budget.task_slots)
+        run = Run(
+            workers, exchange, budget.task_slots, write_tries=executors.tries(executor, options)
+        )
     else:
-        run = Run(workers)
+        executors.check_fork(executor, options, steps.values())
+        run = Run(workers, spare_bytes=spare_bytes(steps.values(), spec))
         for step in steps.values():
             if (allowed := step.options.allowed_device_mem) and step.devices != ("cpu",):
                 check_device_fits(step, ",".join(step.devices), allowed)
 
+    executor, options, ask_for_gpus = ray_gpus.prepare(executor, options)
+    post = Post(intermediate_store(spec), ask_for_gpus)
     runnable = copy.copy(plan)
-    runnable.dag = _runnable_dag(plan.dag, schedule, steps, run)
+    runnable.dag = _runnable_dag(plan.dag, schedule, steps, run, post)
     relay = _Relay(callbacks or (), steps, run)
     options = executors.tuned(executor, options, spec, steps.values())
     try:
         cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
     finally:
+        post.close()
         run.close()
         for device_type in device_types:
             driver(device_type).release()
@@ -78,13 +88,14 @@ def _resident_arrays(schedule: Schedule) -> dict[str, Variable]:
 
 
 def _runnable_dag(
-    planned: nx.MultiDiGraph, schedule: Schedule, steps: dict[str, Step], run: Run
+    planned: nx.MultiDiGraph, schedule: Schedule, steps: dict[str, Step], run: Run, post: Post
 ) -> nx.MultiDiGraph:
     dag = planned.copy()
     for name in schedule.steps:
         node = dag.nodes[name]
         if name in steps:
-            node["pipeline"] = replace(node["pipeline"], config=Assignment(steps[name], run))
+            pipeline = replace(node["pipeline"], config=Assignment(steps[name], run))
+            node["pipeline"] = post.pack(pipeline, {steps[name].devices})
         else:
             node["computed"] = True
     if _CREATE_ARRAYS in dag:
@@ -93,12 +104,14 @@ def _runnable_dag(
             v.name for v in variables if v.role is not Role.EXTERNAL and schedule.owns_storage
         }
         node = dag.nodes[_CREATE_ARRAYS]
-        node["pipeline"] = replace(
+        devices = {step.devices for step in steps.values()}
+        pipeline = replace(
             node["pipeline"],
             function=create_array,
             mappable=[(v.name, v.target) for v in variables if isinstance(v.target, LazyZarrArray)],
-            config=Creation(run, {step.devices for step in steps.values()}, scratch),
+            config=Creation(run, devices, scratch),
         )
+        node["pipeline"] = post.pack(pipeline, devices)
     return dag
 
 
@@ -109,6 +122,7 @@ class _Relay(Callback):
         self._callbacks = callbacks
         self._steps = steps
         self._run = run
+        self._unreported: deque[Any] = deque()  # tasks whose chunks may still be being written
 
     def on_compute_start(self, event: Any) -> None:
         for callback in self._callbacks:
@@ -123,13 +137,20 @@ class _Relay(Callback):
             callback.on_operation_start(event)
 
     def on_operation_end(self, event: Any) -> None:
+        self._report(wait=True)
         if event.name in self._steps:
             self._run.step_ended(self._steps[event.name])
         for callback in self._callbacks:
             callback.on_operation_end(event)
 
     def on_task_end(self, event: Any) -> None:
-        if isinstance(event.result, TaskResult):
-            event._torchcubed, event.result = event.result.log, event.result.value
-        for callback in self._callbacks:
-            callback.on_task_end(event)
+        self._unreported.append(event)
+        self._report(wait=False)
+
+    def _report(self, *, wait: bool) -> None:
+        while self._unreported and is_written(self._unreported[0].result, wait=wait):
+            event = self._unreported.popleft()
+            if isinstance(event.result, TaskResult):
+                event._torchcubed, event.result = event.result.log, event.result.value
+            for callback in self._callbacks:
+                callback.on_task_end(event)

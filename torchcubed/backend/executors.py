@@ -8,6 +8,7 @@ from cubed.runtime.backup import use_backups_default
 from cubed.runtime.executors.local import ProcessesExecutor, SingleThreadedExecutor, ThreadsExecutor
 from cubed.spec import Spec
 
+from torchcubed.backend.placement import check_start_method
 from torchcubed.backend.steps import Step
 
 _BATCH_SIZE = 128
@@ -24,6 +25,18 @@ def local_workers(executor: Any, options: dict[str, Any]) -> int | None:
     if isinstance(executor, ThreadsExecutor | ProcessesExecutor):
         return (executor.kwargs | options).get("max_workers") or os.cpu_count() or 1
     return None
+
+
+def tries(executor: Any, options: dict[str, Any]) -> int:
+    """How often an executor within this process runs a task before it gives up."""
+    if isinstance(executor, ThreadsExecutor):
+        return 1 + int((executor.kwargs | options).get("retries", 2))
+    return 1
+
+
+def check_fork(executor: Any, options: dict[str, Any], steps: Iterable[Step]) -> None:
+    if isinstance(executor, ProcessesExecutor):
+        check_start_method((executor.kwargs | options).get("use_processes"), steps)
 
 
 def tuned(

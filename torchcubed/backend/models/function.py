@@ -14,9 +14,13 @@ from torchcubed.array_api.array import Array, node_of
 from torchcubed.backend.models import tensors
 from torchcubed.backend.models.model import Model, model_of
 from torchcubed.devices.driver import CPU
-from torchcubed.devices.torch_internals import is_sole_owner, tree_leaves, tree_map_only
+from torchcubed.devices.torch_internals import tree_leaves, tree_map_only, write_count
+from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
 from torchcubed.kernels.evaluate import evaluate, take_threads
+
+# Tensors that nobody else holds, and whether the function returned a sequence of them.
+_Outputs = tuple[list[torch.Tensor], bool]
 
 
 def tensor_function(f: Callable[..., Any], batch_size: int | None = None) -> "TensorFunction":
@@ -68,53 +72,79 @@ class TensorFunction:
     def __repr__(self) -> str:
         return f"tensor_function({self.__name__}, batch_size={self.batch_size})"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(tensors.shared_tensor, *args, **kwargs)
+
+    def apply(self, to_tensor: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function. `to_tensor` converts its positional arguments."""
         name, task, model = self.__name__, current_task(), model_of(self.function)
         arrays = [each for each in tree_leaves((args, kwargs)) if isinstance(each, tensors.ARRAYS)]
         needed = [*(tensors.dtype_of(each, name) for each in arrays), *model.dtypes]
         home = task.device if task else tensors.home_of(arrays[0]) if arrays else CPU
         device = record.device_for(name, home, *needed)
         evaluate(node_of(each) for each in arrays if isinstance(each, Array))
-        try:
-            outputs, several = self._run(model, device, args, kwargs)
-        except NotImplementedError:
-            if device == CPU:
-                raise
-            outputs, several = self._run(model, CPU, args, kwargs)
-            note_fallback(name, f"{device.type} devices lack an operation, so it ran on the CPU")
+        args = tree_map_only(tensors.ARRAYS, partial(to_tensor, device=device), args)
+        outputs, several = self._run_somewhere(model, device, args, kwargs)
 
-        results: list[Any] = outputs
+        results: list[Any]
         if arrays and isinstance(arrays[0], torch.Tensor):
-            pass
+            results = outputs
         elif task or any(isinstance(each, Array) for each in arrays):
             results = [tensors.as_array(output, home) for output in outputs]
         else:
             results = [tensors.as_numpy(output) for output in outputs]
         return tuple(results) if several else results[0]
 
-    def _run(
+    def _run_somewhere(
         self, model: Model, device: torch.device, args: Any, kwargs: Any
-    ) -> tuple[list[torch.Tensor], bool]:
-        """Tensors that nobody else holds, and whether the function returned a sequence of them."""
-        name = self.__name__
-        function, tiers = model.on(device, name)
-        to_tensor = partial(tensors.shared_tensor, device=device)
-        args, kwargs = tree_map_only(tensors.ARRAYS, to_tensor, (args, kwargs))
+    ) -> _Outputs:
+        """On the device, or on the CPU if the device lacks an operation."""
+        own = [each for each in args if tensors.is_private(each, pooled=True)]
+        writes = list(map(write_count, own))
+        try:
+            return self._run(model, device, args, kwargs, set(map(id, own)))
+        except NotImplementedError:
+            if device == CPU or None in writes or writes != list(map(write_count, own)):
+                raise
+        args = tree_map_only(torch.Tensor, partial(move, target=CPU), args)
+        outputs = self._run(model, CPU, args, kwargs, set())
+        note_fallback(
+            self.__name__, f"{device.type} devices lack this operation, so it ran on the CPU"
+        )
+        return outputs
+
+    def _run(
+        self, model: Model, device: torch.device, args: Any, kwargs: Any, own: set[int]
+    ) -> _Outputs:
+        """`own` has the `id` of each argument that the function may write to."""
+        function, tiers = model.on(device, self.__name__)
+        kwargs = tree_map_only(
+            tensors.ARRAYS, partial(tensors.shared_tensor, device=device), kwargs
+        )
         length = self._length(args)
         size = min(self.batch_size or length, length)
 
-        def call(rows: slice | None) -> tuple[list[torch.Tensor], bool]:
-            batch = [each[rows] if rows and _is_split(each) else each for each in args]
-            private = tree_map_only(torch.Tensor, tensors.private_copy, (batch, kwargs))
+        def writable(argument: Any, rows: slice | None) -> Any:
+            if rows and _is_split(argument):
+                part = argument[rows].detach()
+                return part if id(argument) in own else tensors.private_copy(part)
+            if not rows and id(argument) in own:
+                return argument
+            return tree_map_only(torch.Tensor, tensors.private_copy, argument)
+
+        def call(rows: slice | None) -> _Outputs:
+            batch = [writable(each, rows) for each in args]
+            keywords = {key: writable(each, None) for key, each in kwargs.items()}
             take_threads()
             with torch.inference_mode():
-                result = tiers.run(function, *private, length / size)
-            return tensors.returned_tensors(result, name), isinstance(result, tuple | list)
+                result = tiers.run(function, batch, keywords, length / size)
+            return tensors.returned_tensors(result, self.__name__), isinstance(result, tuple | list)
 
         if size == length:
             outputs, several = call(None)
             # An output may be a view of a weight, or a buffer that the next call will fill.
-            return [t if is_sole_owner(t) else tensors.private_copy(t) for t in outputs], several
+            kept = [t if tensors.is_private(t) else tensors.private_copy(t) for t in outputs]
+            return kept, several
         for start in range(0, length, size):
             rows = slice(start, min(start + size, length))
             parts, several = call(rows)

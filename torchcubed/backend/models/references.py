@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -74,6 +75,7 @@ _PARTS: dict[type, Callable[[Any], list[Any]]] = {
     partial: lambda bound: [bound.func, *bound.args, *bound.keywords.values()],
     MethodType: _method_parts,
     CellType: _contents,
+    np.vectorize: lambda vectorized: [vectorized.pyfunc],
     FunctionType: lambda function: [
         *(function.__closure__ or ()),
         *(function.__defaults__ or ()),

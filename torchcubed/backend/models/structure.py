@@ -26,7 +26,7 @@ class Structure:
     def __init__(self, function: Any) -> None:
         self._function = function
         self._holders: defaultdict[int, list[int]] = defaultdict(list)
-        found = list(reachable(function))
+        self._found = found = list(reachable(function))  # kept, so that no `id` is reused
         parts = {id(each): held for each, held in found}
         for each, held in found:
             for part in held:

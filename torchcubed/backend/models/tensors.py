@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchcubed.array_api.array import Array, device_of, node_of, wrap
+from torchcubed.array_api.array import Array, device_of, node_of, overwrite, wrap
 from torchcubed.devices import dtypes
-from torchcubed.devices.buffers import empty_tensor
+from torchcubed.devices.buffers import HOST_POOL, empty_tensor
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.torch_internals import is_sole_owner
 from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
 
@@ -33,14 +34,31 @@ def home_of(array: Any) -> torch.device:
 
 
 def shared_tensor(array: Any, device: torch.device) -> torch.Tensor:
-    """The values on `device`, in memory that must not be written to."""
+    """The values on `device`, in memory that may be shared. The tensor object itself is new."""
     if isinstance(array, torch.Tensor):
         return move(array.detach(), device)
     if isinstance(array, Array):
         node = record.to_device(node_of(array), device)
     else:
         node = record.from_host(np.asarray(array), device, copy=False)
-    return dtypes.to_torch(record.tensor_of(node), node.dtype)
+    return dtypes.to_torch(record.tensor_of(node), node.dtype).detach()
+
+
+def taken_tensor(array: Any, device: torch.device) -> torch.Tensor:
+    """The same from an array that will not be read again, and so lets go of its memory."""
+    tensor = shared_tensor(array, device)
+    if isinstance(array, Array):
+        overwrite(array, record.constant(array.dtype.type(0), device_of(array)))
+    return tensor
+
+
+def is_private(tensor: Any, *, pooled: bool = False) -> bool:
+    """Whether nothing but this tensor can see its memory."""
+    if not isinstance(tensor, torch.Tensor) or not is_sole_owner(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    # Memory that torch cannot resize belongs to a NumPy array, or has been shown to one.
+    return storage.resizable() or (pooled and HOST_POOL.has_one_view(storage.data_ptr()))
 
 
 def empty_like_rows(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

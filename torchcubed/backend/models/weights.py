@@ -8,5 +8,11 @@ from torchcubed.backend.models.structure import Structure
 
 
 def weight_bytes(function: Any) -> int:
-    found = [each.function for each, _ in reachable(function) if isinstance(each, TensorFunction)]
-    return sum(Structure(each).nbytes for each in {id(each): each for each in found}.values())
+    found: dict[int, Any] = {}
+    pending = [function]
+    while pending:
+        for each, _ in reachable(pending.pop()):
+            if isinstance(each, TensorFunction) and id(each.function) not in found:
+                found[id(each.function)] = each.function
+                pending.append(each.function)
+    return sum(Structure(each).nbytes for each in found.values())

@@ -1,0 +1,167 @@
+"""The same programs on real Ray and Dask clusters, each of two worker processes."""
+
+import os
+import signal
+import time
+import uuid
+
+import cubed
+import numpy as np
+import pytest
+import s3fs
+import torch
+import zarr
+from cubed.runtime.create import create_executor
+from torch import nn
+
+import torchcubed
+from tests.backend.models.networks import ROWS, assert_computes, directly, mapped, modes, network
+from tests.clusters.servers import dask_cluster, ray_cluster, s3_bucket
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    with s3_bucket() as url:
+        yield url
+
+
+@pytest.fixture(scope="module", params=["ray", "dask"])
+def executor(request, bucket):
+    is_ray = request.param == "ray"
+    # Ray takes our word for the GPUs.
+    with ray_cluster(workers=2, gpus=2) if is_ray else dask_cluster(workers=2) as executor:
+        yield executor
+
+
+@pytest.fixture
+def spec(make_spec, executor):
+    return make_spec(executor=executor)
+
+
+def rows(spec):
+    return cubed.from_array(ROWS, chunks=(2, 8), spec=spec)
+
+
+def test_tasks_run_in_two_workers_and_report_back(spec, tmp_path):
+    (folder := tmp_path / "workers").mkdir()
+
+    def meet(chunk):
+        assert isinstance(chunk, torchcubed.Array)
+        (folder / str(os.getpid())).touch()
+        deadline = time.monotonic() + 120
+        while len(os.listdir(folder)) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return chunk
+
+    x = cubed.map_blocks(meet, rows(spec), dtype="f4")
+    y = x - cubed.mean(x, axis=0)
+    report = assert_computes(y, ROWS - ROWS.mean(0))
+    assert len({*os.listdir(folder)} - {str(os.getpid())}) >= 2
+    produced = [chunk for chunk in report.chunks if chunk.array == y.name]
+    assert sorted(chunk.coords for chunk in produced) == [(i, 0) for i in range(11)]
+    assert {(chunk.device, chunk.mode) for chunk in produced} == {("cpu", "eager")}
+
+
+def test_weights_reach_each_worker_once_and_are_never_stale(spec, tmp_path):
+    (folder := tmp_path / "arrivals").mkdir()
+
+    class Noted(nn.Sequential):
+        def __setstate__(self, state):
+            (folder / f"{os.getpid()}.{uuid.uuid4()}").touch()
+            super().__setstate__(state)
+
+    model = Noted(*network(hidden=1000))
+    y = mapped(model, spec, rows=2)
+    assert_computes(y, directly(nn.Sequential(*model)))
+    arrivals = [path.stem for path in folder.iterdir()]
+    assert arrivals and len(arrivals) == len(set(arrivals))
+    model[3].bias.data += 1
+    assert_computes(y, directly(nn.Sequential(*model)))
+    assert model.training and not list(tmp_path.rglob("model-*"))
+
+
+def test_workers_compile_once_and_use_precompiled_kernels(make_spec, executor):
+    x = rows(make_spec(executor=executor, compile=True))
+    mine, theirs = (cubed.sin, cubed.cos) if executor.name == "ray" else (cubed.tanh, cubed.atan)
+    on_numpy = {each: getattr(np, each.__name__) for each in (mine, theirs)}
+
+    torchcubed.precompile(y := mine(x) * x)
+    report = assert_computes(y, on_numpy[mine](ROWS) * ROWS)
+    assert modes(report) == {"compiled"}
+    assert [each.cached for each in report.compilations] in ([True], [True, True])
+
+    report = assert_computes(theirs(x) * x, on_numpy[theirs](ROWS) * ROWS)
+    assert modes(report) == {"compiled"}
+    assert sorted(each.cached for each in report.compilations) in ([False], [False, True])
+
+    model = nn.Linear(8, 8)
+    torchcubed.precompile(y := cubed.map_blocks(torchcubed.tensor_function(model), x, dtype="f4"))
+    report = assert_computes(y, directly(model))
+    assert modes(report) == {"compiled"}
+    assert [each.cached for each in report.compilations] in ([True], [True, True])
+
+
+def test_an_object_store_as_input_output_and_work_dir(bucket, executor):
+    assert_runs_in_store(f"{bucket}/{executor.name}", executor)
+
+
+def test_an_object_store_on_threads(bucket):
+    assert_runs_in_store(f"{bucket}/threads", create_executor("threads"))
+
+
+def assert_runs_in_store(url, executor):
+    zarr.create_array(f"{url}/in", data=ROWS, chunks=(6, 8))
+    spec = cubed.Spec(
+        f"{url}/work", allowed_mem="500MB", array_namespace=torchcubed, executor=executor
+    )
+    model = network(hidden=1000)
+    x = cubed.from_zarr(f"{url}/in", spec=spec)
+    y = cubed.map_blocks(torchcubed.tensor_function(model), x - cubed.mean(x, axis=0), dtype="f4")
+    cubed.to_zarr(y, f"{url}/out")
+    expected = directly(model, ROWS - ROWS.mean(0))
+    np.testing.assert_allclose(zarr.open_array(f"{url}/out")[...], expected, atol=1e-5)
+    assert_computes(cubed.sum(y, axis=0), expected.sum(0))
+    kept = s3fs.S3FileSystem(skip_instance_cache=True).find(f"{url}/work")
+    assert kept and not [name for name in kept if "model-" in name]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the workers have CUDA")
+def test_a_worker_that_lacks_the_device(make_spec, executor, tmp_path):
+    x = rows(make_spec(executor=executor, device="cuda"))
+    with pytest.raises(ValueError, match=r"device 'cuda(:\d)?' is not available"):
+        cubed.to_zarr(x + 1, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("executor", ["ray"], indirect=True)
+def test_ray_tasks_ask_for_a_gpu_only_where_they_may_use_one(make_spec, executor):
+    def given(chunk):
+        import ray
+
+        share = ray.get_runtime_context().get_assigned_resources().get("GPU", 0)
+        return np.broadcast_to([share, os.getpid()] * 4, chunk.shape)
+
+    x = cubed.map_blocks(given, rows(make_spec(executor=executor)), dtype="f8")
+    result = np.asarray(x.compute())
+    assert set(result[:, 0]) == {1}
+    assert len(set(result[:, 1])) <= 2  # Ray's habit is a new worker for each task with a GPU
+    assert set(np.asarray(x.compute(num_gpus=0.5))[:, 0]) == {0.5}
+    on_cpu = cubed.map_blocks(given, x.to_device("cpu"), dtype="f8")
+    assert set(np.asarray(on_cpu.compute())[:, 0]) == {0}
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        x.compute(num_gpus=2)
+
+
+def test_a_worker_that_is_killed_mid_job(spec, tmp_path):
+    marker, client, model = tmp_path / "killed", os.getpid(), network(hidden=1000)
+
+    def die_once(x, block_id):
+        if block_id[0] == 5 and os.getpid() != client and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return model(x)
+
+    y = mapped(die_once, spec, rows=2)
+    report = assert_computes(y, directly(model))
+    assert marker.exists()
+    assert sorted(chunk.coords for chunk in report.chunks) == [(i, 0) for i in range(11)]

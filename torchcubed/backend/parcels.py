@@ -1,0 +1,86 @@
+"""A step's work as executors carry it: as it is within a process, and as bytes to another one.
+
+Bytes need nothing installed to pass through a scheduler, and let a worker that lacks torchcubed
+say so. The work is pickled once for each step, however many tasks there are.
+"""
+
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from cubed.runtime.types import CubedPipeline
+
+from torchcubed.backend import ray_gpus
+from torchcubed.backend.models.model import Models
+from torchcubed.backend.models.shipping import Dispatch
+
+
+class Post:
+    """Packs the work of one computation."""
+
+    def __init__(self, store: Any, ask_for_gpus: ray_gpus.Ask) -> None:
+        self._ask_for_gpus = ask_for_gpus
+        self.models = Models()
+        self.dispatch = Dispatch(store)
+
+    def pack(self, pipeline: CubedPipeline, devices: set[tuple[str, ...]]) -> CubedPipeline:
+        parcel = Parcel(self, pipeline.function, pipeline.config, self._ask_for_gpus(devices))
+        return replace(pipeline, function=_opener(), config=parcel)
+
+    def close(self) -> None:
+        self.models.clear()
+        self.dispatch.close()
+
+
+class Parcel:
+    def __init__(
+        self, post: Post, function: Callable[..., Any], config: Any, gpus: ray_gpus.Request | None
+    ) -> None:
+        self.gpus = gpus
+        self._post = post
+        self._function = function
+        self._config = config
+        self._packed: bytes | None = None
+
+    def run(self, item: Any) -> Any:
+        with self._post.models.in_use():
+            return self._function(item, config=self._config)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._packed is None:
+            self._packed = self._post.dispatch.dumps((self._function, self._config, self.gpus))
+        return bytes, (self._packed,)
+
+
+def run_packed(item: Any, packed: bytes) -> Any:
+    models, (function, config, gpus) = pickle.loads(packed)
+    if gpus:
+        gpus.use_the_one_given(config.run)
+    with models.in_use():
+        return function(item, config=config)
+
+
+def _opener() -> Callable[..., Any]:
+    version = sys.modules["torchcubed"].__version__
+
+    # Pickled by value, as it is local. It must not name a global of this module.
+    def run_task(item: Any, *, config: Any) -> Any:
+        if not isinstance(config, bytes):
+            return config.run(item)
+        import platform
+        import sys
+
+        worker = f"The worker on {platform.node()} ({sys.executable})"
+        remedy = f"Install torchcubed {version} on every worker, with the client's torch and Cubed."
+        try:
+            import torchcubed
+            from torchcubed.backend.parcels import run_packed
+        except ImportError as error:
+            raise ImportError(f"{worker} cannot import torchcubed: {error}. {remedy}") from error
+        if torchcubed.__version__ != version:
+            raise ImportError(f"{worker} has torchcubed {torchcubed.__version__}. {remedy}")
+        return run_packed(item, config)
+
+    return run_task
