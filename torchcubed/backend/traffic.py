@@ -87,7 +87,8 @@ class Traffic:
 
     def _window(self, depth: int) -> Window:
         step, run = self._step, self._run
-        each = self._cost(max(step.variables[name].chunk_bytes for name in step.rereads))
+        inputs = [*step.rereads, *(op.outputs[0] for op in step.ops if op.loads)]
+        each = self._cost(max(step.variables[name].chunk_bytes for name in inputs))
         tasks = min(run.workers or 1, step.num_tasks) if run.is_shared else 1
         return Window(min(depth, run.reading.limit // each), each, tasks)
 
