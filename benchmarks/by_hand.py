@@ -5,19 +5,15 @@ The loops keep no bound on memory, and their writes are not atomic.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from benchmarks import workloads
 from benchmarks.chunk_files import ChunkFiles
-from benchmarks.engines import blas_on_one_thread
 from benchmarks.jobs import Job
-from benchmarks.machine import CORES
+from benchmarks.threads import blas_on_one_thread, in_threads, torch_on_one_thread
 
 
 def run_by_hand(job: Job) -> None:
@@ -43,23 +39,6 @@ def run_io_alone(job: Job) -> None:
     filler = in_threads(read, inputs[0].indices)[0].ravel()
     outputs = [ChunkFiles(path) for path in job.outputs]
     in_threads(write, [(files, index) for files in outputs for index in files.indices])
-
-
-def in_threads(work: Callable[[Sequence[Any]], Any], items: Sequence[Any]) -> list[Any]:
-    """Give each core one unbroken run of the items."""
-    step = -(-len(items) // CORES)
-    with ThreadPoolExecutor(CORES) as pool:
-        return list(pool.map(work, [items[i : i + step] for i in range(0, len(items), step)]))
-
-
-@contextmanager
-def torch_on_one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class _Kernel:

@@ -3,7 +3,6 @@
 Each imports its library when called, so that a peer's process never loads torch.
 """
 
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import cubed
 from benchmarks.chunk_files import CODECS
 from benchmarks.jobs import Job
 from benchmarks.machine import ALLOWED_MEM, CORES
+from benchmarks.threads import blas_on_one_thread
 
 
 def run_cubed(job: Job) -> None:
@@ -65,13 +65,6 @@ def run_dask(job: Job, on_gpu: bool = False) -> None:
     aligned = [x.rechunk(chunks) for x, chunks in zip(results, job.output_chunks, strict=True)]
     with blas_on_one_thread():
         da.store(aligned, job.open_outputs(), lock=False, scheduler="threads", num_workers=CORES)
-
-
-def blas_on_one_thread() -> AbstractContextManager[Any]:
-    """There is a worker thread for each core already."""
-    from threadpoolctl import threadpool_limits
-
-    return threadpool_limits(1, user_api="blas")
 
 
 def _open_with_xarray(path: Path, manager: str, **options: Any) -> Any:

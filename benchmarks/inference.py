@@ -9,10 +9,10 @@ import torch
 import zarr
 from torch import nn
 
-from benchmarks.by_hand import in_threads, torch_on_one_thread
 from benchmarks.jobs import Job, prepare
 from benchmarks.results import Cell, Results, Target
 from benchmarks.settings import Settings
+from benchmarks.threads import in_threads, torch_on_one_thread
 from benchmarks.timing import TORCHCUBED, Runner, best_times
 from benchmarks.workloads import Layout, Workload
 

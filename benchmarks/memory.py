@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+import sys
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -70,9 +71,10 @@ def workloads(scale: float) -> dict[str, Workload]:
 
 def measure(settings: Settings) -> Results:
     rows: list[list[Cell]] = []
-    for workload in settings.pick(workloads(settings.scale)):
-        job = prepare(workload, "raw", settings.folder)
-        rows.append([workload.name, *_measure_job(job)])
+    with tempfile.TemporaryDirectory() as cache:
+        for workload in settings.pick(workloads(settings.scale)):
+            job = prepare(workload, "raw", settings.folder)
+            rows.append([workload.name, *_measure_job(job, Path(cache))])
     bound = WORKERS * ALLOWED_MEM / MEGABYTE
     targets = [
         Target(f"Highest peak in MB, {mode}", np.max([row[at] for row in rows]), "at most", bound)
@@ -90,28 +92,33 @@ def measure(settings: Settings) -> Results:
     )
 
 
-def _measure_job(job: Job) -> list[float]:
+def _measure_job(job: Job, cache: Path) -> list[float]:
     def checked_peak(compile: bool) -> float:
         job.reset()
-        peak = in_fresh_process(peak_of_run, job, compile, kernel_cache=Path(cache))
+        peak = in_fresh_process(_peak_of_run, job, compile, kernel_cache=cache)
         job.check()
         return peak
 
     eager = compiled = python = children = math.nan
-    with tempfile.TemporaryDirectory() as cache:
-        try:
-            eager = checked_peak(compile=False)
-            python, children = in_fresh_process(_peaks_of_compiler, job, kernel_cache=Path(cache))
-            compiled = checked_peak(compile=True)
-        except Exception:
-            traceback.print_exc()
+    try:
+        eager = checked_peak(compile=False)
+        python, children = in_fresh_process(_peaks_of_compiler, job, kernel_cache=cache)
+        compiled = checked_peak(compile=True)
+    except Exception:
+        traceback.print_exc()
     shutil.rmtree(job.scratch, ignore_errors=True)
+    print(f"{eager:6.0f} MB eager, {compiled:.0f} MB compiled: {job}", file=sys.stderr)
     return [eager, compiled, python, children]
 
 
-def peak_of_run(job: Job, compile: bool) -> float:
+def _peak_of_run(job: Job, compile: bool) -> float:
     baseline = _megabytes("VmRSS")
-    cubed.store(_outputs(job, compile), job.open_outputs())
+    with torchcubed.Report() as report:
+        cubed.store(_outputs(job, compile), job.open_outputs())
+    if not all(compilation.cached for compilation in report.compilations):
+        raise RuntimeError(f"{job}: precompile left kernels to compile, so the peak would mislead")
+    if compile and any(chunk.mode in ("eager", "numpy") for chunk in report.chunks):
+        raise RuntimeError(f"{job}: not every chunk was compiled\n{report}")
     return _megabytes("VmHWM") - baseline
 
 

@@ -6,6 +6,7 @@ Government Licence: https://www.nationalarchives.gov.uk/doc/open-government-lice
 """
 
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -107,6 +108,8 @@ def race(folder: Path, shape: tuple[int, int, int] = (800, 500, 500)) -> None:
         means = wind_statistics(cubed, *(cubed.from_zarr(path, spec=spec) for path in paths))
         results = cubed.compute(*means, callbacks=[TqdmProgressBar(leave=False, ncols=80)])
         seconds = time.perf_counter() - start
+        # The bars leave the cursor at the end of a line.
+        print(end="\r", file=sys.stderr, flush=True)
         for found, wanted in zip(results, expected, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=1e-4)
         print(f"{seconds:.2f} s, and the values equal NumPy's", flush=True)
