@@ -38,8 +38,6 @@ def test_promotion_and_integer_arithmetic(mode):
         ),
         "uint64 == int64": lambda m: of(m, [2**64 - 1, 3], "u8") == of(m, [-1, 3], "i8"),
         "uint64 >= int64": lambda m: of(m, [0, 2**63, 2], "u8") >= of(m, [-1, 9, 3], "i8"),
-        "wraps midway": lambda m: abs(-(of(m, [127, 3], "int8") + 1)) // 3 > 0,
-        "int32 wraps": lambda m: of(m, [2**31 - 1, 0], "i4") + 1 > of(m, [2**31 - 1, 0], "i4"),
         "rounded up": lambda m: of(m, [1.0, 6.0], "float64") // 0.1,
     }
     with tier(mode) as task:
@@ -56,6 +54,20 @@ def test_half_precision_rounds_after_every_operation(mode):
             x = xp.asarray(a)
             cases[dtype, "small"] = x + one - x, a + one - a
             cases[dtype, "large"] = x * x / x, a * a / a
+        assert_all_same(cases, task)
+
+
+@EVERY_TIER
+def test_integers_wrap_in_the_middle_of_a_graph(mode):
+    """With one element, the kernel is plain C++, in which overflow is undefined."""
+    with tier(mode) as task:
+        cases = {}
+        for dtype in ("int8", "int32", "int64"):
+            a = np.array([np.iinfo(dtype).max], dtype)
+            x = xp.asarray(a.tolist(), dtype=dtype)
+            cases[dtype, "sum"] = x + 1 > x, a + 1 > a
+            cases[dtype, "abs"] = abs(~x) < 0, abs(~a) < 0
+            cases[dtype, "trap"] = ~x // -1, ~a // -1
         assert_all_same(cases, task)
 
 

@@ -176,7 +176,9 @@ def build_cpp_kernel(argument_types: list[str], source: str) -> bytes:
 
     # Inductor loads whatever its own cache holds under the source's hash, damaged or not.
     unique = f"{source}\n// {uuid.uuid4()}\n"
-    binding = CppPythonBindingsCodeCache.load_pybinding(argument_types, unique)
+    # Integers must wrap. Otherwise the C++ compiler may turn `a + b > a` into `b > 0`.
+    flags = ("-fwrapv",)
+    binding = CppPythonBindingsCodeCache.load_pybinding(argument_types, unique, extra_flags=flags)
     path = Path(binding.__self__.__file__)
     library = path.read_bytes()
     for leftover in path.parent.glob(path.name.partition(".")[0] + ".*"):

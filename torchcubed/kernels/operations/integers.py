@@ -38,6 +38,11 @@ def mixed_comparison(compare: Function, *, signed_first: bool) -> Function:
     return lambda a, b: ((a | b) >= 0) & compare(a, b)
 
 
+def absolute(x: Tensor) -> Tensor:
+    """C++'s `abs` widens, so the lowest value would not stay negative as it does in NumPy."""
+    return torch.where(x < 0, -x, x)
+
+
 def _safe_divisor(b: Tensor) -> Tensor:
     """One in place of zero, and of minus one, which traps under the lowest dividend."""
     return torch.where((b == 0) | (b == -1) if b.dtype.is_signed else b == 0, 1, b)

@@ -112,6 +112,7 @@ _EAGER: dict[str, dict[str, Function]] = {
 
 # What the compiler traces instead, where it has no kernel of its own or a wrong one.
 _TRACED: dict[str, dict[str, Any]] = {
+    "absolute": dict(integer=integers.absolute),
     "arccosh": dict(any=floats.arccosh),
     "arcsinh": dict(any=floats.arcsinh),
     "arctanh": dict(any=floats.arctanh),
