@@ -147,3 +147,44 @@ def test_callbacks_see_cubeds_own_task_results_and_counts(make_spec, path):
     y = xp.mean(cubed.from_zarr(path, spec=make_spec()))
     y.compute(callbacks=[Recorder()])
     assert events == [None] * y.plan().num_tasks
+
+
+def only_numpy(chunk):
+    return torch.from_numpy(chunk).mul_(2).numpy()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"optimize_graph": False},
+        {"optimize_function": cubed.core.optimization.fuse_all_optimize_dag},
+    ],
+    ids=["ours", "none", "cubeds"],
+)
+def test_a_function_that_takes_only_numpy_arrays_gets_them(make_spec, path, options):
+    x = cubed.from_zarr(path, spec=make_spec()) + 1
+    overlap = {"chunks": x.chunks, "depth": 1, "boundary": 0, "trim": False}
+    arrays = [
+        cubed.map_blocks(only_numpy, x, dtype="f4") - x,
+        cubed.map_overlap(lambda c: only_numpy(c)[1:-1, 1:-1], x, dtype="f4", **overlap) - x,
+        cubed.core.reduction(
+            x, lambda c, **k: only_numpy(c).sum(**k) / 2, np.sum, axis=0, dtype="f4"
+        ),
+    ]
+    for array, expected in zip(arrays, [DATA + 1, DATA + 1, (DATA + 1).sum(0)], strict=True):
+        with torchcubed.Report() as report:
+            np.testing.assert_allclose(array.compute(**options), expected, rtol=1e-6)
+        assert any("only NumPy arrays" in fallback.reason for fallback in report.fallbacks)
+        assert "numpy" in {chunk.mode for chunk in report.chunks}
+
+
+def test_a_functions_own_error_is_raised_with_its_place(make_spec, path):
+    y = cubed.map_blocks(lambda c: c + len(5), cubed.from_zarr(path, spec=make_spec()), dtype="f4")
+    with pytest.raises(TypeError, match=rf"has no len\(\)\n.*of {y.name} on cpu.*c \+ len\(5\)"):
+        y.compute()
+
+
+def test_an_index_that_only_permutes(make_spec):
+    x = xp.asarray([10, 20, 30], chunks=2, spec=make_spec())
+    assert np.asarray(x[[2, 0, 1]].compute()).tolist() == [30, 10, 20]

@@ -2,20 +2,91 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import GeneratorType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from cubed.primitive.blockwise import FunctionArgs
 
 from torchcubed import array_api
-from torchcubed._task import note_fallback, note_mode, note_origin
+from torchcubed._task import current_task, note_fallback, note_mode, note_origin, running
 from torchcubed.array_api.array import Array, node_of, wrap
+from torchcubed.array_api.interop import users_code
 from torchcubed.backend.steps import Op
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
+
+# How code that takes only real NumPy arrays turns down anything else.
+_REFUSALS = (TypeError, AttributeError, AssertionError, BufferError, NotImplementedError)
+_LIBRARIES_WITH_OWN_REFUSALS = ("cv2", "numba")
+_needs_numpy: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
+
+
+class Stream(NamedTuple):
+    """An argument that is an iterator. Its values are made as the function asks for them."""
+
+    keys: list[Any]
+    value_of: Callable[[Any], Any]
+
+
+def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
+    """Call a chunk function. A user's that refuses our arrays is called again with NumPy's."""
+    if op.trusted:
+        return _finished(function(*_converted(inputs, op, to_argument)))
+    refusal = None
+    if op not in _needs_numpy:
+        try:
+            with users_code():
+                return _finished(function(*_converted(inputs, op, to_argument)))
+        except Exception as error:
+            library = type(error).__module__.partition(".")[0]
+            if not isinstance(error, _REFUSALS) and library not in _LIBRARIES_WITH_OWN_REFUSALS:
+                raise
+            refusal = error
+    arguments = _converted(inputs, op, _to_numpy)
+    try:
+        with running(None):  # so that Cubed's own code around the function makes NumPy arrays too
+            results = _finished(function(*arguments))
+    except Exception as error:
+        raise refusal or error from None
+    if refusal is not None:
+        cause = f"{type(refusal).__name__}: {str(refusal).partition(chr(10))[0]}"
+        _needs_numpy[op] = f"it takes only NumPy arrays ({cause}), so it was given those"
+    note_mode("numpy")
+    note_fallback(op.label, _needs_numpy[op])
+    return results
+
+
+def _finished(results: Any) -> Any:
+    return tuple(results) if isinstance(results, GeneratorType) else results
+
+
+def _converted(given: Any, op: Op, convert: Callable[[Any, Op], Any]) -> Any:
+    if isinstance(given, list):
+        return [_converted(each, op, convert) for each in given]
+    if isinstance(given, FunctionArgs):
+        parts = _converted(list(given.args), op, convert)
+        return FunctionArgs(*parts, output_name=given.output_name)
+    if not isinstance(given, Stream):
+        return convert(given, op)
+    task = current_task()
+
+    def item(key: Any) -> Any:
+        with running(task):
+            return _converted(given.value_of(key), op, convert)
+
+    return map(item, given.keys)
+
+
+def _to_numpy(value: Any, op: Op) -> Any:
+    return values.map_fields(
+        lambda part: np.array(part) if isinstance(part, np.ndarray) else part, values.to_host(value)
+    )
 
 
 def to_argument(value: Any, op: Op) -> Any:
@@ -86,7 +157,8 @@ def returning_arrays(op: Op, dtype: np.dtype[Any]) -> Callable[..., Any]:
 
 
 def _call_and_convert(op: Op, dtype: np.dtype[Any], *arguments: Any) -> Any:
-    return to_argument(to_value(op.function(*arguments), op, dtype), op)
+    result = op.function(*arguments)
+    return to_argument(to_value(result, op, dtype), op) if current_task() else result
 
 
 def _kind(dtype: np.dtype[Any]) -> str:

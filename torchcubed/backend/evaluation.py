@@ -1,13 +1,12 @@
 """Running a step's operations for one task, each as its result is asked for."""
 
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
-from torchcubed import array_api
 from torchcubed.backend import boundary
 from torchcubed.backend.grid import Coords
 from torchcubed.backend.steps import Key, Op, Step, Variable
@@ -64,39 +63,34 @@ class Evaluation:
         return lambda: self._apply(op, coords, {})[op.outputs[0]]
 
     def _apply(self, op: Op, coords: Coords, scope: Scope) -> dict[str, Any]:
-        arguments = []
-        for each in op.arguments(coords):  # not a comprehension, which would deepen the stack
-            arguments.append(self._argument(each, op, scope))
-        try:
-            results = op.function(*arguments)
-            del arguments
-            is_one = len(op.outputs) == 1 and op.outputs[0] not in self._step.outputs
-            if not (inspect.isgenerator(results) or (isinstance(results, tuple) and not is_one)):
+        inputs = []
+        for keys in op.arguments(coords):  # not a comprehension, which would deepen the stack
+            inputs.append(self._input(keys, op, scope))
+        with self._blaming(op):
+            results = boundary.call(op, op.function, inputs)
+            is_fused = op.outputs[0] not in self._step.outputs and len(op.outputs) == 1
+            if is_fused or not isinstance(results, tuple):
                 results = (results,)
-            found = {
+            if len(results) < len(op.outputs):
+                raise ValueError(f"{op.label} gave {len(results)} of its {len(op.outputs)} outputs")
+            return {
                 name: boundary.to_value(result, op, self._step.variables[name].dtype)
                 for name, result in zip(op.outputs, results, strict=False)
             }
-            if len(found) < len(op.outputs):
-                raise ValueError(f"{op.label} gave {len(found)} of its {len(op.outputs)} outputs")
-            return found
-        except Exception:
-            self.failed = self.failed or op
-            raise
 
-    def _argument(self, keys: Any, op: Op, scope: Scope) -> Any:
+    def _input(self, keys: Any, op: Op, scope: Scope) -> Any:
         if isinstance(keys, ChunkKey):
-            return boundary.to_argument(self._pull((op.sources[keys.name], keys.coords), scope), op)
+            return self._pull((op.sources[keys.name], keys.coords), scope)
         if isinstance(keys, FunctionArgs):  # fused by Cubed
-            parts = [self._argument(each, op, scope) for each in keys.args]
+            parts = [self._input(each, op, scope) for each in keys.args]
             return FunctionArgs(*parts, output_name=keys.output_name)
         if not isinstance(keys, Iterator):
-            return [self._argument(each, op, scope) for each in keys]
-        first = list(itertools.islice(keys, 2))
-        if len(first) == 1:
-            return iter([self._argument(first[0], op, scope)])
+            return [self._input(each, op, scope) for each in keys]
+        listed = list(keys)
+        if len(listed) == 1:
+            return boundary.Stream([self._input(listed[0], op, scope)], lambda value: value)
         # Each chunk of a stream has a scope of its own, so that nothing outlives its turn.
-        return (self._argument(each, op, {}) for each in itertools.chain(first, keys))
+        return boundary.Stream(listed, lambda each: self._input(each, op, {}))
 
     def _fold(self, folds: tuple[Op, ...], coords: Coords) -> dict[str, Any]:
         """Reduce several streams side by side, so that they share what they read."""
@@ -106,30 +100,23 @@ class Evaluation:
             scope = Scope()
             for op, key in zip(folds, keys, strict=True):
                 if key is not None:
-                    totals[op] = self._add(op, totals.get(op), self._argument(key, op, scope))
-        variables = self._step.variables
+                    totals[op] = self._add(op, totals.get(op), self._input(key, op, scope))
         return {
             op.outputs[0]: boundary.to_value(
-                boundary.to_argument(total, op), op, variables[op.outputs[0]].dtype
+                boundary.to_argument(total, op), op, self._step.variables[op.outputs[0]].dtype
             )
             for op, total in totals.items()
         }
 
     def _add(self, op: Op, total: Any, chunk: Any) -> Any:
         assert op.fold is not None
-        initial, combine, axis = op.fold
+        with self._blaming(op):
+            return boundary.to_value(boundary.call(op, op.fold.add, [total, chunk]), op, None)
+
+    @contextmanager
+    def _blaming(self, op: Op) -> Iterator[None]:
         try:
-            result = combine(initial(chunk) if initial else chunk, axis=axis, keepdims=True)
-            if total is not None:
-                both = _joined(boundary.to_argument(total, op), result, axis[0])
-                result = combine(both, axis=axis, keepdims=True)
-            return boundary.to_value(result, op, None)
+            yield
         except Exception:
             self.failed = self.failed or op
             raise
-
-
-def _joined(first: Any, second: Any, axis: int) -> Any:
-    if isinstance(first, dict):
-        return {field: _joined(part, second[field], axis) for field, part in first.items()}
-    return array_api.concat([first, second], axis=axis)

@@ -1,7 +1,7 @@
 """Reading Cubed's DAG into arrays and operations."""
 
 import copy
-import os
+import linecache
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,10 +42,10 @@ def read_graph(
     devices: dict[str, tuple[str, ...]],
 ) -> Graph:
     graph = Graph({}, [], {}, {})
-    grids: dict[Any, Grid] = {}
+    grids: dict[str, Grid] = {}
 
     def grid(chunks: Any, shape: tuple[int, ...]) -> Grid:
-        key = (repr(chunks), shape)
+        key = repr((chunks, shape))
         if key not in grids:
             grids[key] = Grid.of(normalize_chunks(chunks, shape=shape, dtype=np.uint8))
         return grids[key]
@@ -157,5 +157,6 @@ def _users_line(node: dict[str, Any]) -> str:
     for frame in reversed(node.get("stack_summaries") or []):
         module = frame.module or ""
         if module.partition(".")[0] not in _LIBRARIES or module.startswith("cubed.tests"):
-            return f"{os.fspath(frame.filename)}, line {frame.lineno}"
+            text = linecache.getline(frame.filename, frame.lineno).strip()
+            return f"{frame.filename}, line {frame.lineno}" + (f": `{text}`" if text else "")
     return ""

@@ -11,15 +11,15 @@ from types import FunctionType
 from typing import Any
 
 import zarr
-from cubed.array_api import creation_functions
+from cubed.array_api import creation_functions, dtypes
 from cubed.array_api.array_object import Array
 from cubed.core import array as core_array
-from cubed.core import ops
+from cubed.core import indexing, ops
 from cubed.core.plan import FinalizedPlan, Plan
 from cubed.spec import Spec
 
 from torchcubed._task import running
-from torchcubed.backend import arrays, execution, planner, specs, targets, zarr_shortcut
+from torchcubed.backend import arrays, execution, mends, planner, specs, targets, zarr_shortcut
 from torchcubed.backend.namespace import TaskNamespace
 from torchcubed.backend.options import options_of
 
@@ -46,6 +46,10 @@ def install() -> None:
     _replace_method(Plan, "_finalize", _finalize)
     _replace_method(FinalizedPlan, "execute", _execute)
     _replace_method(zarr.Array, "__getitem__", zarr_shortcut.getitem)
+
+    _replace_function(indexing.index, mends.index)
+    _replace_function(dtypes._promote_scalars, mends.promote_scalars)
+    mends.watch_flox()
 
     outside = ops.nxp
     namespace = TaskNamespace(outside)

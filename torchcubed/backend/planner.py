@@ -60,7 +60,9 @@ def finalize(
         if compile_function is not None:
             dag = plan._compile_blockwise(dag.copy(), compile_function)
         graph = read_graph(dag, plan.array_names, spec, devices)
-        steps = [_lone_step(op, graph, options) for op in graph.ops]
+        # What Cubed fused may hold a user's function.
+        ops = [replace(op, trusted=False) if optimize_graph else op for op in graph.ops]
+        steps = [_lone_step(op, graph, options) for op in ops]
 
     dag = _dag_of(steps, graph, dag, plan.array_names, spec)
     finalized = cubed_finalize(Plan(dag, plan.array_names), optimize_graph=False)

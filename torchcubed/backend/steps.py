@@ -56,6 +56,18 @@ class Fold(NamedTuple):
     combine: Callable[..., Any]
     axis: tuple[int, ...]
 
+    def add(self, total: Any, chunk: Any) -> Any:
+        """One round of Cubed's own loop. `total` is None in the first."""
+        initial, combine, axis = self
+        result = combine(initial(chunk) if initial else chunk, axis=axis, keepdims=True)
+        if total is None:
+            return result
+        if isinstance(total, dict):
+            both: Any = {key: np.concat([total[key], result[key]], axis=axis[0]) for key in total}
+        else:
+            both = np.concat([total, result], axis=axis[0])
+        return combine(both, axis=axis, keepdims=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Op:

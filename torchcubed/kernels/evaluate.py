@@ -43,8 +43,11 @@ def evaluate(roots: Iterable[Node]) -> None:
     del order, computed
     for device, outputs in by_device.items():
         _compute(list(outputs), device)
+    # A join that only feeds other joins, as in padding each side in turn, is copied just once.
+    needed = {*roots, *(s for node in trailing if not _is_host_join(node) for s in node.inputs)}
     for node in trailing:
-        node.settle(_moved_data(node))
+        if node in needed or not _is_host_join(node):
+            node.settle(_moved_data(node))
 
 
 def take_threads() -> None:
@@ -107,7 +110,19 @@ def _moved_data(node: Node) -> torch.Tensor:
     if node.kind is Kind.BROADCAST:
         return tensors[0].expand(node.shape)
     with span("compute"):
-        if node.device != CPU:
+        if not _is_host_join(node):
             return torch.cat(tensors, node.axes[0])
         joined = empty_tensor(node.shape, STORAGE_DTYPES[node.dtype], CPU)
-        return torch.cat(tensors, node.axes[0], out=joined)
+        pending = [(node, joined)]
+        while pending:
+            part, target = pending.pop()
+            if part.tensor is not None:
+                target.copy_(part.tensor)
+            else:
+                lengths = [source.shape[part.axes[0]] for source in part.inputs]
+                pending += zip(part.inputs, target.split(lengths, part.axes[0]), strict=True)
+        return joined
+
+
+def _is_host_join(node: Node) -> bool:
+    return node.kind is Kind.CONCAT and node.device == CPU

@@ -156,6 +156,21 @@ def concat(nodes: Sequence[Node], axis: int) -> Node:
     return _append(Node(Kind.CONCAT, shape, first.dtype, device, operands, axes=(axis,)))
 
 
+def joined_part(node: Node, ranges: tuple[range, ...]) -> Node | None:
+    """The input of a pending `concat` that these ranges select, if they select just one.
+
+    Cubed merges two variances by joining them and taking them apart again.
+    """
+    if node.kind is Kind.CONCAT:
+        start = 0
+        for part in node.inputs:
+            whole = list(map(range, part.shape))
+            whole[node.axes[0]] = range(start, start := start + part.shape[node.axes[0]])
+            if tuple(whole) == ranges:
+                return part
+    return None
+
+
 def run_now(
     name: str, function: Callable[..., Any], inputs: Sequence[Node], *, computes: bool = True
 ) -> Any:

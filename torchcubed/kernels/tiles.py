@@ -2,6 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType
+from typing import Any
 
 import torch
 
@@ -17,6 +20,7 @@ TILE_SIZE = 1 << 17
 _SHORTEST_RUN = 1024
 
 Shape = tuple[int, ...]
+Tensors = Sequence[torch.Tensor]
 
 
 def run_tiled(call: Call) -> list[torch.Tensor]:
@@ -91,12 +95,10 @@ class _Tiling:
             _split(result, tuple(1 if axis in axes else n for axis, n in enumerate(tile)))
             for result, axes in zip(results, reduced, strict=True)
         ]
-        run = program.runner()
-        for sources, targets in zip(
-            zip(*input_tiles, strict=False), zip(*result_tiles, strict=True), strict=False
-        ):
-            for target, value in zip(targets, run(sources), strict=True):
-                target.copy_(value)
+        run = _tile_runner(program)
+        tiles = zip(*input_tiles, strict=False), zip(*result_tiles, strict=True)
+        for sources, targets in zip(*tiles, strict=False):
+            run(sources, targets)
         for slot, result in zip(wanted, results, strict=True):
             complete = result.shape == self.shapes[slot]
             self.values[slot] = result if complete else self.instructions[slot].function()(result)
@@ -114,6 +116,42 @@ class _Tiling:
             for slot in body
         ]
         return Program((*leaves, *steps), tuple(position[slot] for slot in wanted))
+
+
+def _tile_runner(program: Program) -> Callable[[Tensors, Tensors], None]:
+    """Like `Program.runner`, for operands of one shape, with its results put into given tensors.
+
+    torch's own functions take `out=`. Each writes to its target or over an operand that is no
+    longer needed, so that few tiles are alive at a time and they stay in the cache.
+    """
+    instructions, size = program.instructions, len(program.instructions)
+    last_use = {used: slot for slot, each in enumerate(instructions) for used in each.operands}
+    target_of = {slot: size + index for index, slot in enumerate(program.outputs)}
+    functions = {s: each.function() for s, each in enumerate(instructions) if each.operation}
+    takes_out = {slot for slot, each in functions.items() if isinstance(each, BuiltinFunctionType)}
+    # Any other function may return its operand, or a view of it.
+    aliased = {used for slot in functions.keys() - takes_out for used in instructions[slot].operands}
+    steps = []
+    for slot, function in functions.items():
+        each = instructions[slot]
+        finished = {used for used in each.operands if last_use[used] == slot} - target_of.keys()
+        spare = (u for u in finished & takes_out - aliased if instructions[u].dtype == each.dtype)
+        out = target_of.get(slot, next(spare, None)) if slot in takes_out else None
+        steps.append((slot, function, each.operands, out, finished))
+    copies = [(slot, target) for slot, target in target_of.items() if slot not in takes_out]
+    unset = [None] * len(functions)
+
+    def run(sources: Tensors, targets: Tensors) -> None:
+        values: list[Any] = [*sources, *unset, *targets]
+        for slot, function, operands, out, finished in steps:
+            given = [values[used] for used in operands]
+            values[slot] = function(*given) if out is None else function(*given, out=values[out])
+            for used in finished:
+                values[used] = None
+        for slot, target in copies:
+            values[target].copy_(values[slot])
+
+    return run
 
 
 def _tile_shape(shape: Shape, reduced: set[int], tile_size: int) -> Shape:

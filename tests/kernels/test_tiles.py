@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+import torchcubed as xp
+from tests.support import random
+from torchcubed._task import Task, running
+from torchcubed.array_api.array import node_of
+from torchcubed.devices.driver import CPU
+from torchcubed.kernels import tiles
+from torchcubed.kernels.evaluate import evaluate
+
+
+def shared_temporaries(m, a, b):
+    total = a + b
+    same = m.positive(total)  # may be the very same tensor, so `total` must not be overwritten
+    return m.sin(total) * 2, same - 1, total * total + total, m.where(total > 1, total, a)
+
+
+def reductions(m, a, b):
+    deviation = a - m.mean(a, axis=0, keepdims=True)
+    return m.sum(deviation * b, axis=(0, 2)), m.max(deviation, axis=1), deviation, m.min(a.T + 1)
+
+
+def nested_joins(m, a, b):
+    inner = m.concat([a + 1, a], axis=1)
+    return m.concat([m.concat([inner, inner * 2], axis=2), m.concat([inner, inner], axis=2)]), inner
+
+
+@pytest.mark.parametrize("program", [shared_temporaries, reductions, nested_joins])
+@pytest.mark.parametrize("tile_size", [1, 7, 100, 10_000])
+def test_any_tile_size_gives_numpys_answer(monkeypatch, program, tile_size):
+    monkeypatch.setattr(tiles, "TILE_SIZE", tile_size)
+    a, b = random((5, 9, 11), "f8"), random((9, 1), "f8", seed=1)
+    with running(Task(CPU)):
+        x, y = xp.asarray(a), xp.asarray(b)
+        results = program(xp, x, y)
+        evaluate(map(node_of, results))
+    for result, expected in zip([*results, x, y], [*program(np, a, b), a, b], strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-12, atol=1e-14)

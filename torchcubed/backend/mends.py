@@ -1,0 +1,84 @@
+"""Faults of Cubed and flox that everyday xarray code runs into, mended for torchcubed's Specs."""
+
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+import ndindex
+import numpy as np
+from cubed.array_api.creation_functions import asarray
+from cubed.core.array import CoreArray
+
+from torchcubed.backend.options import options_of
+
+_FLOX_MODULE = "flox.cubed"
+
+
+def index(original: Callable[..., Any], x: CoreArray, key: Any) -> Any:
+    """Cubed takes any index that keeps the shape, a permutation too, for one that does nothing."""
+    items = key if isinstance(key, tuple) else (key,)
+    if not options_of(x.spec) or all(type(item) in (int, slice) for item in items):
+        return original(x, key)
+    items = tuple(np.asarray(i.compute()) if isinstance(i, CoreArray) else i for i in items)
+    result, expanded = original(x, items), list(ndindex.ndindex(items).expand(x.shape).raw)
+    place = next((i for i, item in enumerate(expanded) if isinstance(item, np.ndarray)), None)
+    kept = tuple(n for n, item in zip(result.shape, expanded, strict=False) if item is not None)
+    if place is None or kept != x.shape or not x.size:
+        return result
+    positions = expanded[place]
+    if np.array_equal(positions, np.arange(len(positions))):
+        return result
+    expanded[place] = np.append(positions, positions[-1])
+    return original(original(x, tuple(expanded)), (*[slice(None)] * place, slice(-1)))
+
+
+def promote_scalars(original: Callable[..., Any], x1: Any, x2: Any, op: str) -> Any:
+    """xarray passes NumPy scalars, such as the float32 NaN of `where`, and Cubed fails on them."""
+
+    def promoted(value: Any, other: Any) -> Any:
+        fails = isinstance(value, np.generic) and not isinstance(value, float | complex)
+        ours = options_of(getattr(other, "spec", None))
+        return asarray(value, spec=other.spec) if fails and ours else value
+
+    return original(promoted(x1, x2), promoted(x2, x1), op)
+
+
+def _groupby(original: Callable[..., Any], **options: Any) -> Any:
+    """Given no method, flox picks "map-reduce" for Cubed, but too late to prepare for it."""
+    reindex, name = options["reindex"], options["agg"].name
+    ours = options_of(getattr(options["array"], "spec", None))
+    if ours and reindex.blockwise is None and not name.endswith(("first", "last")):
+        options["reindex"] = reindex = copy.copy(reindex)
+        reindex.blockwise = True
+    return original(**options)
+
+
+def _mend_flox(module: Any) -> None:
+    module.cubed_groupby_agg = partial(_groupby, module.cubed_groupby_agg)
+
+
+class _FloxFinder:
+    """flox imports its Cubed module in the middle of the first call that needs it."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == _FLOX_MODULE else None
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_mend(module: ModuleType) -> None:
+                execute(module)
+                _mend_flox(module)
+
+            spec.loader.exec_module = execute_and_mend
+        return spec
+
+
+def watch_flox() -> None:
+    if _FLOX_MODULE in sys.modules:
+        _mend_flox(sys.modules[_FLOX_MODULE])
+    else:
+        sys.meta_path.insert(0, _FloxFinder())
