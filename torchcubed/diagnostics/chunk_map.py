@@ -138,7 +138,8 @@ def _drawn(layout: _Layout, kinds: dict[tuple[int, int], Kind], colours: Palette
             )
             for kind, path in lines.items()
         ),
-        viewBox=f"0 0 {columns_drawn} {rows_drawn}",
+        # Half a pixel down, which puts the edges of the lines on whole pixels.
+        viewBox=f"0 {0.5 / cell:.4f} {columns_drawn} {rows_drawn}",
         width=cell * columns_drawn,
         height=cell * rows_drawn,
         stroke_width=filled,

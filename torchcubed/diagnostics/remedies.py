@@ -7,12 +7,12 @@ from torchcubed._task import Fallback
 # The first pattern that is found in "function: reason" decides.
 _REMEDIES = {
     r"^torch\.compile: ": "Mend the compiler, or pass compile=False to the Spec to stop trying.",
-    r"compil": "Remove what the compiler objects to, or pass compile=False to the Spec.",
-    r"devices lack this operation": (
+    r"would not compile": "Remove what the compiler objects to, or pass compile=False to the Spec.",
+    r"devices (lack this operation|are not trusted)": (
         "Move the array with to_device('cpu') first, so that its chunks do not go back and forth."
     ),
     r"devices lack": "Cast to a dtype that the device has, or use to_device('cpu') for this part.",
-    r"^numpy\.asarray: ": (
+    r"^numpy\.asarray: |needs NumPy arrays": (
         "Keep the chunk as it is in your function, and use x.__array_namespace__() or "
         "torchcubed.tensor_function in place of code that needs a NumPy array."
     ),

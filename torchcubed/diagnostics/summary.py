@@ -8,7 +8,7 @@ from torchcubed.diagnostics.remedies import remedy
 from torchcubed.diagnostics.timeline import Timeline
 from torchcubed.diagnostics.wording import counted, duration, first, one_line, size
 
-_MOST_LISTED = 8
+_MOST_LISTED, _MOST_ROUTES = 8, 4
 
 
 def headline(chunks: Sequence[Chunk], timeline: Timeline) -> str:
@@ -30,7 +30,8 @@ def of_modes(chunks: Sequence[Chunk]) -> str:
 
 def of_devices(chunks: Sequence[Chunk]) -> str:
     devices = Counter(chunk.device for chunk in chunks).most_common()
-    return _listed([f"{count:,} on {device}" for device, count in devices], "device")
+    shown, others = first(devices, _MOST_LISTED, "device")
+    return ", ".join([*(f"{count:,} on {device}" for device, count in shown), *others])
 
 
 def of_time(timeline: Timeline) -> str:
@@ -47,11 +48,13 @@ def of_compilations(compilations: Sequence[Compilation]) -> str:
 
 
 def of_transfers(transfers: Sequence[Transfer]) -> str:
-    routes: Counter[tuple[str, str]] = Counter()
-    for source, target, nbytes in transfers:
-        routes[source, target] += nbytes
+    """Between devices, or between types of device where the routes are many."""
+    many = len({transfer[:2] for transfer in transfers}) > _MOST_ROUTES
+    routes: Counter[tuple[str, ...]] = Counter()
+    for *ends, nbytes in transfers:
+        routes[tuple(end.partition(":")[0] if many else end for end in ends)] += nbytes
     moved = [f"{size(nbytes)} from {a} to {b}" for (a, b), nbytes in routes.most_common()]
-    return _listed(moved, "route") or "none"
+    return ", ".join(moved) or "none"
 
 
 def of_fallbacks(fallbacks: Sequence[Fallback]) -> list[str]:
@@ -61,8 +64,3 @@ def of_fallbacks(fallbacks: Sequence[Fallback]) -> list[str]:
         lines.append(one_line(f"{each.function}, {counted(each.count, 'time')}: {each.reason}"))
         lines.append(f"  {remedy(each)}")
     return lines + others or ["none"]
-
-
-def _listed(items: list[str], noun: str) -> str:
-    shown, others = first(items, _MOST_LISTED, noun)
-    return ", ".join([*shown, *others])

@@ -24,12 +24,17 @@ class Timeline:
     def add(self, spans: Sequence[Span], now: float) -> None:
         """Take in the spans of one task, whose result has just arrived."""
         self._reach(now - self._origin)
-        pieces = list(_innermost(spans))
+        threads: dict[str, list[Span]] = {}  # a slow write goes on in a thread of its own
+        for span in spans:
+            if span.end > span.start:
+                threads.setdefault(span.worker, []).append(span)
+        pieces = [piece for own in threads.values() for piece in _innermost(own)]
         if not pieces:
             return
+        earliest, latest = min(piece[1] for piece in pieces), max(piece[2] for piece in pieces)
         # A worker's clock may be off, but the task ran after the start and before now.
-        skew = min(max(pieces[-1][2] - now, 0), pieces[0][1] - self._began)
-        self._reach(pieces[-1][2] - skew - self._origin)
+        skew = min(max(latest - now, 0), earliest - self._began)
+        self._reach(latest - skew - self._origin)
         for phase, start, end in pieces:
             self._spread(self._bins[phase], start - skew - self._origin, end - skew - self._origin)
 
@@ -58,7 +63,6 @@ class Timeline:
 
 def _innermost(spans: Sequence[Span]) -> Iterator[tuple[Phase, float, float]]:
     """One thread's spans in order, without overlap: a copy inside a read counts as a copy."""
-    spans = [span for span in spans if span.end > span.start]
     inside: list[Span] = []
     clock = 0.0
     for span in [*sorted(spans, key=lambda span: (span.start, -span.end)), None]:
