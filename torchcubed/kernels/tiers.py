@@ -140,7 +140,17 @@ def _cause(error: Exception, device: torch.device) -> str:
 
 def _rehearse(task: Task, call: Call, entry: Entry, kernel: Kernel | None) -> list[torch.Tensor]:
     """Say what would happen to a call, and build nothing."""
+    modes = set(task.modes)
     results, seconds = _run_timed(call, entry.device)
+    text = call.program.text()
+    known = next((graph for graph in task.graphs or () if graph.text == text), None)
+    decision = known.decision if known else _decide(task, call, entry, kernel, seconds)
+    if decision.startswith("compiled"):
+        task.modes = modes | {"compiled"}
+    return results
+
+
+def _decide(task: Task, call: Call, entry: Entry, kernel: Kernel | None, seconds: float) -> str:
     ahead = seconds * task.repeats_ahead
     if kernel is not None:
         decision = "compiled: the kernel is in the cache"
@@ -155,7 +165,7 @@ def _rehearse(task: Task, call: Call, entry: Entry, kernel: Kernel | None) -> li
     except Exception as error:
         source, decision = None, f"cannot be compiled: {_cause(error, entry.device)}"
     _explain(task, call, decision, source)
-    return results
+    return decision
 
 
 def _explain(task: Task, call: Call, decision: str, source: str | None = None) -> None:

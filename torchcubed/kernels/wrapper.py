@@ -5,8 +5,10 @@ bindings hold, and a process that finds its kernels in the cache never imports t
 """
 
 import ast
+import contextlib
 import ctypes
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +21,8 @@ from torchcubed.kernels.program import Runner
 
 # Inductor's accelerator kernels assume it of every input.
 _ALIGNMENT = 16
+# A kernel's first launch times its variants and unloads the losers. Modules may share a kernel.
+_TUNING_LOCK = threading.Lock()
 
 
 def cpp_kernels(source: str) -> dict[str, tuple[list[str], str]]:
@@ -34,8 +38,7 @@ def cpp_kernels(source: str) -> dict[str, tuple[list[str], str]]:
 
 def load(source: str, libraries: dict[str, bytes], device: torch.device) -> Runner:
     if device != CPU:
-        launch = torch_internals.load_inductor_module(source).call
-        return lambda inputs: list(launch([_aligned(tensor) for tensor in inputs]))
+        return _launcher(torch_internals.load_inductor_module(source).call)
     module = ast.parse(source)
     module.body = [statement for statement in module.body if not _needs_inductor(statement)]
     names: dict[str, Any] = {"__name__": "torchcubed_kernel"}
@@ -45,6 +48,20 @@ def load(source: str, libraries: dict[str, bytes], device: torch.device) -> Runn
         names[name] = _bind(libraries[name], types)
     call = names["call"]
     return lambda inputs: list(call(list(inputs)))
+
+
+def _launcher(call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]) -> Runner:
+    """Inductor's `call` picks the device itself, and launches on the thread's current stream."""
+    is_tuned = False
+
+    def launch(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        nonlocal is_tuned
+        with contextlib.nullcontext() if is_tuned else _TUNING_LOCK:
+            results = list(call([_aligned(tensor) for tensor in inputs]))
+            is_tuned = True
+        return results
+
+    return launch
 
 
 def _needs_inductor(statement: ast.stmt) -> bool:
