@@ -58,6 +58,7 @@ class ResidentTable:
             block = values.on_device(block, device or CPU) if device != home else block
             for coords, region in parts.items():
                 value = block if region is None else values.part_of(block, region)
+                values.settle(value)
                 if device is None:
                     self._spill(name, coords, value)
                 self._enter(name, coords, device and _Entry(value, device, share))

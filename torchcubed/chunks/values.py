@@ -10,7 +10,7 @@ from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.devices.registry import driver
 from torchcubed.kernels import record
-from torchcubed.kernels.node import Node
+from torchcubed.kernels.node import Kind, Node
 
 # A NumPy array only where torch lacks the dtype. A dict holds the fields of a structured chunk.
 Value = Node | np.ndarray | dict[str, Any]
@@ -67,6 +67,14 @@ def part_of(value: Value, region: tuple[slice, ...]) -> Value:
         return part[region]
 
     return map_fields(view, value)
+
+
+def settle(value: Value) -> None:
+    """Make a value that has been evaluated safe for other threads to read."""
+    for node in nodes_of(value):
+        if node.device != CPU:
+            distinct = node.inputs[0] if node.kind is Kind.BROADCAST else node
+            driver(node.device.type).settle([record.tensor_of(distinct)])
 
 
 def held_bytes(value: Value) -> int:

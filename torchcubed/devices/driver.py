@@ -89,6 +89,9 @@ class Driver:
         """Start the operations in `name`, or raise NotImplementedError if the CPU must run them."""
         return function(*tensors)
 
+    def settle(self, tensors: list[torch.Tensor]) -> None:
+        """Start whatever work these tensors still put off, so that other threads may read them."""
+
     def synchronize(self, device: torch.device) -> None:
         if wait := getattr(getattr(torch, self.type, None), "synchronize", None):
             wait(device)

@@ -1,6 +1,9 @@
 """The one place that knows torch's private names. The compiler is imported only on use."""
 
 import contextlib
+import copyreg
+import hashlib
+import pkgutil
 import sys
 import threading
 import uuid
@@ -202,8 +205,15 @@ def use_highest_xla_precision() -> None:
 
 def run_xla_program(results: list[torch.Tensor], *, wait: bool) -> None:
     """Compute these lazy tensors as one program. `torch_xla.sync` would take other threads' too."""
+    native = sys.modules["torch_xla"]._XLAC
+    if any(native._check_tensor_need_materialization(results)):
+        # torch-xla finds programs by a hash that is the same for `a * (a - b)` and `b * (a - b)`,
+        # and runs the first for both. So the graph's text goes into the shape of an empty output.
+        digest = hashlib.sha256(native._get_xla_tensors_text(results).encode()).digest()
+        label = torch.zeros((0, *digest[:7]), dtype=torch.uint8, device=results[0].device)
+        results = [*results, label]
     # With `sync_xla_data`, the program could overwrite its inputs, which other tasks share.
-    sys.modules["torch_xla"]._XLAC._xla_sync_multi(results, [], wait=wait, sync_xla_data=False)
+    native._xla_sync_multi(results, [], wait=wait, sync_xla_data=False)
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
@@ -251,4 +261,21 @@ def inductor_function(graph: Any, examples: Sequence[Any]) -> Callable[..., Any]
 
     names = ("compile_threads", "cpp.dynamic_threads", "emulate_precision_casts")
     settings = {name: _INDUCTOR_SETTINGS[name] for name in names}
-    return compile_fx(graph, examples, config_patches=settings)  # type: ignore[return-value]
+    # The cache's key is a pickle, which would name whichever module happened to import torch first.
+    copyreg.pickle(torch.memory_format, lambda each: (pkgutil.resolve_name, (str(each),)))
+    try:
+        return compile_fx(graph, examples, config_patches=settings)  # type: ignore[return-value]
+    finally:
+        del copyreg.dispatch_table[torch.memory_format]
+
+
+def set_module_pre_hook(hook: Callable[..., Any] | None) -> None:
+    """Add or remove torchcubed's hook for all modules.
+
+    torch's own way numbers each registration, and Dynamo compiles again when the number changes.
+    """
+    hooks = torch.nn.modules.module._global_forward_pre_hooks
+    if hook is None:
+        del hooks[-1]
+    else:
+        hooks[-1] = hook

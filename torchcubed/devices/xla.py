@@ -3,17 +3,30 @@
 import contextlib
 import importlib
 import importlib.util
+import math
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from torchcubed._task import current_task, note_fallback
 from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU, Driver
+
+# Operations of the graph whose results are wrong or imprecise, or that torch-xla takes to the CPU.
+_MISTRUSTED = re.compile(
+    r"(arccosh|cbrt|copysign|exp2|floor_divide|fmax|fmin|hypot|left_shift|log10|log2|logaddexp2?"
+    r"|nextafter|right_shift|signbit)\[.*"
+    r"|remainder\[b?float.*|(fmod|remainder)\[uint.*|power\[u?int.*|isnan\[bool.*"
+    r"|astype\[(uint64->b?float.*|float64->b?float16.*)"
+)
+# Of the functions outside the graph, those that it is seen to get right.
+_TRUSTED = re.compile(r"argm(ax|in)|(arg)?sort|cumsum|einsum|getitem|matmul|roll|tile|tri[lu]")
 
 
 class XlaDriver(Driver):
@@ -86,22 +99,45 @@ class XlaDriver(Driver):
         # torch-xla would build a 0-d tensor that is 0 or 1 into the program, and compile it anew.
         return tensor.reshape(1).to(device).reshape(())
 
+    def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        self.settle([uploaded := tensor.to(device)])
+        return uploaded
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.settle([tensor])
+        return tensor.to(CPU)
+
+    def copy_between(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return self.upload(self.download(tensor), device)
+
     def call(self, name: str, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        results = function(*tensors)
-        # Left lazy, each result would be a program of its own, and be computed again for each use.
-        pending: list[torch.Tensor] = []
-        torch_internals.tree_map_only(torch.Tensor, pending.append, results)
-        task = current_task()
-        torch_internals.run_xla_program(pending, wait=task is None or task.debug)
+        is_ours = bool(tensors)  # a user's function holds its own
+        if is_ours and not all(map(_is_trusted, name.split(", "))):
+            raise NotImplementedError(name)
+        try:
+            with _PropagatingNaN() if is_ours else contextlib.nullcontext():
+                results = function(*tensors)
+            # Left lazy, each result would be a program of its own, and run again for each use.
+            leaves = torch_internals.tree_leaves(results)
+            self.settle([each for each in leaves if isinstance(each, torch.Tensor) and each.is_xla])
+        except RuntimeError as error:
+            if not is_ours or self.is_out_of_memory(error):
+                raise
+            raise NotImplementedError(name) from error  # such as a dtype that it cannot lower
         return results
 
+    def settle(self, tensors: list[torch.Tensor]) -> None:
+        task = current_task()
+        torch_internals.run_xla_program(tensors, wait=task is None or task.debug)
+
     def _try_dtype(self, dtype: torch.dtype) -> bool:
+        # complex128 loses its imaginary part, and results come back in the wrong complex type.
         # A TPU imitates float64 with pairs of float32, which have fewer bits and less range.
-        if dtype == torch.float64 and not self._is_cpu_plugin():
+        if dtype.is_complex or (dtype == torch.float64 and not self._is_cpu_plugin()):
             return False
-        # Whatever is narrowed on its way shows here: complex128, or float32 under XLA_USE_BF16.
-        if dtype.is_floating_point or dtype.is_complex:
-            sample = torch.tensor([1 / 3 + 2j if dtype.is_complex else 1 / 3], dtype=dtype)
+        # Whatever is narrowed on its way shows here, such as float32 under XLA_USE_BF16.
+        if dtype.is_floating_point:
+            sample = torch.tensor([1 / 3], dtype=dtype)
         else:
             sample = torch.tensor([dtype == torch.bool or torch.iinfo(dtype).max], dtype=dtype)
         return torch.equal(sample.to(self.devices()[0]).to(CPU), sample)
@@ -112,3 +148,25 @@ class XlaDriver(Driver):
     def _count_fallbacks(self) -> dict[str, int]:
         metrics = importlib.import_module("torch_xla.debug.metrics")
         return {name: metrics.counter_value(name) or 0 for name in metrics.executed_fallback_ops()}
+
+
+def _is_trusted(name: str) -> bool:
+    return not _MISTRUSTED.fullmatch(name) if "[" in name else bool(_TRUSTED.fullmatch(name))
+
+
+class _PropagatingNaN(TorchFunctionMode):
+    """XLA's maximum and minimum may pass over a NaN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        extremes = (torch.maximum, torch.minimum, torch.amax, torch.amin, torch.max, torch.min)
+        if func not in extremes or not args[0].is_floating_point():
+            return result
+        if func in (torch.maximum, torch.minimum):
+            return torch.where(args[0].isnan() | args[1].isnan(), math.nan, result)
+        any_of = torch.amax if func in (torch.amax, torch.amin) else torch.max
+        nans = any_of(args[0].isnan().to(torch.int32), *args[1:], **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            return torch.where(nans > 0, math.nan, result)
+        found = nans[0] > 0  # along an axis, each gives values and their first positions
+        return torch.where(found, math.nan, result[0]), torch.where(found, nans[1], result[1])

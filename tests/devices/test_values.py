@@ -1,0 +1,1 @@
+from tests.devices.values import *  # noqa: F403
