@@ -7,7 +7,7 @@ import pytest
 from cubed.core.optimization import simple_optimize_dag
 
 from tests.support import random, stored
-from torchcubed.backend import fusion
+from torchcubed.backend import fusion, planner
 from torchcubed.backend.planner import schedule_of
 from torchcubed.chunks.stored import StoredArray
 
@@ -16,7 +16,7 @@ U, V = random((40, 6, 6), seed=1), random((40, 6, 6), seed=2)
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setattr(fusion, "core_count", lambda: 2)
+    monkeypatch.setattr(planner, "core_count", lambda: 2)
 
 
 @pytest.fixture
@@ -152,6 +152,27 @@ def test_a_users_function_runs_once_for_each_chunk_however_it_is_used(open_both)
 def test_a_costly_function_keeps_enough_tasks_for_the_cores(make_spec):
     x = cubed.map_blocks(lambda c: c, xp.ones(8, chunks=2, spec=make_spec()), dtype="f8")
     assert [step.num_tasks for step in steps_of(xp.sum(x))] == [4, 1]
+
+
+@pytest.mark.parametrize(
+    ("cores", "shape", "options", "tasks"),
+    [
+        (2, (20, 1), {}, [4, 1]),
+        (16, (20, 1), {}, [20, 2, 1]),
+        (2, (300, 1), {}, [20, 2, 1]),
+        (2, (9, 6), {}, [6]),
+        (2, (20, 1), {"split_every": 5}, [4, 1]),
+        (16, (20, 1), {"split_every": 5}, [4, 1]),
+    ],
+)
+def test_a_reductions_tasks_suit_the_cores(make_spec, monkeypatch, cores, shape, options, tasks):
+    monkeypatch.setattr(planner, "core_count", lambda: cores)
+    data = (random((2 * shape[0] - 1, shape[1])) * 5).round()  # with ties, so that order matters
+    x = cubed.from_array(data, chunks=(2, 1), spec=make_spec())
+    for name in ("sum", "var", "argmax"):
+        y = getattr(xp, name)(x, axis=0, **options)
+        assert [step.num_tasks for step in steps_of(y)][-len(tasks) :] == tasks
+        np.testing.assert_allclose(y.compute(), getattr(np, name)(data, axis=0), rtol=1e-5)
 
 
 def test_fusion_stops_at_the_memory_bound(make_spec):

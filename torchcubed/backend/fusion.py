@@ -10,7 +10,6 @@ from torchcubed.backend.functions import is_cheap
 from torchcubed.backend.graph import Graph
 from torchcubed.backend.group import Group
 from torchcubed.backend.steps import Op, Role
-from torchcubed.devices.cpu import core_count
 
 # Bounds the depth of a task's recursion, and the size of its graph.
 MAX_OPS = 96
@@ -19,12 +18,15 @@ _MAX_REPEATED = 8
 
 
 class Fusion:
-    def __init__(self, graph: Graph, host_bytes: int, device_bytes: int | None) -> None:
+    def __init__(
+        self, graph: Graph, least_tasks: int, host_bytes: int, device_bytes: int | None
+    ) -> None:
         self.graph = graph
         self.order = {op.name: index for index, op in enumerate(graph.ops)}
         self.groups: dict[Group, None] = {}
         self.reasons: dict[str, str] = {}  # why each array is stored
         self.readers: dict[str, list[Group]] = defaultdict(list)
+        self._least_tasks = least_tasks
         self._host_bytes, self._device_bytes = host_bytes, device_bytes
         self._producers = {name: op for op in graph.ops for name in op.outputs}
         self._consumers: dict[str, list[Op]] = defaultdict(list)
@@ -90,7 +92,7 @@ class Fusion:
         if group.fan_in(name) > 1 and not is_cheap(op.function):
             if op.fold and op.fan_in > 1:
                 return "one reduction after another in a task would leave too few tasks"
-            if group.num_tasks < 2 * core_count():
+            if group.num_tasks < self._least_tasks:
                 return "fusing it would leave too few tasks for the cores"
         return None
 

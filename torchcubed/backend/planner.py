@@ -10,12 +10,15 @@ from cubed.spec import Spec
 
 from torchcubed.backend import boundary
 from torchcubed.backend.duplicates import merge_duplicates
+from torchcubed.backend.executors import local_workers
 from torchcubed.backend.fusion import Fusion
 from torchcubed.backend.graph import Graph, array_devices, read_graph
 from torchcubed.backend.group import Group
 from torchcubed.backend.options import Options, options_of
+from torchcubed.backend.regrouping import regroup_reductions
 from torchcubed.backend.runner import run_task
 from torchcubed.backend.steps import Op, Role, Step, Variable
+from torchcubed.devices.cpu import core_count
 
 CubedFinalize = Callable[..., FinalizedPlan]
 
@@ -51,7 +54,12 @@ def finalize(
     ours = optimize_graph and optimize_function is None and compile_function is None
     if ours:
         graph = merge_duplicates(graph)
-        fusion = Fusion(graph, spec.allowed_mem - spec.reserved_mem, options.allowed_device_mem)
+        # Twice as many tasks as cores, so that a slow one does not leave the others waiting.
+        least_tasks = 2 * core_count()
+        if spec.executor is None or local_workers(spec.executor, {}):
+            graph = regroup_reductions(graph, least_tasks)
+        host_bytes = spec.allowed_mem - spec.reserved_mem
+        fusion = Fusion(graph, least_tasks, host_bytes, options.allowed_device_mem)
         steps = [_fused_step(group, fusion, options) for group in fusion.groups]
     else:
         if optimize_graph:
