@@ -53,15 +53,10 @@ def dask_cluster(*, workers):
 
     options = {"host": LOOPBACK, "threads_per_worker": 1, "memory_limit": "4GB"}
     # Even with no dashboard, each process has an HTTP server.
-    http = dict.fromkeys(("dashboard_address", "worker_dashboard_address"), f"{LOOPBACK}:0")
+    http = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": f"{LOOPBACK}:0"}}
     with (
         dask.config.set({"distributed.comm.timeouts.connect": "120s"}),
-        LocalCluster(
-            n_workers=workers,
-            dashboard=False,
-            scheduler_kwargs={"dashboard": False},
-            **options | http,
-        ) as cluster,
+        LocalCluster(n_workers=workers, **options, **http) as cluster,
     ):
         assert_only_loopback_listens()
         yield DaskExecutor(compute_kwargs={"address": cluster.scheduler_address})

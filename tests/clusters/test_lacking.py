@@ -10,6 +10,7 @@ from cubed.runtime.create import create_executor
 
 from tests.clusters.servers import dask_cluster, ray_cluster
 from torchcubed.backend import ray_gpus
+from torchcubed.backend.executors import seeing_dask_workers
 from torchcubed.backend.run import Run
 from torchcubed.devices.registry import driver
 
@@ -27,7 +28,9 @@ def test_workers_without_torchcubed(cluster, make_spec, tmp_path, monkeypatch):
 
     with cluster(workers=1) as executor:
         plain = cubed.Spec(str(tmp_path / "plain"), allowed_mem="500MB", executor=executor)
-        np.testing.assert_array_equal(job(plain).compute(), values.mean(0) + np.arange(2))
+        with seeing_dask_workers(executor):
+            result = job(plain).compute()
+        np.testing.assert_array_equal(result, values.mean(0) + np.arange(2))
         with pytest.raises(ImportError, match=r"cannot import torchcubed.*on every worker"):
             job(make_spec(executor=executor)).compute()
         if cluster is ray_cluster:

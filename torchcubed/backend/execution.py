@@ -68,7 +68,8 @@ def execute(
     relay = _Relay(callbacks or (), steps, run)
     options = executors.tuned(executor, options, spec, steps.values())
     try:
-        cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
+        with executors.seeing_dask_workers(executor):
+            cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
     finally:
         post.close()
         run.close()

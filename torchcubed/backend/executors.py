@@ -1,7 +1,9 @@
 """What torchcubed needs to know about the executor that runs a plan."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cubed.runtime.backup import use_backups_default
@@ -12,6 +14,7 @@ from torchcubed.backend.placement import check_start_method
 from torchcubed.backend.steps import Step
 
 _BATCH_SIZE = 128
+_SECONDS_FOR_A_DASK_WORKER = 30
 
 
 def is_in_process(executor: Any) -> bool:
@@ -37,6 +40,29 @@ def tries(executor: Any, options: dict[str, Any]) -> int:
 def check_fork(executor: Any, options: dict[str, Any], steps: Iterable[Step]) -> None:
     if isinstance(executor, ProcessesExecutor):
         check_start_method((executor.kwargs | options).get("use_processes"), steps)
+
+
+@contextmanager
+def seeing_dask_workers(executor: Any) -> Iterator[None]:
+    """Cubed checks the memory of Dask's workers, which a recent client lists only once asked."""
+    module: Any = sys.modules.get("cubed.runtime.executors.dask")
+    if module is None or not isinstance(executor, module.DaskExecutor):
+        yield
+        return
+    plain = sys.modules["dask.distributed"].Client
+
+    class Client(plain):  # type: ignore[misc, valid-type]
+        async def __aenter__(self) -> "Client":
+            await super().__aenter__()
+            with suppress(TimeoutError):  # Cubed then says that there are none
+                await self.wait_for_workers(1, timeout=_SECONDS_FOR_A_DASK_WORKER)
+            return self
+
+    before, module.Client = module.Client, Client
+    try:
+        yield
+    finally:
+        module.Client = before
 
 
 def tuned(

@@ -4,7 +4,9 @@ Bytes need nothing installed to pass through a scheduler, and let a worker that 
 say so. The work is pickled once for each step, however many tasks there are.
 """
 
+import importlib
 import pickle
+import platform
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -65,22 +67,19 @@ def run_packed(item: Any, packed: bytes) -> Any:
 def _opener() -> Callable[..., Any]:
     version = sys.modules["torchcubed"].__version__
 
-    # Pickled by value, as it is local. It must not name a global of this module.
+    # Pickled by value, as it is local. It must name nothing of torchcubed's.
     def run_task(item: Any, *, config: Any) -> Any:
         if not isinstance(config, bytes):
             return config.run(item)
-        import platform
-        import sys
-
         worker = f"The worker on {platform.node()} ({sys.executable})"
         remedy = f"Install torchcubed {version} on every worker, with the client's torch and Cubed."
         try:
-            import torchcubed
-            from torchcubed.backend.parcels import run_packed
+            installed = importlib.import_module("torchcubed").__version__
+            parcels = importlib.import_module("torchcubed.backend.parcels")
         except ImportError as error:
             raise ImportError(f"{worker} cannot import torchcubed: {error}. {remedy}") from error
-        if torchcubed.__version__ != version:
-            raise ImportError(f"{worker} has torchcubed {torchcubed.__version__}. {remedy}")
-        return run_packed(item, config)
+        if installed != version:
+            raise ImportError(f"{worker} has torchcubed {installed}. {remedy}")
+        return parcels.run_packed(item, config)
 
     return run_task

@@ -255,6 +255,12 @@ def run_compiled_frame(frame: Callable[..., Any], *args: Any) -> Any:
         set_eval_frame(before)
 
 
+def forget_frame(frame: Any) -> None:
+    """Drop what Dynamo keeps for a function that has globals of its own."""
+    torch._C._dynamo.eval_frame.reset_code(frame.__code__)
+    frame.__globals__.clear()
+
+
 def inductor_function(graph: Any, examples: Sequence[Any]) -> Callable[..., Any]:
     """Inductor's build of a graph from Dynamo, through Inductor's own cache."""
     from torch._inductor.compile_fx import compile_fx

@@ -1,5 +1,6 @@
 """Compiled models: honest reports, few compilations, and eager running when all else fails."""
 
+import gc
 import subprocess
 import sys
 import threading
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchcubed
 from tests.backend.models.networks import ROWS, assert_computes, directly, mapped, modes, network
@@ -39,6 +41,16 @@ def test_precompiled_once_for_all_batches_and_never_stale(spec):
         model[3].weight.data *= 2
 
 
+def test_weights_are_not_kept_afterwards(spec):
+    model = nn.Linear(8, 8)
+    memory = StorageWeakRef(model.weight.untyped_storage())
+    assert modes(assert_computes(mapped(model, spec), directly(model))) == {"compiled"}
+    del model
+    gc.collect()
+    gc.collect()  # what the first let go of
+    assert memory.expired()
+
+
 def test_each_value_of_a_scalar_counts(spec):
     def clamp(x, block_id):
         high = 0.5 + block_id[0]
@@ -64,6 +76,11 @@ class TestCapture:
         for slope in range(10):
             model = nn.LeakyReLU(slope / 10)
             assert modes(assert_computes(mapped(model, spec), directly(model))) == {"compiled"}
+
+    def test_one_graph_serves_tasks_that_run_one_after_another(self, spec):
+        model = network()
+        report = assert_computes(mapped(model, spec), directly(model), max_workers=1)
+        assert (modes(report), len(report.compilations)) == ({"compiled"}, 1)
 
     def test_a_model_that_will_not_compile(self, spec):
         def branching(x):

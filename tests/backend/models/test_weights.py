@@ -83,7 +83,7 @@ WAYS_TO_HOLD = {
     "forward": lambda model: model.forward,
     "method": lambda model: Holder(model).predict,
     "object": Pipeline,
-    "nested": lambda model: lambda x, inner=tensor_function(model): inner(x),
+    "nested": lambda model: functools.partial(tensor_function(model)),
     "script": scripted,
 }
 

@@ -66,7 +66,7 @@ class Structure:
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
 
     def replica(self, values: dict[int, torch.Tensor]) -> Any:
-        """A copy in eval mode. It shares `values`, which stand for the tensors, except its state."""
+        """A copy in eval mode, with `values` for its tensors. Only its state is not shared."""
         copier = self._copier(
             {key: value.clone() if key in self.state else value for key, value in values.items()}
         )

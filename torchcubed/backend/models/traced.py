@@ -4,6 +4,7 @@ import builtins
 import copy
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -43,6 +44,8 @@ class Traced:
 
     def compile_and_run(self, function: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any]:
         start = time.perf_counter()
+        # Dynamo's graphs and guards would keep the weights alive.
+        weakref.finalize(self, torch_internals.forget_frame, self._frame).atexit = False
         result, cached = self._enter(
             torch_internals.compile_frame, args, _build, function, args, kwargs
         )
