@@ -19,23 +19,25 @@ from torchcubed.array_api.operands import (
     promoted,
     target_device,
 )
-from torchcubed.devices.dtypes import bfloat16, torch_holds
+from torchcubed.devices.dtypes import torch_holds
 from torchcubed.kernels import record
 
-bool = np.dtype("bool")
-int8 = np.dtype("int8")
-int16 = np.dtype("int16")
-int32 = np.dtype("int32")
-int64 = np.dtype("int64")
-uint8 = np.dtype("uint8")
-uint16 = np.dtype("uint16")
-uint32 = np.dtype("uint32")
-uint64 = np.dtype("uint64")
-float16 = np.dtype("float16")
-float32 = np.dtype("float32")
-float64 = np.dtype("float64")
-complex64 = np.dtype("complex64")
-complex128 = np.dtype("complex128")
+# As in NumPy these are scalar types, which equal the dtypes. The float64 dtype also equals None.
+bool = np.bool
+int8 = np.int8
+int16 = np.int16
+int32 = np.int32
+int64 = np.int64
+uint8 = np.uint8
+uint16 = np.uint16
+uint32 = np.uint32
+uint64 = np.uint64
+float16 = np.float16
+bfloat16 = ml_dtypes.bfloat16
+float32 = np.float32
+float64 = np.float64
+complex64 = np.complex64
+complex128 = np.complex128
 
 
 class FloatInfo(NamedTuple):
@@ -105,11 +107,11 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 def _dtype_of(value: Any) -> DType:
     if isinstance(value, builtins.bool):
-        return bool
+        return np.dtype(bool)
     if isinstance(value, type | np.dtype | torch.dtype):
         return any_dtype(value)
     return any_dtype(getattr(value, "dtype", value))
 
 
 def _standard(dtype: DType) -> DType:
-    return float16 if dtype == bfloat16 else dtype
+    return np.dtype(float16) if dtype == bfloat16 else dtype

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from torchcubed.array_api import data_types
 from torchcubed.array_api.operands import DType, target_device
 from torchcubed.devices.dtypes import TORCH_DTYPES
@@ -23,10 +25,10 @@ class NamespaceInfo:
         """The same everywhere: what a device cannot hold is computed on the CPU."""
         target_device(device)
         return {
-            "real floating": data_types.float64,
-            "complex floating": data_types.complex128,
-            "integral": data_types.int64,
-            "indexing": data_types.int64,
+            "real floating": np.dtype("float64"),
+            "complex floating": np.dtype("complex128"),
+            "integral": np.dtype("int64"),
+            "indexing": np.dtype("int64"),
         }
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
