@@ -45,8 +45,12 @@ def _real(x: Any) -> Array:
 def _nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Array:
-    result = x = _real(x)
-    if has_nan(x):
+    result = x = as_array(x)
+    if x.dtype.kind == "c":
+        result = wrap(node_of(x))
+        for part in (result.real, result.imag):
+            _nan_to_num(part, False, nan, posinf, neginf)
+    elif has_nan(x):
         limits = api.finfo(x.dtype)
         for found, value in (
             (api.isnan(x), nan),

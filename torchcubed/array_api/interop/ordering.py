@@ -1,6 +1,5 @@
 """NumPy's functions that sort, search, count and take quantiles."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,7 +22,7 @@ _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 
 def _sorting(name: str) -> Function:
     def function(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
-        if kind not in _KINDS or not np.ndim(a):
+        if kind not in _KINDS or not (np.ndim(a) or axis is None):
             raise NeedsNumpy("there is no such kind of sort, or nothing to sort")
         return getattr(api, name)(a, axis=axis)
 
@@ -33,8 +32,8 @@ def _sorting(name: str) -> Function:
 def _sorted_rows(a: Any, axis: Axis, skip_nan: bool) -> tuple[Array, Array]:
     """The reduced axes as one sorted last axis, and the last position in it that counts."""
     a = as_array(a)
-    if not a.size or a.dtype.kind == "c":
-        raise NeedsNumpy("the array is empty or complex")
+    if not a.size:
+        raise NeedsNumpy("the array is empty")
     axes = axes_of(axis, a.ndim)
     moved = api.moveaxis(a, axes, range(a.ndim - len(axes), a.ndim))
     rows = api.sort(api.reshape(moved, (*moved.shape[: a.ndim - len(axes)], -1)))
@@ -47,7 +46,7 @@ def _spoilt(result: Array, rows: Array, skip_nan: bool) -> Array:
     """NaN is sorted last, and makes the statistics of its row NaN."""
     if skip_nan or not has_nan(rows):
         return result
-    return api.where(api.isnan(rows[..., -1:]), math.nan, result)
+    return api.where(api.isnan(rows[..., -1:]), rows[..., -1:], result)
 
 
 def _kept_shape(a: Any, axis: Axis, keepdims: bool) -> list[int]:
@@ -56,6 +55,8 @@ def _kept_shape(a: Any, axis: Axis, keepdims: bool) -> list[int]:
 
 
 def _median(skip_nan: bool, a: Any, axis: Axis = None, *, keepdims: bool = False) -> Array:
+    if not np.size(a):
+        return api.mean(a, axis=axis, keepdims=keepdims)
     rows, last = _sorted_rows(a, axis, skip_nan)
     middle = api.take_along_axis(rows, api.concat([last // 2, (last + 1) // 2], axis=-1))
     mean = api.mean(middle, axis=-1, keepdims=True)

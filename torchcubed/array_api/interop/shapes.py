@@ -94,8 +94,8 @@ def _column_stack(tup: Any) -> Array:
 
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Array:
     result, widths = as_array(array), np.asarray(on_host(pad_width))
-    if widths.dtype.kind != "i" or (widths < 0).any() or 0 in result.shape:
-        raise NeedsNumpy("the widths are not plain, or the array is empty")
+    if widths.dtype.kind != "i" or (widths < 0).any():
+        raise NeedsNumpy("the widths are not natural numbers")
     pairs = (result.ndim, 2)
     fills = on_host(options.pop("constant_values", 0)) if mode == "constant" else 0
     if options or mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
