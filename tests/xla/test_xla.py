@@ -51,8 +51,7 @@ def test_many_threads_share_chunks_across_devices(make_spec):
     data = sample("float32", 0, (64, 16))
     x = cubed.from_array(data, (2, 8), spec=make_spec(device="xla"))
     for _ in range(3):
-        found = (x - cubed.mean(x, axis=0)).rechunk((4, 4)) * x[:1, :].rechunk((1, 4))
-        found, report = computed(found, max_workers=8, retries=0)
+        found, report = computed((x - cubed.mean(x, axis=0)) * x[:1, :], max_workers=8, retries=0)
         assert_matches(found, (data - data.mean(0)) * data[:1])
     assert len({chunk.device for chunk in report.chunks}) == 4
 

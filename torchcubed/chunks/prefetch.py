@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
+import zarr
 from zarr.core.sync import sync
 
 from torchcubed.chunks.resident import ResidentTable
@@ -35,7 +36,9 @@ class Background:
 
     def schedule(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
         self._loop = self._loop or sync(_running_loop())
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        timeout = zarr.config.get("async.timeout")
+        timed = coroutine if timeout is None else asyncio.wait_for(coroutine, timeout)
+        return asyncio.run_coroutine_threadsafe(timed, self._loop)
 
     def rest(self) -> None:
         """Wait for the threads and end them. Later work starts new ones."""

@@ -56,12 +56,15 @@ class ResidentTable:
                 break
         try:
             block = values.on_device(block, device or CPU) if device != home else block
-            for coords, region in parts.items():
-                value = block if region is None else values.part_of(block, region)
-                values.settle(value)
+            chunks = {
+                coords: block if region is None else values.part_of(block, region)
+                for coords, region in parts.items()
+            }
+            values.settle(chunks, device or CPU)
+            for coords, value in chunks.items():
                 if device is None:
                     self._spill(name, coords, value)
-                self._enter(name, coords, device and _Entry(value, device, share))
+                self._enter(name, coords, None if device is None else _Entry(value, device, share))
         finally:
             if device is not None:
                 self.release(device, share * len(parts))
@@ -72,7 +75,7 @@ class ResidentTable:
             entry = self._chunks[name][coords]
         except KeyError:
             raise LookupError(f"chunk {coords} of {name} was freed or never computed") from None
-        return entry and entry.value
+        return None if entry is None else entry.value
 
     def keep_copy(self, name: str, coords: Coords, value: Value, *, recycle: bool) -> None:
         """Keep an input's chunk if there is room. `recycle` lets it replace that input's oldest."""

@@ -69,12 +69,12 @@ def part_of(value: Value, region: tuple[slice, ...]) -> Value:
     return map_fields(view, value)
 
 
-def settle(value: Value) -> None:
-    """Make a value that has been evaluated safe for other threads to read."""
-    for node in nodes_of(value):
-        if node.device != CPU:
-            distinct = node.inputs[0] if node.kind is Kind.BROADCAST else node
-            driver(node.device.type).settle([record.tensor_of(distinct)])
+def settle(value: Any, device: torch.device) -> None:
+    """Make the evaluated nodes that `value` has on a device safe for other threads to read."""
+    if device != CPU:
+        nodes = [node for node in nodes_of(value) if node.device == device]
+        distinct = [node.inputs[0] if node.kind is Kind.BROADCAST else node for node in nodes]
+        driver(device.type).settle(list(map(record.tensor_of, distinct)))
 
 
 def held_bytes(value: Value) -> int:

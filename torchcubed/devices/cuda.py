@@ -90,8 +90,6 @@ class CudaDriver(Driver):
             yield
 
     def staging_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        if dtype.hasobject:
-            return np.empty(shape, dtype)
         self._forget_arrived()
         return host_array(shape, dtype, self._pool)
 

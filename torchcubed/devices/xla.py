@@ -119,7 +119,7 @@ class XlaDriver(Driver):
                 results = function(*tensors)
             # Left lazy, each result would be a program of its own, and run again for each use.
             leaves = torch_internals.tree_leaves(results)
-            self.settle([each for each in leaves if isinstance(each, torch.Tensor) and each.is_xla])
+            self.settle([each for each in leaves if getattr(each, "is_xla", False)])
         except RuntimeError as error:
             if not is_ours or self.is_out_of_memory(error):
                 raise
