@@ -120,6 +120,13 @@ def test_negative_strides_from_another_library():
     assert_same(xp.from_dlpack(Foreign()), [3, 2, 1, 0])
 
 
+def test_complex_functions_at_infinity_follow_the_standard():
+    z = xp.asarray([complex(np.inf, 2), complex(np.inf, -2)])
+    assert_same(xp.imag(xp.tanh(z)), [0.0, -0.0])
+    assert_same(xp.imag(z + 1), [2.0, -2.0])
+    assert_same(xp.expm1(xp.asarray(complex(-np.inf, np.nan))), -1 + 0j)
+
+
 def test_big_endian():
     assert_same(xp.asarray(np.array([1, 258], ">i2")), np.array([1, 258], "int16"))
 

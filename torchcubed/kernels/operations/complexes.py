@@ -72,6 +72,13 @@ def log1p(z: Tensor) -> Tensor:
     return torch.where(z.isfinite(), torch.log1p(z), torch.log(z))
 
 
+def tanh(z: Tensor) -> Tensor:
+    """At infinity the standard takes the zero's sign from the imaginary part, not from its sine."""
+    result = torch.tanh(z)
+    imag = torch.where(z.real.isinf(), torch.copysign(result.imag, z.imag), result.imag)
+    return torch.complex(result.real, imag)
+
+
 def extreme(reduce: Function, excluded: float) -> Function:
     """The largest or smallest value in NumPy's order, given `amax` or `amin`."""
 

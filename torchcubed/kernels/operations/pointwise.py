@@ -40,7 +40,7 @@ def _bool_less_equal(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 _SAME_NAME = (
     "arccosh arcsin arcsinh arctan arctan2 arctanh copysign cos cosh exp exp2 hypot "
     "isfinite isinf isnan log log10 log2 logical_and logical_not logical_or logical_xor "
-    "signbit sin sinh sqrt tan tanh where"
+    "signbit sin sinh sqrt tan where"
 )
 
 # For each operation, its implementation for each family of dtypes.
@@ -108,6 +108,7 @@ _EAGER: dict[str, dict[str, Function]] = {
     "small_power": dict(any=torch.pow),
     "square": dict(any=lambda x: x * x),
     "subtract": dict(any=torch.sub, complex=by_parts(torch.sub)),
+    "tanh": dict(any=torch.tanh, complex=complexes.tanh),
 }
 
 # What the compiler traces instead, where it has no kernel of its own or a wrong one.
