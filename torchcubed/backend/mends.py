@@ -13,6 +13,7 @@ import numpy as np
 from cubed.array_api.creation_functions import asarray
 from cubed.core.array import CoreArray
 
+from torchcubed.backend.group_totals import grouped_totals
 from torchcubed.backend.options import options_of
 
 _FLOX_MODULE = "flox.cubed"
@@ -54,6 +55,9 @@ def _groupby(original: Callable[..., Any], **options: Any) -> Any:
     if ours and reindex.blockwise is None and not name.endswith(("first", "last")):
         options["reindex"] = reindex = copy.copy(reindex)
         reindex.blockwise = True
+    may_total = ours and options["method"] == "map-reduce" and reindex.blockwise
+    if may_total and (result := grouped_totals(**options)) is not None:
+        return result, (options["expected_groups"],)
     return original(**options)
 
 
