@@ -1,5 +1,8 @@
 """NumPy's products, `numpy.linalg` and `numpy.fft`."""
 
+# mypy: disable-error-code="has-type"
+# The table's lambdas look the namespace up when they are called, which mypy cannot follow.
+
 from collections.abc import Callable
 from typing import Any
 

@@ -69,6 +69,14 @@ def _bitwise_count(x: Array) -> Array:
     return api.astype((bits * 0x0101010101010101) >> 56, "uint8")
 
 
+def _matmul(a: Any, b: Any) -> Array:
+    return api.matmul(as_array(a), as_array(b))
+
+
+def _vecdot(a: Any, b: Any, *, axis: int = -1) -> Array:
+    return api.vecdot(as_array(a), as_array(b), axis=axis)
+
+
 def _typed(function: np.ufunc, implementation: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: implementation(*_as_loop_takes(function, *values))
 
@@ -88,6 +96,6 @@ _POINTWISE: dict[np.ufunc, Callable[..., Any]] = {
 }
 COMPOSITES: dict[np.ufunc, Callable[..., Any]] = {
     **{function: _typed(function, each) for function, each in _POINTWISE.items()},
-    np.matmul: lambda a, b: api.matmul(as_array(a), as_array(b)),
-    np.vecdot: lambda a, b, *, axis=-1: api.vecdot(as_array(a), as_array(b), axis=axis),
+    np.matmul: _matmul,
+    np.vecdot: _vecdot,
 }

@@ -11,11 +11,13 @@ from torchcubed.devices.driver import CPU
 from torchcubed.devices.torch_internals import tree_map_only
 from torchcubed.kernels import record
 
+# After one of these from torchcubed, NumPy has the last word: its own answer, or its own error.
+REFUSALS = (TypeError, ValueError, OverflowError)
 NOT_IMPLEMENTED = "torchcubed has no such function"
 OTHER_LIBRARY = "an argument is an array of another library"
 
 
-def reason_for(error: TypeError) -> str:
+def reason_for(error: Exception) -> str:
     return str(error) if isinstance(error, NeedsNumpy) else "torchcubed lacks these arguments"
 
 

@@ -1,7 +1,7 @@
 """NumPy's functions on an Array: one table, and NumPy itself for whatever is not in it.
 
 An entry takes NumPy's arguments, with NumPy's defaults, but only those that it honours. So any
-other argument is a TypeError, and after a TypeError NumPy gives its own answer or its own error.
+other argument is a TypeError, which sends the call to NumPy.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from torchcubed.array_api.interop import algebra, numerics, ordering, reductions
 from torchcubed.array_api.interop.fallback import (
     NOT_IMPLEMENTED,
     OTHER_LIBRARY,
+    REFUSALS,
     fall_back,
     reason_for,
 )
@@ -46,7 +47,7 @@ def call_function(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
             if "out" in given:
                 return _stored(given.pop("out"), implementation, args, given)
             return implementation(*args, **given)
-        except TypeError as error:
+        except REFUSALS as error:
             reason = reason_for(error)
     # Without its dispatcher, which an Array inside an unusual container would bring back here.
     plain = getattr(function, "__wrapped__", function)

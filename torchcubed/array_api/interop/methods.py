@@ -102,7 +102,7 @@ class _Methods:
         copy: bool = True,
     ) -> Any:
         target = any_dtype(dtype)
-        if not _is_plain(target) or order not in "KC" or casting == "same_value":
+        if not _is_plain(target) or order not in ("K", "C", "A", None) or casting == "same_value":
             return _left_to_numpy("astype")(self, target, order, casting, subok, copy)
         if not np.can_cast(self.dtype, target, casting):
             raise TypeError(f"Cannot cast from {self.dtype} to {target} by the rule {casting!r}")
@@ -121,7 +121,7 @@ class _Methods:
     conj = conjugate
 
     def copy(self: Any, order: str = "C") -> Array:
-        return self.__copy__() if self._is_scalar else np.copy(self, order)  # type: ignore[call-overload]
+        return self.__copy__() if self._is_scalar else call_function(np.copy, (self, order), {})
 
     def fill(self: Any, value: Any) -> None:
         if np.ndim(value):
@@ -140,7 +140,8 @@ class _Methods:
         return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
 
     def sort(self: Any, axis: int = -1, *args: Any, **options: Any) -> None:
-        overwrite(self, node_of(np.sort(self, operator.index(axis), *args, **options)))
+        ordered = call_function(np.sort, (self, operator.index(axis), *args), options)
+        overwrite(self, node_of(ordered))
 
     def tobytes(self: Any, order: str = "C") -> bytes:
         return on_host(self).tobytes(order)

@@ -1,5 +1,8 @@
 """NumPy's pointwise functions that are not ufuncs, and its finite differences."""
 
+# mypy: disable-error-code="has-type"
+# The table's lambdas look the namespace up when they are called, which mypy cannot follow.
+
 import math
 from collections.abc import Callable
 from typing import Any
@@ -66,7 +69,7 @@ def _nan_to_num(
 
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
     x, y = (each if type(each) in WEAK_TYPES else as_array(each) for each in (a, b))
-    y = y * 1.0
+    y = y if np.iscomplexobj(y) else y * 1.0
     close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
     return close | ((x != x) & (y != y)) if equal_nan else close
 

@@ -1,5 +1,8 @@
 """NumPy's functions that sort, search, count and take quantiles."""
 
+# mypy: disable-error-code="has-type"
+# The table's lambdas look the namespace up when they are called, which mypy cannot follow.
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -82,13 +85,13 @@ def _quantile(
     fractions = np.ravel(q) / (100 if "percentile" in function.__name__ else 1)
     position = last * fractions.astype("float64")
 
-    def at(rounding: np.ufunc) -> Array:
-        return api.astype(api.take_along_axis(rows, api.astype(rounding(position), "int64")), dtype)
+    def at(places: Array) -> Array:
+        return api.astype(api.take_along_axis(rows, api.astype(places, "int64")), dtype)
 
     if method in _ROUNDINGS:
-        result = at(_ROUNDINGS[method])
+        result = at(_ROUNDINGS[method](position))
     else:
-        low, high = at(np.floor), at(np.ceil)
+        low, high = at(position // 1), at(api.minimum(position // 1 + 1, last))
         weight = position % 1 if method == "linear" else api.ceil(position % 1) / 2
         weight, gap = api.astype(weight, dtype), high - low
         result = api.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))

@@ -1,5 +1,8 @@
 """NumPy's reductions and running totals. The reductions are recorded, so they fuse and compile."""
 
+# mypy: disable-error-code="has-type"
+# The table's lambdas look the namespace up when they are called, which mypy cannot follow.
+
 import math
 from collections.abc import Callable
 from functools import partial

@@ -16,6 +16,8 @@ from torchcubed.kernels import record
 from torchcubed.kernels.evaluate import evaluate, take_threads
 from torchcubed.kernels.node import Node
 
+# Where the name and the keywords of a function say whether it writes.
+_CORE_MODULES = ("torch", "torch._tensor", "torch.functional", "torch.nn.functional")
 # Words in the names of functions that write to an argument with no underscore to say so.
 _QUIET_WRITERS = ("batch_norm", "instance_norm", "embedding", "rrelu", "fused", "__set", "numpy")
 # ndarray has none of these. Other libraries probe arrays for some of Tensor's, so not all are here.
@@ -29,7 +31,7 @@ def _only_reads(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     name = getattr(function, "__name__", "_")
     owner = getattr(function, "__objclass__", function)
     module = getattr(owner, "__module__", None) or ""
-    is_torchs = module.partition(".")[0] == "torch" and not module.startswith("torch._ops")
+    is_torchs = module in _CORE_MODULES or module.startswith("torch._C")
     in_place = name.startswith("__i") if name.startswith("__") else name.endswith("_")
     asked = kwargs.get("out") is not None or kwargs.get("inplace")
     return is_torchs and not (in_place or asked or any(word in name for word in _QUIET_WRITERS))
@@ -111,7 +113,7 @@ class _ModuleHook:
                     self._handle.remove()
 
 
-def _unwrapped(module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _unwrapped(module: torch.nn.Module, args: tuple[Any, ...]) -> Any:
     if not any(type(x) is Array for x in args):
         return None
     note_mode("eager")

@@ -1,4 +1,4 @@
-"""NumPy's ufuncs and their methods on an Array. As with functions, a TypeError leads to NumPy."""
+"""NumPy's ufuncs and their methods on an Array. As with functions, the rest go to NumPy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +13,7 @@ from torchcubed.array_api.interop.composites import COMPOSITES
 from torchcubed.array_api.interop.fallback import (
     NOT_IMPLEMENTED,
     OTHER_LIBRARY,
+    REFUSALS,
     fall_back,
     on_host,
     reason_for,
@@ -48,7 +49,7 @@ _REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
     np.logical_and: np.all,
     np.logical_or: np.any,
 }
-_RUNNING = {np.add: np.cumsum, np.multiply: np.cumprod}
+_RUNNING: dict[np.ufunc, Callable[..., Any]] = {np.add: np.cumsum, np.multiply: np.cumprod}
 # These may be applied in any grouping, so a logarithmic number of steps reduces or scans an axis.
 _ASSOCIATIVE = {
     *_REDUCTIONS,
@@ -101,7 +102,7 @@ def _reduce(function: np.ufunc, a: Any, axis: Axis = 0, dtype: Any = None, **opt
     return _call(function, a if keepdims else api.squeeze(a, axes), _identity(function, a))
 
 
-def _identity(function: np.ufunc, a: Array) -> np.generic:
+def _identity(function: np.ufunc, a: Array) -> Any:
     return np.array(function.identity).astype(a.dtype)[()]
 
 
@@ -193,7 +194,7 @@ class _Protocol:
                 if kwargs:
                     return _with_options(function, method, args, dict(kwargs))
                 return _METHODS[method](function, *args)
-            except TypeError as error:
+            except REFUSALS as error:
                 reason = reason_for(error)
         name = function.__name__
         name = f"numpy.{name}" if getattr(np, name, None) is function else name
