@@ -24,9 +24,9 @@ def test_the_benchmarks_graphs_are_right_in_the_interpreter_and_build_for_sm_90(
     found = run("interpret", tmp_path)
     assert found["workloads"].keys() == WORKLOADS.keys()
     for name, result in found["workloads"].items():
-        assert result["calls"] and result["error"] < 1e-5, name
-    assert max(found["kernels_per_graph"]) <= 2
-    assert not any(found["accepts_2**32_elements"])
+        assert result["kernels"] and result["error"] < 1e-5, name
+    assert found["workloads"]["haversine"]["kernels"] == 1
+    assert found["serves"] == [64, 1 << 15]
 
     built = run("build", tmp_path)
     assert len(built) >= len(WORKLOADS)

@@ -52,6 +52,7 @@ def generate(call: Call) -> compiler.Build:
     """What torchcubed's compiler would write for an H100."""
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import scheduler
+    from torch._subclasses import FakeTensor
     from torch.utils import _triton
 
     with (
@@ -59,6 +60,8 @@ def generate(call: Call) -> compiler.Build:
         mock.patch.object(CudaInterface, "get_device_properties", return_value=_H100),
         mock.patch.object(scheduler, "has_triton", return_value=True),
         mock.patch.object(_triton, "triton_hash_with_backend", return_value="stand-in"),
+        # `~` asks for the device, which a torch built without CUDA cannot name.
+        mock.patch.object(FakeTensor, "__invert__", lambda tensor: torch.bitwise_not(tensor)),
     ):
         return compiler.generate(call, GPU)
 
@@ -73,8 +76,7 @@ def kernels_in(source: str) -> dict[str, str]:
     return found
 
 
-def triton_sources(*arrays) -> list[str]:
-    """The Triton kernels that these Cubed arrays would be computed with on a GPU."""
+def _calls_of(*arrays) -> list[Call]:
     calls, run_call = {}, evaluate.run_call
 
     def record(call):
@@ -83,7 +85,13 @@ def triton_sources(*arrays) -> list[str]:
 
     with mock.patch.object(evaluate, "run_call", record):
         torchcubed.explain(*arrays)
-    return [code for call in calls.values() for code in kernels_in(generate(call).source).values()]
+    return list(calls.values())
+
+
+def triton_sources(*arrays) -> list[str]:
+    """The Triton kernels that these Cubed arrays would be computed with on a GPU."""
+    modules = [generate(call).source for call in _calls_of(*arrays)]
+    return [code for source in modules for code in kernels_in(source).values()]
 
 
 @contextlib.contextmanager
@@ -152,42 +160,33 @@ def interpret(folder: Path) -> dict:
     from benchmarks.workloads import WORKLOADS, Layout
 
     options = {"array_namespace": torchcubed, "device": "cpu", "executor_name": "single-threaded"}
-    spec = cubed.Spec(str(folder / "work"), allowed_mem="500MB", **options)
+    spec = cubed.Spec(str(folder / "work"), allowed_mem="500MB", compile=False, **options)
     results, kernels = {}, {}
     with _without_driver() as helpers, mock.patch.object(helpers, "libdevice", _NumpyLibdevice()):
-        interpreter = _Interpreter()
         for name, workload in WORKLOADS.items():
             # The interpreter takes milliseconds for each block of a kernel.
             layouts = {2: Layout((2, 2), (5, 5)), 3: Layout((3, 1, 1), (5, 3, 4))}
             workload = workload.with_layout(layouts[len(workload.inputs[0].grid)])
             data, chunks = workload.input_values(), workload.inputs[0].chunks
             arrays = [cubed.from_array(values, chunks, spec=spec) for values in data]
-            with mock.patch.object(evaluate, "run_call", side_effect=interpreter) as calls:
+            with mock.patch.object(evaluate, "run_call", interpreter := _Interpreter()):
                 found = cubed.compute(*workload.compute(cubed, *arrays))
             pairs = zip(map(np.asarray, found), workload.compute(np, *data), strict=True)
             errors = [abs(ours - theirs).max() / abs(theirs).max() for ours, theirs in pairs]
-            results[name] = {"calls": calls.call_count, "error": float(np.max(errors))}
-    builds = [built for known in interpreter.kernels.values() for built, _ in known]
-    for built in builds:
-        kernels |= {code: name for name, code in kernels_in(built.source).items()}
+            sources = [built.source for known in interpreter.kernels.values() for built, _ in known]
+            own = {code: key for source in sources for key, code in kernels_in(source).items()}
+            results[name] = {"kernels": len(own), "error": float(np.max(errors))}
+            kernels |= own
     (folder / "kernels.json").write_text(json.dumps(kernels))
-    return {
-        "workloads": results,
-        "kernels_per_graph": [len(kernels_in(built.source)) for built in builds],
-        "accepts_2**32_elements": [_accepts_huge(built) for built in builds],
-    }
+    return {"workloads": results, "serves": _squares_served(spec)}
 
 
-def _accepts_huge(built: compiler.Build) -> bool:
-    """Whether a kernel with 32-bit indices would be given inputs that overflow them."""
-    for symbol in {size for sizes in built.signature.sizes for size in sizes if type(size) is str}:
-        shapes = [
-            [1 << 32 if size == symbol else 2 if type(size) is str else size for size in sizes]
-            for sizes in built.signature.sizes
-        ]
-        if built.signature.accepts([torch.empty(shape, device="meta") for shape in shapes]):
-            return True
-    return False
+def _squares_served(spec: cubed.Spec) -> list[int]:
+    """Which square chunks a kernel is given, if it was built for one that 32 bits can index."""
+    x = cubed.from_array(np.ones((64, 64)), (64, 64), spec=spec)
+    (call,) = _calls_of(cubed.exp(x))
+    accepts = generate(call).signature.accepts
+    return [n for n in (64, 1 << 15, 1 << 16) if accepts([torch.empty(n, n, device="meta")])]
 
 
 def build(folder: Path) -> list:

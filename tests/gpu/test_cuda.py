@@ -10,7 +10,9 @@ from tests.devices.accelerator import *  # noqa: F403
 from tests.devices.accelerator import stored
 from tests.devices.values import CHUNKS, DTYPES, PROGRAMS, assert_matches, sample, ufunc_cases
 from torchcubed._task import Task, running
+from torchcubed.array_api.array import node_of
 from torchcubed.devices.registry import driver
+from torchcubed.kernels.evaluate import evaluate
 
 GPU = torch.device("cuda", 0)
 
@@ -30,10 +32,14 @@ def test_triton_kernels_match_numpy(name, make_spec):
 
 @pytest.mark.parametrize("dtype", [name for name in DTYPES if "complex" not in name])
 def test_each_ufunc_in_triton(dtype):
-    with running(Task(GPU, compile=True)), np.errstate(all="ignore"):
-        for ufunc, operands in ufunc_cases(dtype):
-            found = ufunc(*(torchcubed.asarray(x, device=GPU) for x in operands))
-            assert_matches(found, ufunc(*operands), ufunc.__name__)
+    # Inductor is not given integer powers, and one would keep the whole graph eager.
+    cases = [case for case in ufunc_cases(dtype) if case[0] is not np.power or "float" in dtype]
+    with running(task := Task(GPU, compile=True)), np.errstate(all="ignore"):
+        found = [ufunc(*map(torchcubed.asarray, operands)) for ufunc, operands in cases]
+        evaluate(map(node_of, found))
+        assert task.mode == "compiled"
+        for result, (ufunc, operands) in zip(found, cases, strict=True):
+            assert_matches(result, ufunc(*operands), ufunc.__name__)
 
 
 def test_a_kernel_takes_an_input_that_is_not_aligned():
@@ -44,8 +50,7 @@ def test_a_kernel_takes_an_input_that_is_not_aligned():
 
 def test_explain_shows_triton(make_spec):
     x = cubed.from_array(sample("float32", 0), CHUNKS, spec=make_spec(device="cuda", compile=True))
-    (step,) = torchcubed.explain(cubed.exp(x) + 1).steps
-    assert "@triton.jit" in step.graphs[0].source
+    assert "tl.store" in str(torchcubed.explain(cubed.exp(x) + 1))
 
 
 def test_copies_wait_for_a_busy_gpu():
