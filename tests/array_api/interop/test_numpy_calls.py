@@ -75,6 +75,8 @@ EVERY_DTYPE = lines("""
     np.argsort(n, 0, "stable"), np.searchsorted(np.sort(v), a, "right")
     np.isin(a, v), np.isin(a, [1, 2], invert=True), np.sort(np.unique_values(a)), np.unique_all(a)
     np.median(n, 1), np.nan_to_num(n), np.isclose(a / 0, b / 0), np.pad(a[:0], 1), np.median(a[:0])
+    a.T.ravel("K"), t[:, ::-2].transpose(2, 0, 1).ravel("K"), a.T.ravel("A")
+    a.T.reshape(20, order="A"), a[::2].T.ravel("A"), a.reshape(2, 10, order="A")
     np.unique_counts(a), np.unique_inverse(a)
     np.dot(a, v), np.dot(t, a), np.dot(a, 2), np.inner(a, b), np.outer(a, v), np.vdot(a, b)
     np.matmul(a, b.T), np.vecdot(a, b, axis=0), np.tensordot(t, a, 1), np.trace(t, 1, 1, 2)
@@ -141,7 +143,7 @@ FALLBACKS = {
     "np.quantile(a, 0.3, method='hazen')": "numpy.quantile",
     "np.linalg.matrix_rank(v)": "numpy.linalg.matrix_rank",
     "np.unique(a, axis=0)": "numpy.unique",
-    "a.T.ravel('K')": "numpy.ravel",
+    "np.broadcast_to(v, (2, 5)).ravel('K')": "numpy.ravel",
     "np.gradient(v, np.arange(5) ** 2)": "numpy.gradient",
     "np.linalg.eigvals(s)": "numpy.linalg.eigvals",
     "np.apply_along_axis(np.sort, 0, a)": "numpy.apply_along_axis",

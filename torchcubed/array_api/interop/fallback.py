@@ -48,6 +48,8 @@ def fall_back(
         for x, lent in loans.values():
             if result is lent:
                 return x
+        if any(np.may_share_memory(result, lent) for _, lent, _ in copies):
+            result.flags.writeable = False
         shared = any(np.may_share_memory(result, array) for array in given)
         return _AsItIs(result) if shared or not result.dtype.isnative else result
 
@@ -57,10 +59,12 @@ def fall_back(
     args, kwargs = tree_map_only(Array, lend, (args, kwargs))
     given: list[np.ndarray] = []
     tree_map_only(np.ndarray, given.append, (args, kwargs))
-    # On an accelerator NumPy gets copies, so what it writes has to be carried back.
+    # On an accelerator NumPy gets copies. What it writes is carried back, and as later writes
+    # would be lost, those are refused.
     copies = [(x, lent, lent.tobytes()) for x, lent in loans.values() if device_of(x) != CPU]
     result = on_numpy(name, reason, call, args, kwargs)
     for x, lent, before in copies:
+        lent.flags.writeable = False
         if lent.tobytes() != before:
             overwrite(x, operand(lent))
     return tree_map_only(_AsItIs, lambda hidden: hidden.value, result)

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 
 import torchcubed.array_api as api
-from torchcubed.array_api.array import Array, node_of, wrap
+from torchcubed.array_api.array import Array, device_of, node_of, wrap
 from torchcubed.array_api.interop.fallback import on_host
 from torchcubed.array_api.interop.reductions import count_true, has_nan
 from torchcubed.array_api.operands import computed, operand
 from torchcubed.array_api.reduce import working_dtype
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
@@ -84,7 +85,8 @@ def _by_length(labels: np.ndarray, rows: Array) -> Iterator[tuple[np.ndarray, Ar
 def _gathered(rows: Array, members: np.ndarray) -> Array:
     """`rows[members]`, with no copy if the members are evenly spaced, as in most calendars."""
     gaps = [np.unique(np.diff(members, axis=axis)) for axis in (0, 1)]
-    if any(len(each) > 1 for each in gaps):
+    # On XLA, `as_strided` loses the offset of a slice.
+    if any(len(each) > 1 for each in gaps) or device_of(rows) != CPU:
         return rows[members]
 
     def strided(tensor: torch.Tensor) -> torch.Tensor:

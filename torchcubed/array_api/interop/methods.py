@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,9 +46,8 @@ def _left_to_numpy(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: fall_back(f"ndarray.{name}", NOT_IMPLEMENTED, call, args, kwargs)
 
 
-def _attribute_of_numpy(name: str) -> Callable[[Array], Any]:
-    get = operator.attrgetter(name)
-    return lambda x: fall_back(f"ndarray.{name}", NOT_IMPLEMENTED, get, (x,), {})
+def _on_flat(access: Callable[..., Any], x: Array, *value: Any) -> Any:
+    return fall_back("ndarray.flat", NOT_IMPLEMENTED, access, (x, "flat", *value), {})
 
 
 def _part(name: str) -> property:
@@ -89,9 +89,7 @@ class _Methods:
     nbytes = property(lambda self: self.size * self.dtype.itemsize)
     flags = property(lambda self: layout_of(self).flags)
     strides = property(lambda self: layout_of(self).strides)
-    flat = property(
-        _attribute_of_numpy("flat"), lambda x, value: operator.setitem(x.flat, ..., value)
-    )
+    flat = property(partial(_on_flat, getattr), partial(_on_flat, setattr))
 
     def astype(
         self: Any,

@@ -32,9 +32,11 @@ def along(axis: int, *key: Any) -> tuple[Any, ...]:
 
 def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
     a, shape = as_array(a), on_host(shape)
+    if order == "A":
+        order = "F" if layout_of(a).flags.fnc else "C"
     if order == "F":
         return api.reshape(a.T, tuple(np.atleast_1d(shape)[::-1]), copy=copy).T
-    if order != "C" and not (order == "A" and layout_of(a).flags.c_contiguous):
+    if order != "C":
         raise NeedsNumpy(f"order={order!r} depends on NumPy's layout")
     return api.reshape(a, shape, copy=copy)
 
@@ -43,8 +45,15 @@ def _ravel(a: Any, order: str = "C") -> Array:
     a = as_array(a)
     if order == "F":
         return _ravel(a.T)
-    packed = not a._steps or layout_of(a).flags.c_contiguous
-    return _reshape(a, -1, "A" if order == "K" else order, copy=None if packed else True)
+    if not a._steps or (layout := layout_of(a)).flags.c_contiguous:
+        return _reshape(a, -1, "C" if order == "K" else order)
+    if order == "A":
+        return _ravel(a.T if layout.flags.f_contiguous else a)
+    if order == "K" and all(
+        n == 1 or step for n, step in zip(a.shape, layout.strides, strict=True)
+    ):
+        return _ravel(api.permute_dims(a, np.argsort(-np.abs(layout.strides)).tolist()))
+    return _reshape(a, -1, order, copy=True)
 
 
 def _transpose(a: Any, axes: Sequence[int] | None = None) -> Array:
