@@ -85,7 +85,7 @@ def _quantile(
     fractions = np.ravel(q) / (100 if "percentile" in function.__name__ else 1)
     position = last * fractions.astype("float64")
 
-    def at(places: Array) -> Array:
+    def at(places: Any) -> Array:
         return api.astype(api.take_along_axis(rows, api.astype(places, "int64")), dtype)
 
     if method in _ROUNDINGS:
