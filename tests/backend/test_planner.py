@@ -80,6 +80,22 @@ def test_outputs_share_one_pass_over_their_inputs(open_both, traffic, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "key", [np.s_[1:], np.s_[5, 1:-1], np.s_[3::7, ::2, 4], np.s_[-3, 2, 1], np.s_[[1, 9], 2:]]
+)
+def test_a_selection_reads_little_more_than_it_selects(open_both, traffic, tmp_path, key):
+    cubed.to_zarr(open_both(executor_name="single-threaded")[0][key], tmp_path / "out")
+    assert traffic["read"] <= (U[key].nbytes if isinstance(key, slice) else U.nbytes / 4)
+    np.testing.assert_array_equal(cubed.from_zarr(tmp_path / "out").compute(), U[key])
+
+
+def test_a_large_block_is_written_by_several_threads(make_spec, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchcubed.backend.run.core_count", lambda: 3)
+    data = random((1500, 1501))
+    x = cubed.from_array(data, chunks=(100, 1501), spec=make_spec(executor_name="single-threaded"))
+    np.testing.assert_array_equal(x.rechunk((1500, 100)).compute(), data)
+
+
 def test_a_result_that_is_also_an_input_is_not_read_back(open_both):
     u, _ = open_both()
     y = xp.exp(u)

@@ -8,11 +8,15 @@ from typing import Any
 from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
 from torchcubed.backend import boundary
+from torchcubed.backend.functions import unchanged
 from torchcubed.backend.grid import Coords
+from torchcubed.backend.selections import selected_block
 from torchcubed.backend.steps import Key, Op, Step, Variable
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
+from torchcubed.devices.driver import CPU
 from torchcubed.kernels.evaluate import evaluate
+from torchcubed.kernels.record import default_device
 
 # The chunks that have been computed or read, and how many more uses each awaits.
 Scope = dict[Key, list[Any]]
@@ -63,11 +67,12 @@ class Evaluation:
         return lambda: self._apply(op, coords, {})[op.outputs[0]]
 
     def _apply(self, op: Op, coords: Coords, scope: Scope) -> dict[str, Any]:
-        inputs = []
-        for keys in op.arguments(coords):  # not a comprehension, which would deepen the stack
-            inputs.append(self._input(keys, op, scope))
+        function, inputs = self._read_selection(op, coords) or (op.function, [])
+        if not inputs:
+            for keys in op.arguments(coords):  # not a comprehension, which would deepen the stack
+                inputs.append(self._input(keys, op, scope))
         with self._blaming(op):
-            results = boundary.call(op, op.function, inputs)
+            results = boundary.call(op, function, inputs)
             is_fused = op.outputs[0] not in self._step.outputs and len(op.outputs) == 1
             if is_fused or not isinstance(results, tuple):
                 results = (results,)
@@ -77,6 +82,17 @@ class Evaluation:
                 name: boundary.to_value(result, op, self._step.variables[name].dtype)
                 for name, result in zip(op.outputs, results, strict=False)
             }
+
+    def _read_selection(self, op: Op, coords: Coords) -> tuple[Any, list[Any]] | None:
+        # An accelerator keeps whole chunks, so that it uploads each just once.
+        if op.selection is None or default_device() != CPU:
+            return None
+        source, offsets = (self._step.variables[name] for _, name in op.inputs)
+        if (found := selected_block(op, coords, source)) is None:
+            return None
+        block, function = found
+        chunk = self._fetch(block, (0,) * len(source.shape), None)
+        return function, [boundary.Stream([chunk], unchanged), self._fetch(offsets, coords, None)]
 
     def _input(self, keys: Any, op: Op, scope: Scope) -> Any:
         if isinstance(keys, ChunkKey):
@@ -88,7 +104,7 @@ class Evaluation:
             return [self._input(each, op, scope) for each in keys]
         listed = list(keys)
         if len(listed) == 1:
-            return boundary.Stream([self._input(listed[0], op, scope)], lambda value: value)
+            return boundary.Stream([self._input(listed[0], op, scope)], unchanged)
         # Each chunk of a stream has a scope of its own, so that nothing outlives its turn.
         return boundary.Stream(listed, lambda each: self._input(each, op, {}))
 

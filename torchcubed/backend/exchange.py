@@ -6,7 +6,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torchcubed._task import span
 from torchcubed.backend import storage
 from torchcubed.backend.functions import loaded_array
-from torchcubed.backend.grid import Coords, Grid
+from torchcubed.backend.grid import Coords, Grid, Region, relative_to
 from torchcubed.backend.steps import Role, Step, Variable
 from torchcubed.backend.storage import Storage
 from torchcubed.backend.virtual import virtual_chunk
@@ -27,6 +27,7 @@ from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
 
 T = TypeVar("T")
+_WORTH_SHARING = 8 << 20
 # Gives the read of a chunk, if it began ahead of time.
 Early = Callable[[Variable, Coords], Future[Any] | None]
 
@@ -69,6 +70,8 @@ class Exchange:
             if not coords:  # a scalar, which is worth making just once
                 return self._once((name, device), lambda: virtual_chunk(variable, coords, device))
             return virtual_chunk(variable, coords, device)
+        if variable.role is Role.BLOCK:
+            return self._read(variable, coords, device, None, lambda *_: None)
         kept = self.table.get(name, coords) if name in self.resident and load is None else None
         if kept is not None and values.device_of(kept) == device:
             return values.on_device(kept, device)
@@ -105,6 +108,21 @@ class Exchange:
         same = grid is variable.grid or grid == variable.grid
         parts: Any = {coords: None} if same else variable.grid.within(grid.region(coords))
         self.table.keep(variable.name, value, parts)
+
+    def write(self, variable: Variable, region: Region, data: Any, threads: int) -> None:
+        """A large block of several chunks, as `rechunk` makes, is shared among spare cores."""
+        target = self.open(variable)
+        may_share = threads > 1 and target.direct and not getattr(target.array, "shards", None)
+        if not may_share or values.held_bytes(data) < _WORTH_SHARING:
+            target.write(region, data)
+            return
+
+        def write(slab: Region) -> None:
+            part = relative_to(region, slab)
+            target.write(slab, values.map_fields(lambda array: array[part], data))
+
+        with ThreadPoolExecutor(threads, "torchcubed-write") as pool:
+            list(pool.map(write, variable.grid.slabs(region, threads)))
 
     def wraps_zarr(self, loaded: Variable) -> bool:
         return loaded.name in self._wrapped

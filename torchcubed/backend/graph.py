@@ -7,9 +7,10 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
+import zarr
 from cubed import config
 from cubed.core.plan import intermediate_store
-from cubed.primitive.blockwise import ChunkKeys
+from cubed.primitive.blockwise import BlockwiseSpec, ChunkKeys
 from cubed.primitive.types import PrimitiveOperation
 from cubed.spec import Spec, spec_from_config
 from cubed.storage.virtual import VirtualArray
@@ -21,6 +22,7 @@ from torchcubed.backend.grid import Grid
 from torchcubed.backend.models.weights import weight_bytes
 from torchcubed.backend.options import Options
 from torchcubed.backend.steps import Op, Role, Tasks, Variable
+from torchcubed.chunks.stored import StoredArray
 from torchcubed.devices.dtypes import native
 
 _LIBRARIES = {"cubed", "cubed_xarray", "flox", "numpy", "torchcubed", "xarray"}
@@ -75,6 +77,7 @@ def read_graph(
                     functions.is_trusted(blockwise.function),
                     blockwise.return_writes_stores,
                     weight_bytes(blockwise.function),
+                    _selection(blockwise),
                 )
             )
 
@@ -123,6 +126,15 @@ def _role(name: str, target: Any, read_afterwards: bool, work_stores: list[Any])
     if isinstance(target, LazyZarrArray) and target.path == name and target.store in work_stores:
         return Role.RESULT if read_afterwards else Role.INTERMEDIATE
     return Role.EXTERNAL
+
+
+def _selection(blockwise: BlockwiseSpec) -> Any:
+    if functions.cubed_name(blockwise.function) != "_assemble_index_chunk":
+        return None
+    source = next(iter(blockwise.reads_map.values())).array
+    if not isinstance(source, zarr.Array) or StoredArray(source).compressed:
+        return None
+    return blockwise.function.keywords["selection_function"]  # type: ignore[attr-defined]
 
 
 def _tasks_of(mappable: Any) -> Tasks:

@@ -46,6 +46,22 @@ class Grid:
             for ours, theirs in zip(self.edges, coarse.edges, strict=True)
         )
 
+    def slabs(self, region: Region, count: int) -> list[Region]:
+        """Cut a region into at most `count` parts that have no chunk in common."""
+        inner = [
+            [edge for edge in axis if part.start < edge < part.stop]
+            for axis, part in zip(self.edges, region, strict=True)
+        ]
+        if not any(inner):
+            return [region]
+        axis = inner.index(cuts := max(inner, key=len))
+        step = math.ceil((len(cuts) + 1) / count)
+        edges = [region[axis].start, *cuts[step - 1 :: step], region[axis].stop]
+        return [
+            (*region[:axis], slice(*pair), *region[axis + 1 :])
+            for pair in itertools.pairwise(edges)
+        ]
+
     def within(self, region: Region) -> dict[Coords, Region]:
         """The chunks that make up `region`, and where in it each one lies."""
         ranges = [
@@ -53,9 +69,11 @@ class Grid:
             for axis, part in zip(self.edges, region, strict=True)
         ]
         return {
-            coords: tuple(
-                slice(inner.start - outer.start, inner.stop - outer.start)
-                for inner, outer in zip(self.region(coords), region, strict=True)
-            )
+            coords: relative_to(region, self.region(coords))
             for coords in itertools.product(*ranges)
         }
+
+
+def relative_to(outer: Region, inner: Region) -> Region:
+    pairs = zip(outer, inner, strict=True)
+    return tuple(slice(part.start - whole.start, part.stop - whole.start) for whole, part in pairs)

@@ -128,7 +128,8 @@ def _compute(step: Step, coords: Coords, run: Run, task: Task) -> list[Future[No
     def write(variable: Variable, data: Any) -> None:  # perhaps on another thread
         try:
             with running(task), span("write"):
-                exchange.open(variable).write(step.grid_of(variable.name).region(coords), data)
+                region = step.grid_of(variable.name).region(coords)
+                exchange.write(variable, region, data, run.threads(step))
         except Exception as error:
             _say_where(error, step, coords, task, None)
             raise

@@ -24,6 +24,7 @@ class Role(Enum):
     EXTERNAL = "external"  # the user's own store, read or written
     RESULT = "result"  # in the work directory, for somebody to read afterwards
     INTERMEDIATE = "intermediate"  # for later steps alone, so it may stay in memory
+    BLOCK = "block"  # a part of an external array, read as if it were a chunk
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Op:
     trusted: bool = False  # it is Cubed's or NumPy's own, and so has no side effects
     returns_stores: bool = False
     weight_bytes: int = 0  # of the models in its function
+    # What each task selects from the first input, if reading just that is cheaper than its chunks.
+    selection: Callable[[ChunkKey], tuple[Any, ...]] | None = None
 
     @cached_property
     def sources(self) -> dict[str, str]:
