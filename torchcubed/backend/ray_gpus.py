@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,7 +62,7 @@ def prepare(executor: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]
     executor = copy.copy(executor)
     executor.kwargs, options = dict(executor.kwargs), dict(options)
     share = options.pop("num_gpus", executor.kwargs.pop("num_gpus", None))
-    if share is not None and not (isinstance(share, Real) and 0 <= float(share) <= 1):
+    if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
         raise ValueError(f"num_gpus={share!r} must be from 0 to 1: a task uses one GPU at most")
 
     def ask(devices: set[tuple[str, ...]]) -> Request | None:
@@ -85,10 +84,10 @@ class _Ray:
     def remote(self, **options: Any) -> Callable[[Any], Any]:
         def decorate(function: Any) -> Any:
             plain = self._ray.remote(**options)(function)
-            variants = {None: plain}
+            variants: dict[Any, Any] = {None: plain}
 
             def submit(*args: Any, **kwargs: Any) -> Any:
-                gpus = getattr(kwargs.get("config"), "gpus", None)
+                gpus: Any = getattr(kwargs.get("config"), "gpus", None)
                 if gpus not in variants:
                     if not self._ray.is_initialized():
                         self._ray.init()  # as the first task would

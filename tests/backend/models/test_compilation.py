@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import cubed
 import numpy as np
 import pytest
 import torch
@@ -42,10 +43,11 @@ def test_precompiled_once_for_all_batches_and_never_stale(spec):
 
 
 def test_weights_are_not_kept_afterwards(spec):
-    model = nn.Linear(8, 8)
-    memory = StorageWeakRef(model.weight.untyped_storage())
-    assert modes(assert_computes(mapped(model, spec), directly(model))) == {"compiled"}
-    del model
+    def compute(model):
+        assert modes(assert_computes(mapped(model, spec), directly(model))) == {"compiled"}
+        return StorageWeakRef(model.weight.untyped_storage())
+
+    memory = compute(nn.Linear(8, 8))
     gc.collect()
     gc.collect()  # what the first let go of
     assert memory.expired()
@@ -79,7 +81,10 @@ class TestCapture:
 
     def test_one_graph_serves_tasks_that_run_one_after_another(self, spec):
         model = network()
-        report = assert_computes(mapped(model, spec), directly(model), max_workers=1)
+        function = torchcubed.tensor_function(model)
+        x = cubed.from_array(ROWS, chunks=(6, 8), spec=spec)
+        y = cubed.map_blocks(lambda chunk: function(chunk), x, dtype="f4")
+        report = assert_computes(y, directly(model), max_workers=1)
         assert (modes(report), len(report.compilations)) == ({"compiled"}, 1)
 
     def test_a_model_that_will_not_compile(self, spec):
@@ -94,11 +99,10 @@ class TestCapture:
         assert "would not compile" in reason
 
     def test_a_model_that_needs_a_graph_for_each_call(self, spec):
-        def labelled(x, block_id):
-            return x + len("ab" * block_id[0])
-
-        expected = ROWS + np.arange(22)[:, None] // 2 * 2
-        report = assert_computes(mapped(labelled, spec, rows=2), expected)
+        function = torchcubed.tensor_function(lambda x, label: x + len(label))
+        x = cubed.from_array(ROWS, chunks=(2, 8), spec=spec)
+        y = cubed.map_blocks(lambda a, block_id: function(a, "a" * block_id[0]), x, dtype="f4")
+        report = assert_computes(y, ROWS + np.arange(22)[:, None] // 2)
         assert modes(report) == {"compiled", "eager"}
         assert len(report.compilations) == 6
         assert report.fallbacks[0].count == 5

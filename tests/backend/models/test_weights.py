@@ -228,7 +228,7 @@ def through_xarray(function, x):
         lambda f, x: cubed.map_blocks(lambda a, block_id: f(a) + f(a), x, dtype="f4"),
         lambda f, x: cubed.map_overlap(f, x, dtype="f4", chunks=x.chunks, depth=0, boundary=0),
         lambda f, x: cubed.apply_gufunc(f, "(i)->(i)", x, output_dtypes="f4") + 1,
-        lambda f, x: cubed.apply_gufunc(f, "(i)->(i)", x, output_dtypes=["f4"], vectorize=True),
+        lambda f, x: cubed.apply_gufunc(f, "(i)->(i)", x, output_dtypes="f", vectorize=True),
         lambda f, x: cubed.map_blocks(tensor_function(lambda a: f(a)), x, dtype="f4"),
         through_xarray,
     ],

@@ -14,6 +14,7 @@ from torchcubed.array_api.array import Array, node_of
 from torchcubed.backend.models import tensors
 from torchcubed.backend.models.model import Model, model_of
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.registry import driver
 from torchcubed.devices.torch_internals import tree_leaves, tree_map_only, write_count
 from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
@@ -121,6 +122,7 @@ class TensorFunction:
         kwargs = tree_map_only(
             tensors.ARRAYS, partial(tensors.shared_tensor, device=device), kwargs
         )
+        is_lazy = driver(device.type).compiler == "device"  # its views fail in inference mode
         length = self._length(args)
         size = min(self.batch_size or length, length)
 
@@ -136,7 +138,7 @@ class TensorFunction:
             batch = [writable(each, rows) for each in args]
             keywords = {key: writable(each, None) for key, each in kwargs.items()}
             take_threads()
-            with torch.inference_mode():
+            with torch.no_grad() if is_lazy else torch.inference_mode():
                 result = tiers.run(function, batch, keywords, length / size)
             return tensors.returned_tensors(result, self.__name__), isinstance(result, tuple | list)
 

@@ -15,7 +15,9 @@ def handing_over(step: Step) -> Step:
     if not any(functions):
         return step
     pairs = zip(step.ops, functions, strict=True)
-    return replace(step, ops=tuple(replace(op, function=f) if f else op for op, f in pairs))
+    # Like Cubed's own functions, it takes our arrays, and needs no second try with NumPy's.
+    ops = (replace(op, function=f, trusted=True) if f else op for op, f in pairs)
+    return replace(step, ops=tuple(ops))
 
 
 def _taking(function: Any) -> Any:

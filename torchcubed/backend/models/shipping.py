@@ -74,7 +74,7 @@ class Dispatch:
         on_host = {key: move(tensor.detach(), CPU) for key, tensor in structure.tensors.items()}
         torch.save(structure.with_tensors(on_host), file := io.BytesIO(), _PICKLE)
         data = np.frombuffer(file.getbuffer(), np.uint8)
-        digest = hashlib.sha256(data).hexdigest()
+        digest = hashlib.sha256(data.data).hexdigest()
         if data.size < _SMALLEST_STORED:
             return _Ticket(digest, data.tobytes())
         path = f"model-{self._computation}-{len(self._stored)}"
