@@ -109,7 +109,9 @@ class _Writer:
         try:
             execute(line, self.names)
         except (TypeError, ValueError, IndexError, OverflowError) as error:
-            if self.random.random() > 0.05:
+            # A line may be wrong in both dtype and shape, and then either error is right.
+            shapes = {self.names[each].shape for each in self.used}
+            if self.random.random() > 0.05 or (isinstance(error, TypeError) and len(shapes) > 1):
                 return
             self.program.error = next(c for c in type(error).__mro__ if c.__module__ == "builtins")
         self.program.lines.append(line)

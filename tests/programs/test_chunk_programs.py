@@ -29,7 +29,10 @@ def check(program, mode, tile_size=tiles.TILE_SIZE):
     expected = run(program, np.asarray)
     with mock.patch.object(tiles, "TILE_SIZE", tile_size), tier(mode) as task:
         actual = run(program, xp.asarray)
-        evaluate_together(x for x in actual.values() if isinstance(x, xp.Array))
+        arrays = [x for x in actual.values() if isinstance(x, xp.Array)]
+        if len(arrays) % 2:  # so that the earlier results are temporaries of one graph
+            evaluate_together(arrays[-2:])
+        evaluate_together(arrays)
         fallbacks = {function for function, _ in task.log.fallbacks} if task else set()
         actual = {name: np.array(x) for name, x in actual.items()}
     assert program.error or fallbacks <= {"numpy.asarray"}
