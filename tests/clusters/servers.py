@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import psutil
 import pytest
 
 LOOPBACK = "127.0.0.1"
+# Ray would keep its own in the first cluster's home, and expect it there for the second.
+_RAY_TOKEN = secrets.token_hex(32)
 
 
 @contextlib.contextmanager
@@ -18,6 +21,7 @@ def ray_cluster(*, workers, gpus=0):
         # Without this file Ray asks metadata servers which cloud it is in, even with no statistics.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         patch.setenv("HOME", home)
+        patch.setenv("RAY_AUTH_TOKEN", _RAY_TOKEN)
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # everywhere, this means loopback
         patch.setenv("RAY_memory_monitor_refresh_ms", "0")

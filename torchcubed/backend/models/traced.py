@@ -14,6 +14,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from torchcubed._task import Compilation, current_task
+from torchcubed.array_api.interop import users_code
 from torchcubed.devices import torch_internals
 from torchcubed.devices.cpu import use_threads
 from torchcubed.kernels.evaluate import take_threads
@@ -63,7 +64,9 @@ class Traced:
         # Dynamo would compile again for each number of threads. The kernels take any number.
         before = use_threads(1)
         try:
-            return way(self._frame, *arguments)
+            # Other threads put a hook on all modules now and then, which would change the graph.
+            with users_code():
+                return way(self._frame, *arguments)
         finally:
             use_threads(before)
 
