@@ -121,6 +121,8 @@ class _Writer:
             self.usable.append(name)
 
     def is_undefined(self, line):
+        if "logical_" in line and "2**64" in line:  # NumPy overflows, where we take its truth
+            return True
         return "c" in self.kinds_used() and any(word in line for word in NOT_FOR_COMPLEX)
 
     def kinds_used(self):

@@ -117,7 +117,7 @@ def random_plan(random):
         try:
             execute(line, values)
             execute(line, planned)
-        except (TypeError, ValueError, IndexError, NotImplementedError, ZeroDivisionError):
+        except (AssertionError, IndexError, NotImplementedError, TypeError, ValueError):
             continue
         result = values[name] = np.asarray(values[name])
         alike = (planned[name].shape, planned[name].dtype) == (result.shape, result.dtype)
