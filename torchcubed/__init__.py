@@ -6,6 +6,7 @@
 # The namespace comes first: Cubed may look for it while it is being imported below.
 from torchcubed.array_api import *  # noqa: F403
 from torchcubed.array_api import __all__ as _standard
+from torchcubed.array_api.creation import array
 from torchcubed.backend.hooks import install as _install
 from torchcubed.backend.models.function import tensor_function
 from torchcubed.backend.rehearsal import precompile
@@ -13,7 +14,7 @@ from torchcubed.diagnostics.explanation import explain
 from torchcubed.diagnostics.report import Report
 
 __version__ = "0.1.0"
-__all__ = ["Report", "explain", "precompile", "tensor_function"]
+__all__ = ["Report", "array", "explain", "precompile", "tensor_function"]
 __all__ += _standard
 
 _install()

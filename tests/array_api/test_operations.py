@@ -15,7 +15,7 @@ from torchcubed.kernels.operations import POINTWISE_NAMES
 UFUNCS = sorted(name for name in POINTWISE_NAMES if isinstance(getattr(np, name, None), np.ufunc))
 ROUNDED = (
     "arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt cos cosh deg2rad exp exp2 expm1 "
-    "hypot log log10 log1p log2 logaddexp logaddexp2 power rad2deg sin sinh sqrt tan tanh"
+    "hypot log log10 log1p log2 logaddexp logaddexp2 power rad2deg sin sinh tan tanh"
 )
 # Between 0.0 and -0.0, NumPy's own choice depends on the CPU and the dtype.
 EITHER_ZERO = "fmax fmin maximum minimum nextafter"

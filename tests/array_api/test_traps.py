@@ -178,3 +178,11 @@ def test_calls_beyond_the_standard_that_cubed_makes():
     }
     with tier("eager") as task:
         assert_all_same(on_both(programs), task)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_sqrt_is_correctly_rounded(dtype):
+    values = np.random.default_rng(0).lognormal(0, 10, 100_003).astype(dtype)
+    values[6:8] = np.nextafter(np.ones(2, dtype), np.array([0, 2], dtype))
+    values[:6] = [2, 8, -0.0, np.inf, 0, np.finfo(dtype).max]
+    assert np.asarray(xp.sqrt(xp.asarray(values))).tobytes() == np.sqrt(values).tobytes()

@@ -68,6 +68,20 @@ def test_one_kernel_is_right_for_every_size_stride_and_broadcast(make_spec):
         np.testing.assert_allclose(y.compute(), function(a, b), rtol=1e-12)
 
 
+@pytest.mark.parametrize("step", [lambda x: x * x, lambda x: 2.5 * x * (1 - x)])
+def test_a_long_loop_that_reuses_its_state_is_a_few_small_kernels(make_spec, step):
+    def iterate(chunk):
+        for _ in range(600):
+            chunk = step(chunk)
+        return chunk
+
+    data = np.array([0.25, 0.5, 1.0])
+    y = cubed.map_blocks(iterate, xp.asarray(data, spec=make_spec(compile=True)), dtype="f8")
+    result, report = computed(y)
+    np.testing.assert_allclose(result, iterate(data))
+    assert len(report.compilations) <= 4 and report.chunks[0].mode == "compiled"
+
+
 def test_auto_compiles_only_what_repays_it(make_spec, monkeypatch):
     spec = make_spec(compile="auto", executor_name="single-threaded")
     y = xp.cos(xp.arange(400.0, chunks=20, spec=spec)) * 2

@@ -12,7 +12,7 @@ import torch
 
 # The functions of the namespace are built on Array, so they are looked up when they are called.
 import torchcubed.array_api as api
-from torchcubed._task import note_fallback, note_mode
+from torchcubed._task import current_task, note_fallback, note_mode
 from torchcubed.array_api.memory import Memory, copied, packed_copy
 from torchcubed.array_api.views import (
     Broadcast,
@@ -334,9 +334,12 @@ def device_of(x: Array) -> torch.device:
 
 
 def as_numpy(x: Array) -> np.ndarray:
-    """A NumPy array that the caller may write to. On the CPU it shares the memory of `x`."""
+    """A NumPy array to write to. On the CPU, and in a task, it shares the memory of `x`."""
     if x._memory.device != CPU:
-        return np.array(record.to_host(node_of(x)))
+        if current_task() is None:
+            return np.array(record.to_host(node_of(x)))
+        # A chunk function may write to it and then return the chunk, as it could with NumPy.
+        x._memory.move_to(CPU)
     return numpy_through(x._steps, x._memory.lend_array())
 
 

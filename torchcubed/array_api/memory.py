@@ -67,6 +67,10 @@ class Memory:
             del self._buffer
         self.node = node
 
+    def move_to(self, device: torch.device) -> None:
+        self.node = record.to_device(self.read(), device)
+        self._buffer = torch.empty(0)
+
     def writable(self) -> torch.Tensor:
         """The buffer, which no node can see until the next `read`."""
         shared = self.node or self._live_snapshot()

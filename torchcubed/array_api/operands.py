@@ -14,10 +14,9 @@ from torchcubed._task import note_fallback, note_mode
 from torchcubed.array_api.array import Array, as_numpy, node_of, wrap
 from torchcubed.array_api.memory import copied
 from torchcubed.array_api.views import Shape
-from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import NUMPY_DTYPES, TORCH_DTYPES, from_torch, native
 from torchcubed.devices.names import resolve_device
-from torchcubed.devices.torch_internals import base_of
+from torchcubed.devices.torch_internals import memory_of
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Kind, Node
 from torchcubed.kernels.operations import cast_operation
@@ -201,9 +200,7 @@ def result_node(tensor: torch.Tensor, dtype: DType, sources: Sequence[Node]) -> 
 
 
 def _may_alias(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.device == b.device == CPU:
-        return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-    return base_of(a) is base_of(b)
+    return a.device == b.device and memory_of(a) == memory_of(b)
 
 
 def on_numpy(

@@ -26,6 +26,7 @@ from torchcubed.array_api.reduce import finished, reduce, reduced_axes, total_dt
 from torchcubed.array_api.ufuncs import select, ufunc
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
+from torchcubed.kernels.operations import pointwise_operation
 
 
 def _total(name: str, node: Node, axis: Axis, dtype: Any, keepdims: bool) -> Array:
@@ -133,6 +134,8 @@ def nanmin(x: Any, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
 def _without_nan(node: Node, value: complex) -> Node:
     if node.dtype.kind in "biu":
         return node
+    if value == 0 and node.dtype.kind == "f":
+        return record.pointwise(pointwise_operation("nan_to_zero", node.dtype), [node], node.dtype)
     return select(ufunc("isnan", node), scalar(value, node.dtype, node.device), node)
 
 

@@ -12,16 +12,14 @@ from cubed.storage.virtual import VirtualArray
 
 from torchcubed import array_api
 from torchcubed._task import running
-from torchcubed.array_api.array import Array, wrap
+from torchcubed.array_api.array import Array, adopt
 from torchcubed.backend.functions import Move
 from torchcubed.backend.graph import array_devices
 from torchcubed.backend.options import options_of
 from torchcubed.backend.storage import Storage
 from torchcubed.chunks import values
-from torchcubed.devices.driver import CPU
-from torchcubed.devices.dtypes import bfloat16, native
+from torchcubed.devices.dtypes import bfloat16, from_numpy, native, torch_holds
 from torchcubed.devices.names import Device, parse_devices, resolve_devices
-from torchcubed.kernels.node import Node
 
 
 def init(original: Callable[..., None], array: CoreArray, *args: Any, **kwargs: Any) -> None:
@@ -87,9 +85,11 @@ def read_result(original: Callable[..., Any], array: CoreArray) -> Any:
     data = _read_whole(array) if array.size else np.empty(array.shape, array.dtype)
     if _is_called_by_xarray():
         return data
-    with running(None):
-        value = values.map_fields(lambda part: values.from_host(part, CPU), data)
-    return values.map_fields(lambda part: wrap(part) if isinstance(part, Node) else part, value)
+    return values.map_fields(_as_array, data)
+
+
+def _as_array(part: np.ndarray) -> Any:
+    return adopt(from_numpy(part), native(part.dtype)) if torch_holds(part.dtype) else part
 
 
 def _read_whole(array: CoreArray) -> Any:

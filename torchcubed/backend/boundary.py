@@ -37,7 +37,9 @@ class Stream(NamedTuple):
 def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
     """Call a chunk function. A user's that refuses our arrays is called again with NumPy's."""
     if op.trusted:
-        return _finished(function(*_converted(inputs, op, to_argument)))
+        arguments = _converted(inputs, op, to_argument)
+        inputs.clear()  # a model can take a chunk that nothing else holds without copying it
+        return _finished(function(*arguments))
     refusal = None
     if op not in _needs_numpy:
         try:

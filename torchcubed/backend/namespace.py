@@ -6,7 +6,10 @@ from typing import Any
 
 from torchcubed import array_api
 from torchcubed._task import current_task
+from torchcubed.array_api.creation import array
 from torchcubed.devices.names import Device
+
+_INSIDE = {name: getattr(array_api, name) for name in array_api.__all__} | {"array": array}
 
 
 class TaskNamespace:
@@ -14,8 +17,8 @@ class TaskNamespace:
         self._outside = outside
 
     def __getattr__(self, name: str) -> Any:
-        if current_task() is not None and name in vars(array_api):
-            return vars(array_api)[name]
+        if current_task() is not None and name in _INSIDE:
+            return _INSIDE[name]
         return getattr(self._outside, name)
 
     def __array_namespace_info__(self) -> Any:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["tree_leaves", "tree_map_only"]
 
 Dimension = int | str  # a fixed length, or the name of a symbol
+_LARGEST_EXPANSION = 200
 
 
 class TensorSpec(NamedTuple):
@@ -157,6 +158,7 @@ def inductor_source(
         with fake:
             examples = [example(spec) for spec in specs]
         graph = make_fx(lambda *inputs: function(inputs), tracing_mode="symbolic")(*examples)
+        _name_large_expressions(graph)
         stack.enter_context(tracing(TracingContext(fake)))
         stack.callback(setattr, GraphLowering, "save_output_code", GraphLowering.save_output_code)
         GraphLowering.save_output_code = _only_in_this_thread(stop)
@@ -166,6 +168,22 @@ def inductor_source(
             conditions = [guard.expr.xreplace(our_names) for guard in shapes.guards]
             return generated.args[0], [PythonPrinter().doprint(each) for each in conditions]
     raise RuntimeError("Inductor generated no source")
+
+
+def _name_large_expressions(module: torch.fx.GraphModule) -> None:
+    """Inductor expands a value at each use, which for `x = x * x` in a loop never ends."""
+    import torch._inductor.test_operators
+
+    sizes: dict[Any, int] = {}
+    for node in list(module.graph.nodes):
+        operands = [each for each in node.args if isinstance(each, torch.fx.Node)]
+        sizes[node] = 1 + sum(sizes.get(each, 1) for each in operands)
+        if sizes[node] > _LARGEST_EXPANSION and isinstance(node.meta.get("val"), torch.Tensor):
+            with module.graph.inserting_after(node):
+                named = module.graph.call_function(torch.ops._inductor_test.realize.default)
+            node.replace_all_uses_with(named)
+            named.args = (node,)
+    module.recompile()
 
 
 def _only_in_this_thread(callback: Callable[[str], None]) -> Callable[[str], None]:

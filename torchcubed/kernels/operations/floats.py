@@ -17,6 +17,18 @@ def sign(x: Tensor) -> Tensor:
     return torch.where(x != x, x, torch.sign(x))
 
 
+def sqrt(x: Tensor) -> Tensor:
+    """Correctly rounded. On the CPU torch calls MKL, which is one unit off even for two."""
+    root = torch.sqrt(x)
+    if not x.is_cpu:
+        return root
+    # One step of Newton's method. The product is fused with the sum, so the excess is exact.
+    excess = torch.addcmul(x, root, root, value=-1).div_(root).nan_to_num_(-0.0, 0, 0)
+    # The step always lands a little high, so lower it enough to break a tie.
+    eps = torch.finfo(x.dtype).eps
+    return root.add_(torch.nn.functional.leaky_relu_(excess, 1 + 2 * eps), alpha=0.5 - eps / 2)
+
+
 def fmod(a: Tensor, b: Tensor) -> Tensor:
     """torch's vectorised fmod gives NaN once the quotient overflows, so take it in stages."""
     scale = 2.0 ** (700 if a.dtype == torch.float64 else 100)

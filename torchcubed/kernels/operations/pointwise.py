@@ -40,7 +40,7 @@ def _bool_less_equal(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 _SAME_NAME = (
     "arccosh arcsin arcsinh arctan arctan2 arctanh copysign cos cosh exp exp2 hypot "
     "isfinite isinf isnan log log10 log2 logical_and logical_not logical_or logical_xor "
-    "signbit sin sinh sqrt tan where"
+    "signbit sin sinh tan where"
 )
 
 # For each operation, its implementation for each family of dtypes.
@@ -85,6 +85,7 @@ _EAGER: dict[str, dict[str, Function]] = {
     "maximum": _choice(torch.maximum, torch.logical_or, complex=complexes.maximum),
     "minimum": _choice(torch.minimum, torch.logical_and, complex=complexes.minimum),
     "multiply": dict(any=torch.mul, bool=torch.logical_and),
+    "nan_to_zero": dict(any=lambda x: torch.nan_to_num(x, 0, math.inf, -math.inf)),
     "negative": dict(any=torch.neg, complex=by_parts(torch.neg)),
     "nextafter": dict(any=torch.nextafter, half=floats.next_half),
     "not_equal": dict(any=torch.ne),
@@ -106,6 +107,7 @@ _EAGER: dict[str, dict[str, Function]] = {
         complex=complexes.sign,
     ),
     "small_power": dict(any=torch.pow),
+    "sqrt": dict(any=torch.sqrt, float=floats.sqrt),
     "square": dict(any=lambda x: x * x),
     "subtract": dict(any=torch.sub, complex=by_parts(torch.sub)),
     "tanh": dict(any=torch.tanh, complex=complexes.tanh),
@@ -119,7 +121,9 @@ _TRACED: dict[str, dict[str, Any]] = {
     "arctanh": dict(any=floats.arctanh),
     "expm1": dict(any=floats.expm1),
     "logaddexp": dict(any=floats.logaddexp),
+    "nan_to_zero": dict(any=lambda x: torch.where(x != x, 0, x)),
     "power": dict(integer=None, unsigned=None),
+    "sqrt": dict(any=torch.sqrt),
     "square": dict(any=lambda x: x**2),
     "small_power": dict(any=integers.small_power),
 }
