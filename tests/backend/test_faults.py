@@ -113,6 +113,25 @@ def test_a_retried_task_finds_its_resident_inputs(make_spec):
     np.testing.assert_array_equal(result, np.sort(DATA) - np.sort(DATA).max(0) + 1)
 
 
+def test_each_of_many_small_tasks_is_retried_and_reported_alone(make_spec):
+    failed, events = set(), []
+
+    def flaky(chunk, block_id=None):
+        if block_id not in failed:
+            failed.add(block_id)
+            raise OSError("try again")
+        return chunk + 1
+
+    class Recorder(cubed.Callback):
+        def on_task_end(self, event):
+            events.append(event)
+
+    y = cubed.map_blocks(flaky, xp.arange(601, chunks=1, spec=make_spec()), dtype="i8")
+    result = y.compute(callbacks=[Recorder()], max_workers=3)
+    np.testing.assert_array_equal(result, np.arange(601) + 1)
+    assert len(events) == y.plan().num_tasks and {event.result for event in events} == {None}
+
+
 class RepeatsEveryTaskLater(SingleThreadedExecutor):
     """Like backup tasks that start when their step has ended and its inputs have been freed."""
 

@@ -82,6 +82,12 @@ def test_a_long_loop_that_reuses_its_state_is_a_few_small_kernels(make_spec, ste
     assert len(report.compilations) <= 4 and report.chunks[0].mode == "compiled"
 
 
+def test_a_graph_that_only_passes_bits_on(make_spec):
+    x = xp.asarray(np.array([[1, 2**63]], "uint64"), spec=make_spec(compile=True))
+    assert computed(xp.astype(x, xp.int64))[0].tolist() == [[1, -(2**63)]]
+    assert computed(+x.T)[0].tolist() == [[1], [2**63]]
+
+
 def test_auto_compiles_only_what_repays_it(make_spec, monkeypatch):
     spec = make_spec(compile="auto", executor_name="single-threaded")
     y = xp.cos(xp.arange(400.0, chunks=20, spec=spec)) * 2

@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from torchcubed.array_api.array import node_of
 from torchcubed.devices.driver import CPU
 from torchcubed.kernels import tiles
 from torchcubed.kernels.evaluate import evaluate
+from torchcubed.kernels.operations import POINTWISE_NAMES
 
 
 def shared_temporaries(m, a, b):
@@ -37,3 +40,29 @@ def test_any_tile_size_gives_numpys_answer(monkeypatch, program, tile_size):
         evaluate(map(node_of, results))
     for result, expected in zip([*results, x, y], [*program(np, a, b), a, b], strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "uint32", "float16", "float32", "complex64"])
+def test_every_operation_is_the_same_in_tiles(monkeypatch, dtype):
+    data = (random((6, 9)) * 5).astype(dtype)
+
+    def results():
+        with running(Task(CPU)):
+            x, found = xp.asarray(data), []
+            for ufunc in (getattr(np, name, None) for name in sorted(POINTWISE_NAMES)):
+                with contextlib.suppress(TypeError):  # not for this dtype
+                    if isinstance(ufunc, np.ufunc):
+                        found.append(ufunc(*[x * x] * ufunc.nin).astype("c16") * 2)
+            found += [
+                np.nansum(x),
+                x.astype("c16").real.astype("f8").sum(0),
+                np.sum(x != 0, axis=1),
+            ]
+            evaluate(map(node_of, found))
+        return found
+
+    whole = results()
+    monkeypatch.setattr(tiles, "TILE_SIZE", 7)
+    assert len(whole) > 20
+    for tiled, expected in zip(results(), whole, strict=True):
+        np.testing.assert_allclose(tiled, expected, rtol=1e-3 if dtype != "float32" else 1e-5)

@@ -13,6 +13,7 @@ from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed._task import TaskLog
 from torchcubed.backend import executors, ray_gpus
+from torchcubed.backend.batches import Batching, batches_of, run_batch
 from torchcubed.backend.budget import check_device_fits, share_memory, spare_bytes
 from torchcubed.backend.exchange import Exchange
 from torchcubed.backend.models.handover import handing_over
@@ -96,6 +97,9 @@ def _runnable_dag(
         node = dag.nodes[name]
         if name in steps:
             pipeline = replace(node["pipeline"], config=Assignment(steps[name], run))
+            if run.workers and (batches := batches_of(steps[name], run.workers)):
+                config = Batching(steps[name], run)
+                pipeline = replace(pipeline, function=run_batch, mappable=batches, config=config)
             node["pipeline"] = post.pack(pipeline, {steps[name].devices})
         else:
             node["computed"] = True
@@ -145,7 +149,12 @@ class _Relay(Callback):
             callback.on_operation_end(event)
 
     def on_task_end(self, event: Any) -> None:
-        self._unreported.append(event)
+        if isinstance(event.result, list):
+            for result, start, end in event.result:
+                times = {"function_start_tstamp": start, "function_end_tstamp": end}
+                self._unreported.append(replace(event, result=result, **times))
+        else:
+            self._unreported.append(event)
         self._report(wait=False)
 
     def _report(self, *, wait: bool) -> None:

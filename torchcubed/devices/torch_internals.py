@@ -157,7 +157,12 @@ def inductor_source(
         stack.enter_context(autograd_config.patch(enable_autograd_cache=False))
         with fake:
             examples = [example(spec) for spec in specs]
-        graph = make_fx(lambda *inputs: function(inputs), tracing_mode="symbolic")(*examples)
+        # Inductor writes nothing for a graph that only passes its inputs on.
+        traced = make_fx(
+            lambda *x: [y.clone() if any(y is a for a in x) else y for y in function(x)],
+            tracing_mode="symbolic",
+        )
+        graph = traced(*examples)
         _name_large_expressions(graph)
         stack.enter_context(tracing(TracingContext(fake)))
         stack.callback(setattr, GraphLowering, "save_output_code", GraphLowering.save_output_code)

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from types import BuiltinFunctionType
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchcubed.devices.buffers import empty_tensor
@@ -15,7 +17,7 @@ from torchcubed.kernels.node import Kind
 from torchcubed.kernels.program import Call, Instruction, Program
 
 # Elements in a tile, for each thread. Smaller tiles spend their time in Python.
-TILE_SIZE = 1 << 17
+TILE_SIZE = 1 << 16
 # A tile is not cut into contiguous runs shorter than this for the sake of a reduction.
 _SHORTEST_RUN = 1024
 
@@ -121,37 +123,70 @@ class _Tiling:
 def _tile_runner(program: Program) -> Callable[[Tensors, Tensors], None]:
     """Like `Program.runner`, for operands of one shape, with its results put into given tensors.
 
-    torch's own functions take `out=`. Each writes to its target or over an operand that is no
-    longer needed, so that few tiles are alive at a time and they stay in the cache.
+    Where it can, an operation writes to its target or to one of a few scratch tiles, which stay in
+    the cache. Fresh temporaries do not, and took twice as long.
     """
-    instructions, size = program.instructions, len(program.instructions)
-    last_use = {used: slot for slot, each in enumerate(instructions) for used in each.operands}
-    target_of = {slot: size + index for index, slot in enumerate(program.outputs)}
-    functions = {s: each.function() for s, each in enumerate(instructions) if each.operation}
-    takes_out = {slot for slot, each in functions.items() if isinstance(each, BuiltinFunctionType)}
-    # Any other function may return its operand, or a view of it.
-    aliased = {used for slot in functions.keys() - takes_out for used in instructions[slot].operands}
-    steps = []
-    for slot, function in functions.items():
-        each = instructions[slot]
-        finished = {used for used in each.operands if last_use[used] == slot} - target_of.keys()
-        spare = (u for u in finished & takes_out - aliased if instructions[u].dtype == each.dtype)
-        out = target_of.get(slot, next(spare, None)) if slot in takes_out else None
-        steps.append((slot, function, each.operands, out, finished))
-    copies = [(slot, target) for slot, target in target_of.items() if slot not in takes_out]
-    unset = [None] * len(functions)
+    instructions = program.instructions
+    # Values are kept in one list: the slots, then the targets, then the scratch tiles.
+    places = {slot: len(instructions) + index for index, slot in enumerate(program.outputs)}
+    first_scratch = len(instructions) + len(places)
+    scratch_dtypes: list[torch.dtype] = []
+    free: dict[np.dtype[Any], list[int]] = defaultdict(list)
+    steps, copies = [], []
+    for (slot, each), finished in zip(enumerate(instructions), _finished_by(program), strict=True):
+        for used in finished & places.keys():
+            free[instructions[used].dtype].append(places[used])
+        if each.operation and each.operation.into:
+            if slot not in places and not free[each.dtype]:
+                places[slot] = first_scratch + len(scratch_dtypes)
+                scratch_dtypes.append(STORAGE_DTYPES[each.dtype])
+            elif slot not in places:
+                places[slot] = free[each.dtype].pop()
+            into = each.operation.into
+            into = partial(into, axes=each.axes) if each.kind is Kind.REDUCE else into
+            steps.append((slot, into, each.operands, places[slot], finished))
+        elif each.operation:
+            copies += [(slot, places[slot])] if slot in places else []
+            steps.append((slot, each.function(), each.operands, -1, finished))
+
+    unset = [None] * len(steps)
+    scratch: dict[torch.Size, list[torch.Tensor]] = {}
 
     def run(sources: Tensors, targets: Tensors) -> None:
-        values: list[Any] = [*sources, *unset, *targets]
+        shape = max((source.shape for source in sources), key=len)
+        if not scratch:  # the first tile is the largest
+            scratch[shape] = [torch.empty(shape, dtype=d, device=CPU) for d in scratch_dtypes]
+        elif shape not in scratch:
+            largest = next(iter(scratch.values()))
+            scratch[shape] = [tile.view(-1)[: shape.numel()].view(shape) for tile in largest]
+        values: list[Any] = [*sources, *unset, *targets, *scratch[shape]]
         for slot, function, operands, out, finished in steps:
-            given = [values[used] for used in operands]
-            values[slot] = function(*given) if out is None else function(*given, out=values[out])
+            if out < 0:
+                values[slot] = function(*[values[used] for used in operands])
+            else:
+                function(*[values[used] for used in operands], out=values[out])
+                values[slot] = values[out]
             for used in finished:
                 values[used] = None
         for slot, target in copies:
             values[target].copy_(values[slot])
 
     return run
+
+
+def _finished_by(program: Program) -> list[set[int]]:
+    """For each slot, those whose memory nothing later needs."""
+    never = len(program.instructions)
+    needed_until = dict.fromkeys(program.outputs, never)
+    for slot, each in reversed(list(enumerate(program.instructions))):
+        # An operation with no `into` may return its operand, which must then outlive its result.
+        until = slot if each.operation and each.operation.into else needed_until.get(slot, slot)
+        for used in each.operands:
+            needed_until[used] = max(until, needed_until.get(used, 0))
+    finished: list[set[int]] = [set() for _ in range(never + 1)]
+    for used, slot in needed_until.items():
+        finished[slot].add(used)
+    return finished[:never]
 
 
 def _tile_shape(shape: Shape, reduced: set[int], tile_size: int) -> Shape:

@@ -11,7 +11,7 @@ from torchcubed._task import note_mode, span
 from torchcubed.array_api.array import Array, extend_array, node_of, wrap
 from torchcubed.array_api.operands import operand, result_node
 from torchcubed.devices.dtypes import NUMPY_DTYPES, from_torch, to_torch
-from torchcubed.devices.torch_internals import base_of, tree_map_only
+from torchcubed.devices.torch_internals import base_of, set_module_pre_hook, tree_map_only
 from torchcubed.kernels import record
 from torchcubed.kernels.evaluate import evaluate, take_threads
 from torchcubed.kernels.node import Node
@@ -102,7 +102,7 @@ class _ModuleHook:
     def __call__(self) -> Iterator[None]:
         with self._lock:
             if not self._users:
-                self._handle = torch.nn.modules.module.register_module_forward_pre_hook(_unwrapped)
+                set_module_pre_hook(_unwrapped)
             self._users += 1
         try:
             yield
@@ -110,7 +110,7 @@ class _ModuleHook:
             with self._lock:
                 self._users -= 1
                 if not self._users:
-                    self._handle.remove()
+                    set_module_pre_hook(None)
 
 
 def _unwrapped(module: torch.nn.Module, args: tuple[Any, ...]) -> Any:

@@ -17,7 +17,13 @@ from torchcubed.kernels.operations.families import families
 def cast_operation(source: np.dtype[Any], target: np.dtype[Any]) -> Operation:
     cast = partial(_cast, source=families(source), target=families(target), dtype=target)
     traced = None if "c" in (source.kind, target.kind) else partial(cast, traced=True)
-    return Operation(f"astype[{source}->{target}]", partial(cast, traced=False), traced)
+    widens = target.kind in "if" and target.itemsize >= 4 and np.can_cast(source, target)
+    into = _copy if widens and "unsigned" not in families(source) else None
+    return Operation(f"astype[{source}->{target}]", partial(cast, traced=False), traced, into=into)
+
+
+def _copy(x: Tensor, out: Tensor) -> None:
+    out.copy_(x)
 
 
 def _cast(

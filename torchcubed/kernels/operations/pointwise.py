@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,27 @@ def _bool_less_equal(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.logical_or(torch.logical_not(a), b)
 
 
+def _square(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.mul(x, x, out=out)
+
+
+def _is_nan(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.ne(x, x, out=out)
+
+
+def _nan_to_zero(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.nan_to_num(x, 0, math.inf, -math.inf, out=out)
+
+
+_TAKE_OUT = (_square, _is_nan, _nan_to_zero)
 _SAME_NAME = (
     "arccosh arcsin arcsinh arctan arctan2 arctanh copysign cos cosh exp exp2 hypot "
-    "isfinite isinf isnan log log10 log2 logical_and logical_not logical_or logical_xor "
+    "log log10 log2 logical_and logical_not logical_or logical_xor "
     "signbit sin sinh tan where"
 )
 
-# For each operation, its implementation for each family of dtypes.
+# For each operation, its implementation for each family of dtypes. A function of torch's own that
+# stands here bare must take `out=`, which tiles use.
 _EAGER: dict[str, dict[str, Function]] = {
     **{name: dict(any=getattr(torch, name)) for name in _SAME_NAME.split()},
     **{
@@ -76,6 +91,9 @@ _EAGER: dict[str, dict[str, Function]] = {
     ),
     "heaviside": dict(any=floats.heaviside),
     "invert": dict(any=torch.bitwise_not, bool=torch.logical_not),
+    "isfinite": dict(any=lambda x: torch.isfinite(x)),
+    "isinf": dict(any=lambda x: torch.isinf(x)),
+    "isnan": dict(any=_is_nan),
     "left_shift": dict(any=integers.left_shift),
     "less": _ordering(torch.lt, _bool_less, complexes.less),
     "less_equal": _ordering(torch.le, _bool_less_equal, complexes.less_equal),
@@ -85,7 +103,7 @@ _EAGER: dict[str, dict[str, Function]] = {
     "maximum": _choice(torch.maximum, torch.logical_or, complex=complexes.maximum),
     "minimum": _choice(torch.minimum, torch.logical_and, complex=complexes.minimum),
     "multiply": dict(any=torch.mul, bool=torch.logical_and),
-    "nan_to_zero": dict(any=lambda x: torch.nan_to_num(x, 0, math.inf, -math.inf)),
+    "nan_to_zero": dict(any=_nan_to_zero),
     "negative": dict(any=torch.neg, complex=by_parts(torch.neg)),
     "nextafter": dict(any=torch.nextafter, half=floats.next_half),
     "not_equal": dict(any=torch.ne),
@@ -108,7 +126,7 @@ _EAGER: dict[str, dict[str, Function]] = {
     ),
     "small_power": dict(any=torch.pow),
     "sqrt": dict(any=torch.sqrt, float=floats.sqrt),
-    "square": dict(any=lambda x: x * x),
+    "square": dict(any=_square),
     "subtract": dict(any=torch.sub, complex=by_parts(torch.sub)),
     "tanh": dict(any=torch.tanh, complex=complexes.tanh),
 }
@@ -146,4 +164,5 @@ def pointwise_operation(name: str, *dtypes: np.dtype[Any]) -> Operation:
     if "half" in families(dtype) and name not in _EXACT:
         eager = floats.in_float32(eager, STORAGE_DTYPES[dtype], traced=False)
         traced = floats.in_float32(traced, STORAGE_DTYPES[dtype], traced=True)
-    return Operation(f"{name}[{dtype}]", eager, None if dtype.kind == "c" else traced)
+    into = eager if isinstance(eager, BuiltinFunctionType) or eager in _TAKE_OUT else None
+    return Operation(f"{name}[{dtype}]", eager, None if dtype.kind == "c" else traced, into=into)

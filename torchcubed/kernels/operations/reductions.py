@@ -20,8 +20,8 @@ Axes = tuple[int, ...]
 _SHORT_SUM, _RUN = 128, 256
 
 
-def _sum(x: Tensor, axes: Axes) -> Tensor:
-    return torch.sum(x, axes, keepdim=True, dtype=x.dtype)
+def _sum(x: Tensor, axes: Axes, out: Tensor | None = None) -> Tensor:
+    return torch.sum(x, axes, keepdim=True, dtype=x.dtype, out=out)
 
 
 def _accurate_sum(x: Tensor, axes: Axes) -> Tensor:
@@ -96,4 +96,5 @@ def reduction_operation(name: str, dtype: np.dtype[Any]) -> Operation:
         choose(_EAGER[name], dtype),
         None if dtype.kind == "c" else choose(_TRACED[name], dtype),
         pointwise_operation(name, dtype, dtype),
+        _sum if name == "add" and dtype in (np.float64, np.int64) else None,
     )
