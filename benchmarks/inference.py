@@ -68,10 +68,11 @@ def workload(scale: float) -> Workload:
 def run_loop(job: Job, threaded: bool) -> None:
     """Either one chunk at a time on torch's own threads, or one chunk for each core."""
     images, (features,) = zarr.open_array(job.inputs[0], mode="r"), job.open_outputs()
+    model = seeded(_network)  # before the threads, which would share the generator
 
     def loop(blocks: Iterable[int]) -> None:
         for block in blocks:
-            features.blocks[block] = predict(seeded(_network), images.blocks[block], BATCH_SIZE)
+            features.blocks[block] = predict(model, images.blocks[block], BATCH_SIZE)
 
     if threaded:
         with torch_on_one_thread():
