@@ -3,6 +3,7 @@ import cubed.array_api as xp
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 import zarr
 
 import torchcubed
@@ -188,3 +189,51 @@ def test_a_functions_own_error_is_raised_with_its_place(make_spec, path):
 def test_an_index_that_only_permutes(make_spec):
     x = xp.asarray([10, 20, 30], chunks=2, spec=make_spec())
     assert np.asarray(x[[2, 0, 1]].compute()).tolist() == [30, 10, 20]
+
+
+@pytest.mark.parametrize("arguments", [(0, 1, 0.1), (10, 0, -3), (1, -1, -0.25), (3, 50, 7)])
+def test_arange_with_any_step(make_spec, arguments):
+    x, expected = xp.arange(*arguments, chunks=3, spec=make_spec()), np.arange(*arguments)
+    np.testing.assert_allclose(x.compute(), expected, atol=1e-15)
+    np.testing.assert_allclose(xp.sum(x).compute(), expected.sum())
+
+
+def test_a_short_result_is_broadcast_whether_it_is_fused_or_not(make_spec):
+    x = cubed.from_array(DATA, chunks=(3, 2), spec=make_spec())
+    y = xp.sum(cubed.map_blocks(lambda chunk: chunk[:1], x, dtype="f4"), axis=0)
+    np.testing.assert_allclose(y.compute(), y.compute(optimize_graph=False), rtol=1e-6)
+
+
+def test_shuffling_a_chunk_loses_no_rows(make_spec):
+    def shuffle(chunk):
+        np.random.default_rng(0).shuffle(chunk)
+        return chunk
+
+    y = cubed.map_blocks(shuffle, xp.asarray(DATA, spec=make_spec()), dtype="f4")
+    np.testing.assert_array_equal(y.compute(), shuffle(DATA.copy()))
+
+
+@pytest.mark.parametrize("opened_by", ["cubed", "xarray"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x + 1,
+        lambda m, x: x @ x,
+        lambda m, x: x + x.T,
+        lambda m, x: m.flip(x) - x[0, :],
+    ],
+)
+def test_storing_into_an_array_that_is_also_read(make_spec, tmp_path, function, opened_by):
+    data, spec = random((12, 12), "f8"), make_spec(executor_name="single-threaded")
+    xr.Dataset({"v": (("y", "x"), data)}).to_zarr(
+        tmp_path / "in", encoding={"v": {"chunks": (3, 3)}}
+    )
+    if opened_by == "cubed":
+        x = cubed.from_zarr(tmp_path / "in", path="v", spec=spec)
+    else:
+        options = {"chunked_array_type": "cubed", "from_array_kwargs": {"spec": spec}}
+        x = xr.open_zarr(tmp_path / "in", chunks={}, **options).v.data
+    target = zarr.open_array(tmp_path / "in" / "v")
+    cubed.store([function(xp, x * 2), xp.sum(x * 2, axis=0)[1:]], [target, tmp_path / "total"])
+    np.testing.assert_allclose(target[...], function(np, data * 2))
+    np.testing.assert_allclose(zarr.open_array(tmp_path / "total")[...], (data * 2).sum(0)[1:])

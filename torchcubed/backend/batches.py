@@ -1,4 +1,4 @@
-"""Running very short tasks in batches, as handing one to a worker costs about as much as it does."""
+"""Running very short tasks in batches, as handing one out costs about as much as running it."""
 
 import itertools
 import threading

@@ -22,7 +22,14 @@ from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 
 # How code that takes only real NumPy arrays turns down anything else.
-_REFUSALS = (TypeError, AttributeError, AssertionError, BufferError, NotImplementedError)
+_REFUSALS = (
+    TypeError,
+    AttributeError,
+    AssertionError,
+    BufferError,
+    NotImplementedError,
+    UserWarning,
+)
 _LIBRARIES_WITH_OWN_REFUSALS = ("cv2", "numba")
 _needs_numpy: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cubed.primitive.blockwise import ChunkKey, FunctionArgs
@@ -78,10 +78,15 @@ class Evaluation:
                 results = (results,)
             if len(results) < len(op.outputs):
                 raise ValueError(f"{op.label} gave {len(results)} of its {len(op.outputs)} outputs")
-            return {
+            found = {
                 name: boundary.to_value(result, op, self._step.variables[name].dtype)
                 for name, result in zip(op.outputs, results, strict=False)
             }
+        if is_fused and not op.trusted:
+            # As if it had been stored. What could not have been is left to its reader.
+            with suppress(TypeError, ValueError):
+                return boundary.fitted(found, op.grids[0].shape(coords), op)  # type: ignore[return-value]
+        return found
 
     def _read_selection(self, op: Op, coords: Coords) -> tuple[Any, list[Any]] | None:
         # An accelerator keeps whole chunks, so that it uploads each just once.

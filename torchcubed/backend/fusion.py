@@ -76,7 +76,7 @@ class Fusion:
         if op.loads:
             return None
         if not self._is_shareable(name):
-            return "its chunks are cut anew, or moved to another device"
+            return "its chunks are cut anew, moved to another device, or written over an input"
         if len(self.readers[name]) > 1 and not self._is_repeatable(op):
             return "several steps read it, and computing it in each would cost more"
         return None

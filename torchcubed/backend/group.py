@@ -26,7 +26,7 @@ class Group:
 
     @classmethod
     def rooted_at(cls, op: Op, graph: Graph) -> "Group":
-        samples = _sample(op.tasks)
+        samples = sample_tasks(op.tasks)
         own = dict.fromkeys(op.outputs, tuple(frozenset([coords]) for coords in samples))
         return cls(graph, op.tasks, samples, [], [op], own, own).with_op(op)
 
@@ -122,7 +122,7 @@ def _union(ours: Needs | None, theirs: Iterable[Iterable[Coords]]) -> Needs:
     return tuple(a.union(b) for a, b in zip(ours, theirs, strict=True))
 
 
-def _sample(tasks: Tasks) -> list[Coords]:
+def sample_tasks(tasks: Tasks) -> list[Coords]:
     """The first task, the last, and one in the middle with its neighbour along each axis."""
     if not all(tasks):
         return []

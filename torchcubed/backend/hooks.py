@@ -48,6 +48,7 @@ def install() -> None:
     _replace_method(zarr.Array, "__getitem__", zarr_shortcut.getitem)
 
     _replace_function(indexing.index, mends.index)
+    _replace_function(creation_functions._arange, mends.arange)
     _replace_function(dtypes._promote_scalars, mends.promote_scalars)
     mends.watch_flox()
 

@@ -1,6 +1,7 @@
 """Faults of Cubed and flox that everyday xarray code runs into, mended for torchcubed's Specs."""
 
 import copy
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ import numpy as np
 from cubed.array_api.creation_functions import asarray
 from cubed.core.array import CoreArray
 
+from torchcubed._task import current_task
 from torchcubed.backend.group_totals import grouped_totals
 from torchcubed.backend.options import options_of
 
@@ -35,6 +37,13 @@ def index(original: Callable[..., Any], x: CoreArray, key: Any) -> Any:
         return result
     expanded[place] = np.append(positions, positions[-1])
     return original(original(x, tuple(expanded)), (*[slice(None)] * place, slice(-1)))
+
+
+def arange(original: Callable[..., Any], x: Any, *, stop: Any, step: Any, **options: Any) -> Any:
+    """Cubed makes too long a chunk for a fractional or negative step, and lets Zarr cut it."""
+    if current_task() is None:
+        return original(x, stop=stop, step=step, **options)
+    return original(x, stop=math.inf if step < 0 else stop, step=step, **options)[: x.shape[0]]
 
 
 def promote_scalars(original: Callable[..., Any], x1: Any, x2: Any, op: str) -> Any:

@@ -15,6 +15,7 @@ from torchcubed.backend.fusion import Fusion
 from torchcubed.backend.graph import Graph, array_devices, read_graph
 from torchcubed.backend.group import Group
 from torchcubed.backend.options import Options, options_of
+from torchcubed.backend.overwrites import overwritten_inputs, write_last
 from torchcubed.backend.regrouping import regroup_reductions
 from torchcubed.backend.runner import run_task
 from torchcubed.backend.steps import Op, Role, Step, Variable
@@ -53,14 +54,7 @@ def finalize(
     graph = read_graph(dag, plan.array_names, spec, devices)
     ours = optimize_graph and optimize_function is None and compile_function is None
     if ours:
-        graph = merge_duplicates(graph)
-        # Twice as many tasks as cores, so that a slow one does not leave the others waiting.
-        least_tasks = 2 * core_count()
-        if spec.executor is None or local_workers(spec.executor, {}):
-            graph = regroup_reductions(graph, least_tasks)
-        host_bytes = spec.allowed_mem - spec.reserved_mem
-        fusion = Fusion(graph, least_tasks, host_bytes, options.allowed_device_mem)
-        steps = [_fused_step(group, fusion, options) for group in fusion.groups]
+        graph, steps, dag = _fuse(graph, dag, plan.array_names, spec, options)
     else:
         if optimize_graph:
             wrapped = Plan(_with_boundaries(dag, graph), plan.array_names)
@@ -71,8 +65,8 @@ def finalize(
         # What Cubed fused may hold a user's function.
         ops = [replace(op, trusted=False) if optimize_graph else op for op in graph.ops]
         steps = [_lone_step(op, graph, options) for op in ops]
+        dag = _dag_of(steps, graph, dag, plan.array_names, spec)
 
-    dag = _dag_of(steps, graph, dag, plan.array_names, spec)
     finalized = cubed_finalize(Plan(dag, plan.array_names), optimize_graph=False)
     finalized.optimized = optimize_graph
     by_name = {step.name: step for step in steps}
@@ -84,6 +78,32 @@ def finalize(
         ours,
     )
     return finalized
+
+
+def _fuse(
+    graph: Graph, old: nx.MultiDiGraph, requested: tuple[str, ...], spec: Spec, options: Options
+) -> tuple[Graph, list[Step], nx.MultiDiGraph]:
+    graph = merge_duplicates(graph)
+    # Twice as many tasks as cores, so that a slow one does not leave the others waiting.
+    least_tasks = 2 * core_count()
+    if spec.executor is None or local_workers(spec.executor, {}):
+        graph = regroup_reductions(graph, least_tasks)
+    overwrites, host_bytes = overwritten_inputs(graph), spec.allowed_mem - spec.reserved_mem
+    for _ in range(2):
+        fusion = Fusion(graph, least_tasks, host_bytes, options.allowed_device_mem)
+        steps = [_fused_step(group, fusion, options) for group in fusion.groups]
+        dag = _dag_of(steps, graph, old, requested, spec)
+        if write_last(dag, steps, overwrites):
+            return graph, steps, dag
+        # Compute all that is to be written first, and then write it in steps of its own.
+        for op, _ in overwrites:
+            graph.primitives[op.name] = replace(
+                graph.primitives[op.name], fusable_with_predecessors=False
+            )
+    raise ValueError(
+        "This plan copies over an array while it still has to read from it. "
+        "Store the result in a new array instead"
+    )
 
 
 def _fused_step(group: Group, fusion: Fusion, options: Options) -> Step:

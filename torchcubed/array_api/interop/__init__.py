@@ -1,5 +1,6 @@
 """NumPy's and torch's calls on an Array. Importing these modules gives Array their methods."""
 
+import warnings
 from contextlib import AbstractContextManager
 
 from torchcubed.array_api.interop import functions as functions
@@ -11,4 +12,16 @@ from torchcubed.array_api.interop import ufunc_calls as ufunc_calls
 def users_code() -> AbstractContextManager[None]:
     """The context for a chunk function that is not Cubed's own, and may call other libraries."""
     groups.serve_flox()
+    _refuse_shuffling()
     return torch_calls.modules_taking_tensors()
+
+
+def _refuse_shuffling() -> None:
+    """NumPy shuffles a foreign array by swapping views, which loses rows. It only warns."""
+    message = "you are shuffling a 'Array' object"
+    first = warnings.filters[0][1] if warnings.filters else None
+    if first is None or first.pattern != message:
+        warnings.filterwarnings("error", message)
+
+
+_refuse_shuffling()
