@@ -14,7 +14,7 @@ import zarr
 from cubed.array_api import creation_functions, dtypes
 from cubed.array_api.array_object import Array
 from cubed.core import array as core_array
-from cubed.core import indexing, ops
+from cubed.core import groupby, indexing, ops
 from cubed.core.plan import FinalizedPlan, Plan
 from cubed.spec import Spec
 
@@ -50,6 +50,7 @@ def install() -> None:
     _replace_function(indexing.index, mends.index)
     _replace_function(creation_functions._arange, mends.arange)
     _replace_function(dtypes._promote_scalars, mends.promote_scalars)
+    _replace_function(groupby.groupby_reduction, mends.groupby_reduction)
     mends.watch_flox()
 
     outside = ops.nxp
