@@ -1,5 +1,6 @@
 """Peak resident memory against Cubed's promise, on ten times as much data. Linux only."""
 
+import importlib
 import math
 import re
 import shutil
@@ -86,7 +87,8 @@ def measure(settings: Settings) -> Results:
         f"Peak resident MB above that of the imports, each in a new process, for {WORKERS} "
         f"workers with allowed_mem={ALLOWED_MEM // MEGABYTE}MB and {workload.nbytes / MEGABYTE:g} "
         "MB of input. The compiled run follows precompile in another process, whose needs are "
-        "the last two columns: in Python, and in the C++ compiler and its other children.",
+        "the last two columns: in Python, and in the C++ compiler and its other children. For the "
+        "compiled model, the imports include the compiler's.",
         ["Workload", "Eager", "Compiled", "precompile", "Its children"],
         rows,
         targets,
@@ -113,6 +115,8 @@ def _measure_job(job: Job, cache: Path) -> list[float]:
 
 
 def _peak_of_run(job: Job, compile: bool) -> float:
+    if compile and job.workload.name == "model":  # a model is traced again in each process
+        importlib.import_module("torch._inductor.compile_fx")
     baseline = _megabytes("VmRSS")
     with torchcubed.Report() as report:
         cubed.store(_outputs(job, compile), job.open_outputs())

@@ -150,7 +150,15 @@ def test_late_backup_tasks_change_nothing(make_spec):
     np.testing.assert_array_equal(result, np.sort(DATA) - np.sort(DATA).max(0))
 
 
-def test_ctrl_c_stops_the_tasks_that_have_not_started_and_frees_chunks(make_spec):
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_stops_the_tasks_that_have_not_started_and_frees_chunks(make_spec, interruptible):
     started, tensors = [], []
 
     def remember(chunk):

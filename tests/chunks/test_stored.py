@@ -113,7 +113,8 @@ def test_records(tmp_path):
 )
 def test_fill_values(tmp_path, layout, dtype, fill):
     create(tmp_path, layout, shape=(5,), chunks=(2,), dtype=dtype, fill_value=fill)
-    array = zarr.open_array(tmp_path)
+    with zarr.config.set({"array.write_empty_chunks": False}):  # Cubed turns it on
+        array = zarr.open_array(tmp_path)
     stored = StoredArray(array)
     missing = stored.read(np.s_[0:2,], stale)
     assert_same(missing, array[:2])

@@ -10,7 +10,13 @@ import sys
 BACKEND_VARIABLE = "CUBED_BACKEND_ARRAY_API_MODULE"
 _SUPPORTED = ((0, 27), (0, 28))
 _BACKEND_MODULE = "cubed.backend_array_api"
-_NEEDED = ("cubed.core.ops", "cubed.core.indexing", "cubed.array_api", "cubed.storage.virtual")
+_NEEDED = (
+    "cubed.core.ops",
+    "cubed.core.groupby",
+    "cubed.core.indexing",
+    "cubed.array_api",
+    "cubed.storage.virtual",
+)
 
 
 def is_default_backend() -> bool:

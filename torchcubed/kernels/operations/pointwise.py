@@ -141,7 +141,7 @@ _TRACED: dict[str, dict[str, Any]] = {
     "logaddexp": dict(any=floats.logaddexp),
     "nan_to_zero": dict(any=lambda x: torch.where(x != x, 0, x)),
     "power": dict(integer=None, unsigned=None),
-    "sqrt": dict(any=torch.sqrt),
+    "sqrt": dict(float=torch.sqrt),
     "square": dict(any=lambda x: x**2),
     "small_power": dict(any=integers.small_power),
 }

@@ -17,7 +17,7 @@ from torchcubed.kernels.operations.pointwise import pointwise_operation
 
 Axes = tuple[int, ...]
 
-_SHORT_SUM, _RUN = 128, 256
+_SHORT_SUM = 128
 
 
 def _sum(x: Tensor, axes: Axes, out: Tensor | None = None) -> Tensor:
@@ -26,17 +26,9 @@ def _sum(x: Tensor, axes: Axes, out: Tensor | None = None) -> Tensor:
 
 def _accurate_sum(x: Tensor, axes: Axes) -> Tensor:
     """Along consecutive elements NumPy adds in pairs, which beats torch's single precision."""
-    long = [axis for axis in axes if x.stride(axis) == 1 and x.shape[axis] > _SHORT_SUM]
-    wide = torch.promote_types(x.dtype, torch.float64)
-    if x.device != CPU or not long or x.dtype == wide:
+    if x.device != CPU or not any(x.stride(a) == 1 and x.shape[a] > _SHORT_SUM for a in axes):
         return _sum(x, axes)
-    if x.dtype.itemsize == 2:
-        return _sum(x.to(wide), axes).to(x.dtype)
-    # Short runs are as accurate in single precision, and widening only their sums is much quicker.
-    axis, whole = long[0], x.shape[long[0]] // _RUN * _RUN
-    runs, rest = x.split([whole, x.shape[axis] - whole], axis)
-    sums = [runs.unflatten(axis, (whole // _RUN, _RUN)).sum(axis + 1), _sum(rest, (axis,))]
-    return _sum(torch.cat(sums, axis).to(wide), axes).to(x.dtype)
+    return _sum(x.to(torch.promote_types(x.dtype, torch.float64)), axes).to(x.dtype)
 
 
 def _prod(x: Tensor, axes: Axes) -> Tensor:
