@@ -1,5 +1,6 @@
 """A thousand computations in one process should leave no memory, threads or open files behind."""
 
+import asyncio
 import gc
 import tempfile
 import time
@@ -10,6 +11,7 @@ import cubed
 import numpy as np
 import psutil
 import zarr
+from zarr.core.sync import sync
 
 import torchcubed
 from benchmarks.jobs import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE
@@ -52,6 +54,7 @@ def measure(settings: Settings) -> Results:
 
 def growth(options: dict[str, Any], count: int) -> list[float]:
     values = _LAYOUT.random(seed=0)
+    sync(_fill_zarrs_thread_pool())
     with tempfile.TemporaryDirectory() as folder:
         source = str(Path(folder) / "source.zarr")
         zarr.create_array(source, data=values, chunks=_LAYOUT.chunks)
@@ -66,6 +69,11 @@ def growth(options: dict[str, Any], count: int) -> list[float]:
 
         before, after = usage_after(range(-(count // 5) - 1, 0)), usage_after(range(count))
     return [last - first for first, last in zip(before, after, strict=True)]
+
+
+async def _fill_zarrs_thread_pool() -> None:
+    """It grows to its limit only as requests happen to overlap, which would pass for a leak."""
+    await asyncio.gather(*(asyncio.to_thread(time.sleep, 0.05) for _ in range(64)))
 
 
 def anomaly(xp, x, number):

@@ -133,9 +133,9 @@ def inductor_source(
     symbols: dict[Dimension, Any] = {}
     our_names = {}
     for name, hint in hints.items():
-        source = LocalSource(name)
-        symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        symbols[name] = shapes.create_symintnode(symbol, hint=hint, source=source)
+        origin = LocalSource(name)
+        symbol = shapes.create_symbol(hint, origin, DimDynamic.DYNAMIC)
+        symbols[name] = shapes.create_symintnode(symbol, hint=hint, source=origin)
         our_names[symbol] = sympy.Symbol(name, integer=True)
 
     def example(spec: TensorSpec) -> torch.Tensor:
@@ -144,6 +144,11 @@ def inductor_source(
             return torch.empty(sizes, dtype=spec.dtype, device=device)
         strides = [symbols.get(stride, stride) for stride in spec.strides]
         return torch.empty_strided(sizes, strides, dtype=spec.dtype, device=device)
+
+    def traced(*arguments: Any) -> list[torch.Tensor]:
+        inputs = arguments[len(symbols) :]
+        # Inductor writes nothing for a graph that only passes its inputs on.
+        return [y.clone() if any(y is x for x in inputs) else y for y in function(inputs)]
 
     def stop(source: str) -> None:
         raise _Generated(source)
@@ -157,12 +162,9 @@ def inductor_source(
         stack.enter_context(autograd_config.patch(enable_autograd_cache=False))
         with fake:
             examples = [example(spec) for spec in specs]
-        # Inductor writes nothing for a graph that only passes its inputs on.
-        traced = make_fx(
-            lambda *x: [y.clone() if any(y is a for a in x) else y for y in function(x)],
-            tracing_mode="symbolic",
-        )
-        graph = traced(*examples)
+        # The symbols come first, as from Dynamo: torch 2.14 takes none from a tensor's sizes.
+        examples = [*symbols.values(), *examples]
+        graph = make_fx(traced, tracing_mode="symbolic")(*examples)
         _name_large_expressions(graph)
         stack.enter_context(tracing(TracingContext(fake)))
         stack.callback(setattr, GraphLowering, "save_output_code", GraphLowering.save_output_code)
@@ -171,8 +173,21 @@ def inductor_source(
             compile_fx(graph, examples)
         except _Generated as generated:
             conditions = [guard.expr.xreplace(our_names) for guard in shapes.guards]
-            return generated.args[0], [PythonPrinter().doprint(each) for each in conditions]
+            source = generated.args[0] + _passing_symbols(list(hints), specs)
+            return source, [PythonPrinter().doprint(each) for each in conditions]
     raise RuntimeError("Inductor generated no source")
+
+
+def _passing_symbols(names: list[str], specs: Sequence[TensorSpec]) -> str:
+    """Source that makes the module's `call` take just the tensors."""
+    places = {
+        dimension: f"tensors[{index}].{kind}({axis}), "
+        for index, spec in enumerate(specs)
+        for kind, dimensions in (("size", spec.sizes), ("stride", spec.strides or ()))
+        for axis, dimension in enumerate(dimensions)
+    }
+    symbols = "".join(places[name] for name in names)
+    return f"\n\ndef call(tensors, call=call):\n    return call([{symbols}*tensors])\n"
 
 
 def _name_large_expressions(module: torch.fx.GraphModule) -> None:

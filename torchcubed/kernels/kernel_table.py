@@ -52,7 +52,7 @@ class Entry:
                     return kernel
                 start = time.perf_counter()
                 built = compiler.build(call, self.device)
-                kernel = self._load(built, start, cached=False)
+                kernel = self._load(built, start, trial=call.inputs)
                 disk_cache.store(key, built)
                 return kernel
 
@@ -65,14 +65,19 @@ class Entry:
             if built.signature.accepts(inputs):
                 try:
                     with compiler.COMPILER_LOCK:
-                        return self._in_memory(inputs) or self._load(built, start, cached=True)
+                        return self._in_memory(inputs) or self._load(built, start)
                 except Exception:  # built against libraries that this machine lacks, say
                     continue
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         return None
 
-    def _load(self, built: compiler.Build, start: float, *, cached: bool) -> Kernel:
-        run = wrapper.load(built.source, built.libraries, self.device)
+    def _load(
+        self, built: compiler.Build, start: float, trial: Sequence[torch.Tensor] | None = None
+    ) -> Kernel:
+        """A new kernel is tried first, so that one which cannot run counts as a failed build."""
+        run, cached = wrapper.load(built.source, built.libraries, self.device), trial is None
+        if trial is not None:
+            run(trial)
         self._kernels.append(kernel := Kernel(built.signature, built.source, run))
         if task := current_task():
             task.log.compilations.append(Compilation(time.perf_counter() - start, cached))
