@@ -13,7 +13,7 @@ from torchcubed.backend.placement import share_of_process
 from torchcubed.backend.prefetch import ReadAhead
 from torchcubed.backend.steps import Step
 from torchcubed.chunks.prefetch import Allowance, Background
-from torchcubed.devices.cpu import core_count
+from torchcubed.devices.cpu import core_count, trim_heap
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.names import resolve_devices
 
@@ -109,7 +109,8 @@ class Run:
         self.exchange.step_ended(step)
 
     def task_ended(self) -> None:
-        """Nobody closes a worker's own copy, which may yet serve another task."""
+        trim_heap()
+        # Nobody closes a worker's own copy, which may yet serve another task.
         if not self.is_shared:
             self.background.rest()
 
