@@ -5,12 +5,17 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torchcubed._task import TaskLog
+from torchcubed.backend.exchange import is_lazy
 from torchcubed.backend.grid import Coords
+from torchcubed.backend.joins import join_of_tasks, stretches
 from torchcubed.backend.run import Run
-from torchcubed.backend.runner import Assignment, run_task
-from torchcubed.backend.steps import Step
+from torchcubed.backend.runner import Assignment, run_task, run_tasks
+from torchcubed.backend.steps import Role, Step
+from torchcubed.devices.driver import CPU
 
 _SMALL_TASK_BYTES = 4 << 20
 _LARGEST_BATCH = 16
@@ -50,10 +55,49 @@ def batches_of(step: Step, workers: int) -> list[list[Coords]] | None:
 def run_batch(batch: Sequence[Coords], *, config: Batching) -> list[Finished]:
     finished = []
     with config.turns.taking(len(batch)):
-        for coords in batch:
-            start = time.time()
-            finished.append(Finished(_with_retries(coords, config), start, time.time()))
+        for places in _alike(batch, config.step):
+            finished += _joined(places, config) or [_alone(coords, config) for coords in places]
     return finished
+
+
+def _alike(batch: Sequence[Coords], step: Step) -> Iterator[Sequence[Coords]]:
+    for _, places in itertools.groupby(batch, step.grid_of(step.outputs[0]).shape):
+        yield from stretches(list(places), step.join_limit)
+
+
+def _joined(places: Sequence[Coords], config: Batching) -> list[Finished] | None:
+    """Run several tasks as one, if they can be. After an error each is left to run alone."""
+    start = time.time()
+    try:
+        join = join_of_tasks(config.step, places) if _never_waits(config) else None
+        if not (join and (first := run_tasks(places, join, config))):
+            return None
+    except Exception:
+        return None
+    results = [first, *[replace(first, log=TaskLog())] * (len(places) - 1)]
+    each = (time.time() - start) / len(places)
+    return [Finished(r, start + i * each, start + (i + 1) * each) for i, r in enumerate(results)]
+
+
+def _never_waits(config: Batching) -> bool:
+    """A lone task hides the wait for a device or a slow store, which is worth more."""
+    step, exchange = config.step, config.run.exchange
+    if config.run.devices(step.devices) != (CPU,):
+        return False
+    for name, variable in step.variables.items():
+        op = step.producers.get(name)
+        is_stored = name in step.outputs or (op is None and variable.role is not Role.VIRTUAL)
+        if is_stored and exchange.is_slow(variable):
+            return False
+        is_known_quick = exchange.wraps_zarr(variable) and not exchange.loads_slowly(variable)
+        if op and op.loads and is_lazy(step, variable) and not is_known_quick:
+            return False
+    return True
+
+
+def _alone(coords: Coords, config: Batching) -> Finished:
+    start = time.time()
+    return Finished(_with_retries(coords, config), start, time.time())
 
 
 def _with_retries(coords: Coords, config: Batching) -> Any:

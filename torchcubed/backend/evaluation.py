@@ -5,18 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
+from torchcubed._task import current_task
 from torchcubed.backend import boundary
 from torchcubed.backend.functions import unchanged
 from torchcubed.backend.grid import Coords
+from torchcubed.backend.joins import Join, Joined, join_of_streams, stretches
 from torchcubed.backend.selections import selected_block
 from torchcubed.backend.steps import Key, Op, Step, Variable
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.devices.driver import CPU
 from torchcubed.kernels.evaluate import evaluate
-from torchcubed.kernels.record import default_device
+from torchcubed.kernels.record import concat, default_device
 
 # The chunks that have been computed or read, and how many more uses each awaits.
 Scope = dict[Key, list[Any]]
@@ -29,6 +32,7 @@ class Evaluation:
         self._step = step
         self._fetch = fetch
         self.failed: Op | None = None  # the operation in which an error first arose
+        self._repeats_ahead = task.repeats_ahead if (task := current_task()) else 0
 
     def outputs(self, coords: Coords) -> dict[str, Value]:
         step, scope = self._step, Scope()
@@ -40,6 +44,36 @@ class Evaluation:
         del scope, value
         evaluate(values.nodes_of(results))
         return results
+
+    def joined_outputs(self, join: Join) -> dict[str, list[np.ndarray]]:
+        """The chunks of several tasks, as views of one array for each output."""
+        results = self._joined(join)
+        evaluate(results)
+        return {
+            name: np.split(values.to_host(result), len(places), axis)
+            for (name, places, axis), result in zip(join.wanted, results, strict=True)
+        }
+
+    def _joined(self, join: Join) -> list[Any]:
+        count = len(join.wanted[0].places)
+        if task := current_task():
+            task.repeats_ahead = self._repeats_ahead / count
+        found: dict[Joined | Key, Any] = {source: [] for source in join.sources}
+        for position in range(count):  # the order in which they are read ahead
+            for source in join.sources:
+                found[source].append(self._pull((source.name, source.places[position]), {}))
+        for source in join.sources:
+            found[source] = concat(found[source], source.axis)
+            evaluate([found[source]])
+        for joined, (op, operands) in join.calls.items():
+            for operand in operands:
+                if operand not in found:
+                    found[operand] = self._pull(operand, {})  # type: ignore[arg-type]
+            with self._blaming(op):
+                result = boundary.call(op, op.function, [found[each] for each in operands])
+                result = boundary.to_value(result, op, self._step.variables[joined.name].dtype)
+                found[joined] = boundary.fitted(result, join.shapes[joined], op)
+        return [found[each] for each in join.wanted]
 
     def _pull(self, key: Key, scope: Scope) -> Any:
         if key not in scope:
@@ -116,12 +150,23 @@ class Evaluation:
     def _fold(self, folds: tuple[Op, ...], coords: Coords) -> dict[str, Any]:
         """Reduce several streams side by side, so that they share what they read."""
         totals: dict[Op, Any] = {}
-        for keys in itertools.zip_longest(*(op.arguments(coords)[0] for op in folds)):
+
+        def settle() -> None:
             evaluate(node for total in totals.values() for node in values.nodes_of(total))
-            scope = Scope()
-            for op, key in zip(folds, keys, strict=True):
-                if key is not None:
-                    totals[op] = self._add(op, totals.get(op), self._input(key, op, scope))
+
+        rounds = list(itertools.zip_longest(*(op.arguments(coords)[0] for op in folds)))
+        for stretch in stretches(rounds, self._step.join_limit):
+            if default_device() == CPU and (join := join_of_streams(self._step, folds, stretch)):
+                settle()
+                for op, chunk in zip(folds, self._joined(join), strict=True):
+                    totals[op] = self._add(op, totals.get(op), chunk)
+                continue
+            for keys in stretch:
+                settle()
+                scope = Scope()
+                for op, key in zip(folds, keys, strict=True):
+                    if key is not None:
+                        totals[op] = self._add(op, totals.get(op), self._input(key, op, scope))
         return {
             op.outputs[0]: boundary.to_value(
                 boundary.to_argument(total, op), op, self._step.variables[op.outputs[0]].dtype

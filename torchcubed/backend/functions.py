@@ -10,9 +10,13 @@ import numpy as np
 
 from torchcubed.backend.steps import Fold
 
-# Pointwise, or a view. Ufuncs are too.
-_CHEAP = {"_astype", "_clip", "_expand_dims", "clip", "expand_dims", "squeeze", "transpose"}
-_CHEAP |= {"where", "_store_array.<locals>.<lambda>", "real", "imag", "round"}
+# Beside the ufuncs.
+_POINTWISE = {"_astype", "_clip", "clip", "imag", "real", "round", "where"}
+_POINTWISE |= {"_store_array.<locals>.<lambda>"}
+_CHEAP = _POINTWISE | {"_expand_dims", "expand_dims", "squeeze", "transpose"}
+# These merge their own partial results.
+_ASSOCIATIVE = (np.sum, np.prod, np.min, np.max, np.all, np.any, np.nansum, np.nanmin, np.nanmax)
+_MOMENTS = {"_mean_func", "_nanmean_func", "_var_func"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,17 @@ def is_cheap(function: Any) -> bool:
     return _is_library(inner) and (isinstance(inner, np.ufunc) or inner.__qualname__ in _CHEAP)
 
 
+def is_pointwise(function: Any) -> bool:
+    while isinstance(function, partial):
+        given = [*function.args, *function.keywords.values()]
+        if not all(isinstance(x, int | float | complex | type | np.dtype | None) for x in given):
+            return False
+        function = function.func
+    if isinstance(function, np.ufunc):
+        return _is_library(function) and function.signature is None and function.nout == 1
+    return function is unchanged or (_is_library(function) and function.__qualname__ in _POINTWISE)
+
+
 def is_trusted(function: Any) -> bool:
     """Whether it is Cubed's or NumPy's own, and so are the functions that it is given."""
     if isinstance(function, partial):
@@ -67,7 +82,18 @@ def fold_of(function: Callable[..., Any]) -> Fold | None:
     if not isinstance(function, partial) or cubed_name(function) != "_partial_reduce":
         return None
     given = function.keywords
-    return Fold(given["initial_func"], given["reduce_func"], given["axis"])
+    initial, combine = given["initial_func"], given["reduce_func"]
+    return Fold(initial, combine, given["axis"], _ignores_chunking(initial or combine, combine))
+
+
+def _ignores_chunking(initial: Any, combine: Any) -> bool:
+    """Not so for a scan, or for a user's mean of means."""
+    if cubed_name(initial) in _MOMENTS:
+        return is_trusted(combine)
+    keywords = {key for each in (initial, combine) for key in getattr(each, "keywords", ())}
+    is_plain = keywords <= {"axis", "dtype", "keepdims"}
+    inner = innermost(initial)
+    return is_plain and inner is innermost(combine) and inner in _ASSOCIATIVE
 
 
 def loaded_array(function: Any) -> Any:

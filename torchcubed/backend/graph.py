@@ -78,6 +78,7 @@ def read_graph(
                     blockwise.return_writes_stores,
                     weight_bytes(blockwise.function),
                     _selection(blockwise),
+                    functions.is_pointwise(blockwise.function),
                 )
             )
 

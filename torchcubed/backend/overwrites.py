@@ -1,4 +1,4 @@
-"""Plans that store into an array which they also read: no chunk may be read after it is replaced."""
+"""Plans that store into an array that they also read: no chunk is read after it is replaced."""
 
 import os
 from typing import Any

@@ -14,6 +14,7 @@ from torchcubed.backend.executors import local_workers
 from torchcubed.backend.fusion import Fusion
 from torchcubed.backend.graph import Graph, array_devices, read_graph
 from torchcubed.backend.group import Group
+from torchcubed.backend.joins import join_limit
 from torchcubed.backend.options import Options, options_of
 from torchcubed.backend.overwrites import overwritten_inputs, write_last
 from torchcubed.backend.regrouping import regroup_reductions
@@ -91,7 +92,7 @@ def _fuse(
     overwrites, host_bytes = overwritten_inputs(graph), spec.allowed_mem - spec.reserved_mem
     for _ in range(2):
         fusion = Fusion(graph, least_tasks, host_bytes, options.allowed_device_mem)
-        steps = [_fused_step(group, fusion, options) for group in fusion.groups]
+        steps = [_fused_step(group, fusion, options, host_bytes) for group in fusion.groups]
         dag = _dag_of(steps, graph, old, requested, spec)
         if write_last(dag, steps, overwrites):
             return graph, steps, dag
@@ -106,7 +107,7 @@ def _fuse(
     )
 
 
-def _fused_step(group: Group, fusion: Fusion, options: Options) -> Step:
+def _fused_step(group: Group, fusion: Fusion, options: Options, host_bytes: int) -> Step:
     graph = fusion.graph
     ops = sorted(group.ops, key=lambda op: fusion.order[op.name])
     roots = sorted(group.roots, key=lambda op: fusion.order[op.name])
@@ -126,6 +127,7 @@ def _fused_step(group: Group, fusion: Fusion, options: Options) -> Step:
         if op.fold and op.fan_in > 1:
             streams.setdefault((group.needs[op.outputs[0]], op.tasks), []).append(op)
     in_step = [folds for alike in streams.values() for folds in _unrelated(alike, ops)]
+    task_bytes = group.task_bytes(fusion.order)
     return Step(
         roots[-1].name,
         # A step runs where its last operation does. A loaded input follows it there.
@@ -134,7 +136,7 @@ def _fused_step(group: Group, fusion: Fusion, options: Options) -> Step:
         {name: graph.variables[name] for name in group.needs},
         options,
         group.tasks,
-        group.task_bytes(fusion.order),
+        task_bytes,
         {
             name: group.reads_per_chunk(name)
             for name in inputs
@@ -142,6 +144,7 @@ def _fused_step(group: Group, fusion: Fusion, options: Options) -> Step:
         },
         {op.outputs[0]: folds for folds in in_step for op in folds},
         {name: fusion.reasons[name] for name in outputs},
+        1 if options.debug else join_limit(task_bytes, host_bytes),
     )
 
 

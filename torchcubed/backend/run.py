@@ -67,7 +67,7 @@ class Run:
         self._devices[names] = resolve_devices(chosen)
 
     @contextmanager
-    def working(self, step: Step, device: torch.device) -> Iterator[None]:
+    def working(self, step: Step, device: torch.device, tasks: int) -> Iterator[None]:
         with self._slots.get(device) or nullcontext():
             with self._lock:
                 self._active += 1
@@ -76,7 +76,7 @@ class Run:
             finally:
                 with self._lock:
                     self._active -= 1
-                    self._done[step.name] += 1
+                    self._done[step.name] += tasks
 
     def read_ahead(self, step: Step) -> ReadAhead:
         with self._lock:

@@ -13,6 +13,7 @@ from torchcubed._task import Chunk, Task, TaskLog, running, span
 from torchcubed.backend import storage
 from torchcubed.backend.evaluation import Evaluation
 from torchcubed.backend.grid import Coords
+from torchcubed.backend.joins import Join
 from torchcubed.backend.placement import choose_device
 from torchcubed.backend.run import Run
 from torchcubed.backend.steps import Op, Step, Variable
@@ -24,6 +25,8 @@ from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
 
 _SMALLEST_PENDING_LIMIT = 8 << 20
+
+Writes = list[Future[None]]
 
 
 # These are not dataclasses or tuples, which Dask would take apart.
@@ -44,7 +47,7 @@ class Creation:
 class TaskResult:
     value: Any  # what Cubed's own task would have returned
     log: TaskLog
-    writes: list[Future[None]]  # that may still be going on, on an in-process executor
+    writes: Writes  # that may still be going on, on an in-process executor
 
 
 def is_written(result: Any, *, wait: bool) -> bool:
@@ -70,17 +73,22 @@ def create_array(item: tuple[str, LazyZarrArray], *, config: Creation) -> None:
 
 
 def run_task(out_coords: Sequence[int], *, config: Assignment) -> TaskResult | None:
-    step, run, coords = config.step, config.run, tuple(out_coords)
+    return run_tasks([tuple(out_coords)], None, config)
+
+
+def run_tasks(places: Sequence[Coords], join: Join | None, config: Assignment) -> TaskResult | None:
+    """Run one task, or several as one by their `join`."""
+    step, run = config.step, config.run
     if not run.wants(step):
         return None
-    device = choose_device(step, coords, run.devices(step.devices), run.exchange.table)
+    device = choose_device(step, places[0], run.devices(step.devices), run.exchange.table)
     task = new_task(step, device, run.tasks_ahead(step))
     task.threads = lambda: run.threads(step)
-    with run.working(step, device), running(task), torch.no_grad():
+    with run.working(step, device, len(places)), running(task), torch.no_grad():
         threads_before = use_threads(task.threads())
         try:
             with driver(device.type).task_scope(device):
-                writes = _compute_or_evict(step, coords, run, task)
+                writes = _with_eviction(partial(_compute, step, places, join, run, task), run, task)
         except (_Unwanted, Exception):
             if run.wants(step):
                 raise
@@ -104,28 +112,30 @@ def new_task(step: Step, device: torch.device, tasks_ahead: float) -> Task:
     )
 
 
-def _compute_or_evict(step: Step, coords: Coords, run: Run, task: Task) -> list[Future[None]]:
+def _with_eviction(compute: Callable[[], Writes], run: Run, task: Task) -> Writes:
     kind = driver(task.device.type)
     try:
-        return _compute(step, coords, run, task)
+        return compute()
     except Exception as error:
         if task.device == CPU or not kind.is_out_of_memory(error):
             raise
     # Outside the handler, whose traceback keeps the failed try's tensors alive.
     run.exchange.table.evict(task.device)
     kind.release()
-    return _compute(step, coords, run, task)
+    return compute()
 
 
-def _compute(step: Step, coords: Coords, run: Run, task: Task) -> list[Future[None]]:
-    exchange, traffic = run.exchange, Traffic(step, coords, task.device, run)
+def _compute(
+    step: Step, places: Sequence[Coords], join: Join | None, run: Run, task: Task
+) -> Writes:
+    exchange, traffic = run.exchange, Traffic(step, places, task.device, run)
 
     def fetch(variable: Variable, at: Coords, load: Callable[[], Value] | None) -> Value:
         if not run.wants(step):
             raise _Unwanted
         return exchange.fetch(step, variable, at, task.device, load, traffic.early)
 
-    def write(variable: Variable, data: Any) -> None:  # perhaps on another thread
+    def write(variable: Variable, coords: Coords, data: Any) -> None:  # perhaps on another thread
         try:
             with running(task), span("write"):
                 region = step.grid_of(variable.name).region(coords)
@@ -136,21 +146,27 @@ def _compute(step: Step, coords: Coords, run: Run, task: Task) -> list[Future[No
 
     evaluation, failed = Evaluation(step, fetch), True
     try:
-        results = evaluation.outputs(coords)
+        results: dict[str, list[Any]] = (
+            evaluation.joined_outputs(join)
+            if join
+            else {name: [value] for name, value in evaluation.outputs(places[0]).items()}
+        )
         chunks = []
         for name in step.outputs:
             if not run.wants(step):
                 raise _Unwanted
-            variable, value = step.variables[name], results.pop(name)
-            chunks.append(Chunk(name, coords, str(values.device_of(value)), task.mode))
-            if name in exchange.resident:
-                exchange.keep(variable, step.grid_of(name), coords, value)
-            else:
-                traffic.write(variable, partial(write, variable, values.to_host(value)))
+            variable = step.variables[name]
+            for coords, value in zip(places, results.pop(name), strict=True):
+                chunks.append(Chunk(name, coords, str(values.device_of(value)), task.mode))
+                if name in exchange.resident:
+                    value = values.from_host(value, CPU, copy=True) if join else value
+                    exchange.keep(variable, step.grid_of(name), coords, value)
+                else:
+                    traffic.write(variable, partial(write, variable, coords, values.to_host(value)))
         task.log.chunks += chunks
         failed = False
     except Exception as error:
-        _say_where(error, step, coords, task, evaluation.failed)
+        _say_where(error, step, places[0], task, evaluation.failed)
         raise
     finally:
         traffic.finish(failed=failed)

@@ -56,10 +56,11 @@ class Fold(NamedTuple):
     initial: Callable[..., Any] | None
     combine: Callable[..., Any]
     axis: tuple[int, ...]
+    ignores_chunking: bool  # it gives the same for chunks that were joined first
 
     def add(self, total: Any, chunk: Any) -> Any:
         """One round of Cubed's own loop. `total` is None in the first."""
-        initial, combine, axis = self
+        initial, combine, axis, _ = self
         result = combine(initial(chunk) if initial else chunk, axis=axis, keepdims=True)
         if total is None:
             return result
@@ -92,6 +93,7 @@ class Op:
     weight_bytes: int = 0  # of the models in its function
     # What each task selects from the first input, if reading just that is cheaper than its chunks.
     selection: Callable[[ChunkKey], tuple[Any, ...]] | None = None
+    pointwise: bool = False
 
     @cached_property
     def sources(self) -> dict[str, str]:
@@ -138,6 +140,7 @@ class Step:
     lockstep: dict[str, tuple[Op, ...]] = field(default_factory=dict)
     # Why each output is not fused into whatever reads it.
     reasons: dict[str, str] = field(default_factory=dict)
+    join_limit: int = 1  # how many small chunks a task may work on at once
     # As Cubed gives them for the last operation, for tools that inspect a plan.
     num_input_blocks: tuple[int, ...] = ()
     num_output_blocks: tuple[int, ...] = ()

@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -33,17 +33,19 @@ _REQUESTS_TO_A_SLOW_STORE = 48
 
 
 class Traffic:
-    def __init__(self, step: Step, coords: Coords, device: torch.device, run: Run) -> None:
+    def __init__(
+        self, step: Step, places: Sequence[Coords], device: torch.device, run: Run
+    ) -> None:
         self.writes: list[Future[None]] = []  # those that go on behind the task
         self._step, self._device, self._run = step, device, run
         self._ahead = run.read_ahead(step)
-        self._reader = self._ahead.start(coords)
+        self._readers = list(map(self._ahead.start, places))
 
     def early(self, variable: Variable, coords: Coords) -> Future[Any] | None:
         """Called for each chunk that must be read: its read, if that began ahead of time."""
-        future = self._ahead.take(self._reader, (variable.name, coords))
+        future = self._ahead.take(self._readers[0], (variable.name, coords))
         if depth := self._read_depth(variable):
-            self._ahead.refill(self._reader, self._window(depth), self._begin)
+            self._ahead.refill(self._readers[0], self._window(depth), self._begin)
         return future
 
     def write(self, variable: Variable, write: Callable[[], None]) -> None:
@@ -61,7 +63,8 @@ class Traffic:
         write()
 
     def finish(self, *, failed: bool) -> None:
-        self._ahead.finish(self._reader)
+        for reader in self._readers:
+            self._ahead.finish(reader)
         if failed:  # another try will write the same chunks
             concurrent.futures.wait(self.writes)
 
