@@ -1,10 +1,19 @@
 """Fits Cubed's own tests to a run on one machine, and lists those that are expected to fail."""
 
+import numpy as np
+import numpy_groupies
 import pytest
 
 # Clusters have tests of their own here, which keep them on the loopback interface.
 LOCAL_EXECUTORS = {"single-threaded", "threads", "processes"}
 EXPECTED_FAILURES = {}
+
+try:
+    numpy_groupies.aggregate(np.empty(0, int), np.empty((1, 0)), axis=1, size=1)
+except ValueError:
+    EXPECTED_FAILURES["test_groupby_blockwise_axis1"] = (
+        "fails on NumPy too: this numpy-groupies refuses the test's chunk that has no labels"
+    )
 
 
 def pytest_configure(config):

@@ -31,7 +31,9 @@ def matrix_product(a: Tensor, b: Tensor) -> Tensor:
 
 @cache
 def onednn_is_faster() -> bool:
-    """MKL, which `torch.matmul` calls, runs at half speed on AMD's processors."""
+    """MKL, which `torch.matmul` calls, leaves AVX-512 unused on AMD's processors."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
     if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         return False
     try:

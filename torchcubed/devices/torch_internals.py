@@ -83,7 +83,8 @@ def forget_compiled_call(copied: object) -> None:
 
 def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """The product of two float32 matrices on the CPU, by oneDNN in place of MKL."""
-    return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    # Given the strided transpose, it can take twice as long.
+    return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
 
 
 def memory_of(tensor: torch.Tensor) -> int:
