@@ -66,3 +66,13 @@ def test_every_operation_is_the_same_in_tiles(monkeypatch, dtype):
     assert len(whole) > 20
     for tiled, expected in zip(results(), whole, strict=True):
         np.testing.assert_allclose(tiled, expected, rtol=1e-3 if dtype != "float32" else 1e-5)
+
+
+def test_views_of_one_array_count_once_toward_what_a_graph_may_hold():
+    a = random((1000,), "f8")
+    with running(Task(CPU, pending_limit=2 * a.nbytes)):
+        x = xp.asarray(a)
+        window = sum((x[start : start + 990] for start in range(1, 9)), x[:990])
+        assert node_of(window).pending_count == 8
+        apart = sum((xp.asarray(a) for _ in range(8)), x)
+        assert node_of(apart).pending_count < 3

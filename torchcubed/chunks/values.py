@@ -83,6 +83,6 @@ def held_bytes(value: Value) -> int:
 
 
 def _held_bytes(part: Any) -> int:
-    while isinstance(part, Node) and part.inputs:
-        part = part.inputs[0]
+    if isinstance(part, Node):
+        return part.owner.nbytes
     return int(getattr(getattr(part, "base", None), "nbytes", part.nbytes))

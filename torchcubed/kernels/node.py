@@ -92,6 +92,14 @@ class Node:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def owner(self) -> "Node":
+        """Of a node that has its tensor: the one whose memory it shows."""
+        node = self
+        while node.inputs:
+            node = node.inputs[0]
+        return node
+
     def settle(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
         self.pending_count = 0

@@ -1,5 +1,6 @@
 """Building the graph. Inside a task most of these return at once; outside one they compute."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -219,5 +220,13 @@ def _too_large(node: Node, byte_limit: int) -> bool:
         order = pending_order([node])
         held = {source for each in order for source in each.inputs if source.tensor is not None}
         node.pending_count = len(order)
-        node.held_bytes = sum(source.held_bytes for source in held)
+        node.held_bytes = _bytes_behind(held)
     return node.pending_count > MAX_PENDING or node.held_bytes > byte_limit
+
+
+def _bytes_behind(nodes: set[Node]) -> int:
+    """Views of one array, such as a stencil's, hold no more than the array."""
+    seen: Counter[Node] = Counter()
+    for node in nodes:
+        seen[node.owner] += node.held_bytes
+    return sum(min(nbytes, owner.nbytes) for owner, nbytes in seen.items())

@@ -18,6 +18,8 @@ from torchcubed.kernels.program import Call, Instruction, Program
 
 # Elements in a tile, for each thread. Smaller tiles spend their time in Python.
 TILE_SIZE = 1 << 16
+# An operation alone has no results to keep in the cache for the next.
+_LONE_OPERATION_FACTOR = 4
 # A tile is not cut into contiguous runs shorter than this for the sake of a reduction.
 _SHORTEST_RUN = 1024
 
@@ -78,7 +80,8 @@ class _Tiling:
             return
 
         reduced = [self._reduced_axes(slot) for slot in wanted]
-        tile = _tile_shape(shape, set().union(*reduced), self.tile_size)
+        size = self.tile_size * (_LONE_OPERATION_FACTOR if len(body) == 1 else 1)
+        tile = _tile_shape(shape, set().union(*reduced), size)
         counts = [-(-n // step) for n, step in zip(shape, tile, strict=True)]
         # A reduction leaves one partial result for each tile along its axes.
         results = [
