@@ -9,6 +9,7 @@ import zarr
 import torchcubed
 from tests.support import random, stored
 from torchcubed.backend.evaluation import Evaluation
+from torchcubed.chunks.stored import StoredArray
 
 # Ragged, and with enough chunks for batches on two workers.
 X, Y = random((45, 38), seed=1), random((45, 38), seed=2)
@@ -104,6 +105,27 @@ def test_an_error_names_its_own_chunk(open_both, tmp_path):
     (tmp_path / "x" / "c" / "5" / "7").write_bytes(b"short")
     with pytest.raises(ValueError, match=r"(?s)c/5/7 is damaged.*chunk \(5, 7\)"):
         (x + y).compute()
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_retried_update_in_place_is_applied_once(open_both, tmp_path, monkeypatch, outputs):
+    x, _ = open_both()
+    write, failed = StoredArray.write, set()
+
+    def fail_once(self, region, data):
+        is_last_output = bool((data < 0).any()) == (outputs == 2)
+        if is_last_output and region[0].start == 20 and region[1].start not in failed:
+            failed.add(region[1].start)
+            if len(failed) == 3:
+                raise OSError("a passing fault")
+        write(self, region, data)
+
+    monkeypatch.setattr(StoredArray, "write", fail_once)
+    targets = [zarr.open_array(tmp_path / name, mode="r+") for name in "xy"]
+    cubed.store([x + 1, x - 2][:outputs], targets[:outputs])
+    assert len(failed) > 3
+    for target, expected in zip(targets, [X + 1, X - 2][:outputs], strict=False):
+        np.testing.assert_array_equal(target[:], expected)
 
 
 def test_a_region_gets_its_own_chunks(open_both, joined, tmp_path):

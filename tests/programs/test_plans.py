@@ -10,13 +10,19 @@ from hypothesis import strategies as st
 import torchcubed
 from tests.programs.effort import examples, grown_by
 from tests.programs.plans import random_plan
+from torchcubed.backend import batches
 from torchcubed.kernels import tiles
 
 plans = grown_by(random_plan)
 
 
 def compute(plan, allowed_mem, executor="threads", compile=False, **options):
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(tiles, "TILE_SIZE", 32):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        # So that these small plans are tiled and batched too.
+        mock.patch.object(tiles, "TILE_SIZE", 32),
+        mock.patch.object(batches, "_BATCHES_FOR_EACH_WORKER", 1),
+    ):
         spec = cubed.Spec(
             folder,
             allowed_mem=allowed_mem,

@@ -42,6 +42,15 @@ def write_last(dag: nx.MultiDiGraph, steps: list[Step], overwrites: list[tuple[O
     return nx.is_directed_acyclic_graph(dag)
 
 
+def is_safe_to_retry(steps: list[Step], overwrites: list[tuple[Op, str]]) -> bool:
+    """Not if a task could replace its own input and then fail to write another output."""
+    return not any(
+        op.outputs[0] in step.outputs and source in step.variables and len(step.outputs) > 1
+        for op, source in overwrites
+        for step in steps
+    )
+
+
 def _reads_only_its_own_chunk(step: Step, source: str, op: Op) -> bool:
     return step.variables[source].grid == op.grids[0] and all(
         at == coords

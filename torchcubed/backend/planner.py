@@ -16,7 +16,7 @@ from torchcubed.backend.graph import Graph, array_devices, read_graph
 from torchcubed.backend.group import Group
 from torchcubed.backend.joins import join_limit
 from torchcubed.backend.options import Options, options_of
-from torchcubed.backend.overwrites import overwritten_inputs, write_last
+from torchcubed.backend.overwrites import is_safe_to_retry, overwritten_inputs, write_last
 from torchcubed.backend.regrouping import regroup_reductions
 from torchcubed.backend.runner import run_task
 from torchcubed.backend.steps import Op, Role, Step, Variable
@@ -90,11 +90,14 @@ def _fuse(
     if spec.executor is None or local_workers(spec.executor, {}):
         graph = regroup_reductions(graph, least_tasks)
     overwrites, host_bytes = overwritten_inputs(graph), spec.allowed_mem - spec.reserved_mem
-    for _ in range(2):
+    for is_last_try in (False, True):
         fusion = Fusion(graph, least_tasks, host_bytes, options.allowed_device_mem)
         steps = [_fused_step(group, fusion, options, host_bytes) for group in fusion.groups]
+        if overwrites:  # joined tasks run again alone if any of their writes fails
+            steps = [replace(step, join_limit=1) for step in steps]
         dag = _dag_of(steps, graph, old, requested, spec)
-        if write_last(dag, steps, overwrites):
+        is_safe = is_last_try or is_safe_to_retry(steps, overwrites)
+        if is_safe and write_last(dag, steps, overwrites):
             return graph, steps, dag
         # Compute all that is to be written first, and then write it in steps of its own.
         for op, _ in overwrites:
