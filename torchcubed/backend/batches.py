@@ -67,6 +67,8 @@ def _alike(batch: Sequence[Coords], step: Step) -> Iterator[Sequence[Coords]]:
 
 def _joined(places: Sequence[Coords], config: Batching) -> list[Finished] | None:
     """Run several tasks as one, if they can be. After an error each is left to run alone."""
+    if len(places) < 2:
+        return None
     start = time.time()
     try:
         join = join_of_tasks(config.step, places) if _never_waits(config) else None

@@ -11,6 +11,7 @@ from cubed.storage.virtual import VirtualInMemoryArray
 
 from torchcubed.backend.grid import Coords
 from torchcubed.backend.steps import Key, Op, Role, Step
+from torchcubed.chunks.regions import Shape
 from torchcubed.devices.dtypes import torch_holds
 
 _MOST_CHUNKS = 16
@@ -19,7 +20,6 @@ _MOST_BYTES = 8 << 20
 # It comes out of the quarter of the memory that the budget leaves free.
 _SHARE_OF_MEMORY = 1 / 16
 
-Shape = tuple[int, ...]
 T = TypeVar("T")
 
 
@@ -55,8 +55,8 @@ def stretches(items: Sequence[T], limit: int) -> list[Sequence[T]]:
 
 
 def join_of_tasks(step: Step, places: Sequence[Coords]) -> Join | None:
-    """For tasks whose chunks have one shape."""
-    if len(places) < 2 or any(len(set(_shapes(step, name, places))) > 1 for name in step.outputs):
+    """For several tasks whose chunks have one shape."""
+    if any(len(set(_shapes(step, name, places))) > 1 for name in step.outputs):
         return None
     shapes = [step.grid_of(name).shape(places[0]) for name in step.outputs]
     for axis, lengths in enumerate(zip(*shapes, strict=False)):
