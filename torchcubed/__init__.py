@@ -3,15 +3,20 @@
 >>> spec = cubed.Spec(allowed_mem="2GB", array_namespace=torchcubed)
 """
 
+# ruff: noqa: E402
 # The namespace comes first: Cubed may look for it while it is being imported below.
 from torchcubed.array_api import *  # noqa: F403
 from torchcubed.array_api import __all__ as _standard
 from torchcubed.array_api.creation import array
-from torchcubed.backend.hooks import install as _install
-from torchcubed.backend.models.function import tensor_function
-from torchcubed.backend.rehearsal import precompile
+from torchcubed.compat.loading import import_cubed as _import_cubed
+
+_import_cubed()
+
 from torchcubed.diagnostics.explanation import explain
+from torchcubed.diagnostics.rehearsal import precompile
 from torchcubed.diagnostics.report import Report
+from torchcubed.hooks.installation import install as _install
+from torchcubed.models.function import tensor_function
 
 __version__ = "0.1.0"
 __all__ = ["Report", "array", "explain", "precompile", "tensor_function"]

@@ -15,8 +15,8 @@ from cubed.runtime.create import create_executor
 from torch import nn
 
 import torchcubed
-from tests.backend.models.networks import ROWS, assert_computes, directly, mapped, modes, network
 from tests.clusters.servers import dask_cluster, ray_cluster, s3_bucket
+from tests.models.networks import ROWS, assert_computes, directly, mapped, modes, network
 
 
 @pytest.fixture(scope="module")

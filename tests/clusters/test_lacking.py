@@ -9,10 +9,10 @@ import torch
 from cubed.runtime.create import create_executor
 
 from tests.clusters.servers import dask_cluster, ray_cluster
-from torchcubed.backend import ray_gpus
-from torchcubed.backend.executors import seeing_dask_workers
-from torchcubed.backend.run import Run
 from torchcubed.devices.registry import driver
+from torchcubed.runtime import ray_gpus
+from torchcubed.runtime.computation import Computation
+from torchcubed.runtime.executors import seeing_dask_workers
 
 
 @pytest.mark.parametrize("cluster", [ray_cluster, dask_cluster])
@@ -51,7 +51,7 @@ def four_gpus(monkeypatch):
 def test_a_ray_task_uses_the_gpu_it_is_given(four_gpus, monkeypatch, names, visible, given, index):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setitem(ray_gpus.sys.modules, "ray", SimpleNamespace(get_gpu_ids=lambda: [given]))
-    ray_gpus.Request(frozenset({names}), None).use_the_one_given(run := Run(None))
+    ray_gpus.Request(frozenset({names}), None).use_the_one_given(run := Computation(None))
     assert run.devices(names) == (torch.device("cuda", index),)
 
 

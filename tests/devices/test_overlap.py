@@ -11,8 +11,8 @@ import xarray as xr
 import zarr
 from zarr.storage import MemoryStore, WrapperStore
 
-from torchcubed.backend import run
 from torchcubed.chunks.prefetch import Background
+from torchcubed.runtime import computation
 
 DATA = np.random.default_rng(0).random((40, 30, 20))
 CHUNKS = (1, 30, 20)
@@ -107,7 +107,7 @@ def test_what_xarray_opened_is_read_ahead(spec_for):
 
 def test_a_worker_process_reads_ahead_within_its_task(make_spec, monkeypatch):
     # As on such a worker, though in this process, so that the requests can be counted.
-    monkeypatch.setattr("torchcubed.backend.executors.is_in_process", lambda executor: False)
+    monkeypatch.setattr("torchcubed.runtime.executors.is_in_process", lambda executor: False)
     source, requests, _ = slow_array(DATA)
     x = cubed.from_array(source, spec=make_spec(executor_name="single-threaded"))
     np.testing.assert_allclose(np.asarray(cubed.sum(x, axis=0).compute()), DATA.sum(0))
@@ -188,7 +188,7 @@ def test_an_interrupt_leaves_nothing_in_flight(make_spec):
 def test_a_local_store_is_overlapped_only_when_something_would_be_idle(
     sim, make_spec, tmp_path, monkeypatch, mocker, cores, device, rows, debug, overlaps
 ):
-    monkeypatch.setattr(run, "core_count", lambda: cores)
+    monkeypatch.setattr(computation, "core_count", lambda: cores)
     calls, data = mocker.spy(Background, "call"), np.random.default_rng(0).random((4, rows, 256))
     zarr.create_array(tmp_path / "in", data=data, chunks=(1, rows, 256))
     spec = make_spec(device=device, debug=debug, executor_name="single-threaded")

@@ -13,8 +13,8 @@ from cubed.runtime.create import create_executor
 
 import torchcubed
 from tests.devices import simulated
-from torchcubed.backend import placement
 from torchcubed.devices.names import resolve_devices
+from torchcubed.runtime import placement
 
 DATA = np.random.default_rng(0).random((64, 40, 50), np.float32)
 CHUNKS = (4, 40, 50)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import torchcubed
 from tests.programs.effort import examples, grown_by
 from tests.programs.plans import random_plan
-from torchcubed.backend import batches
 from torchcubed.kernels import tiles
+from torchcubed.runtime import batches
 
 plans = grown_by(random_plan)
 

@@ -25,7 +25,7 @@ class Slice(NamedTuple):
     def read(self, node: Node) -> Node:
         if _is_uniform(node):
             return _refilled(node, tuple(map(len, self.ranges)))
-        if joined := record.joined_part(node, self.ranges):
+        if joined := record.concat_part(node, self.ranges):
             return joined
         part = self._ascending(record.tensor_of(node))
         if axes := self._reversed_axes():

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from textwrap import indent
 from typing import Any
 
-from torchcubed.backend.description import StepFacts, describe
 from torchcubed.diagnostics import outline
+from torchcubed.diagnostics.description import StepFacts, describe
 from torchcubed.diagnostics.pages import plan_page
 from torchcubed.diagnostics.source import trimmed
 from torchcubed.diagnostics.summary import of_fallbacks

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from torchcubed.backend.description import StepFacts
+from torchcubed.diagnostics.description import StepFacts
 from torchcubed.diagnostics.wording import counted, size
 
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from torchcubed._task import Chunk, Fallback, GraphNote
-from torchcubed.backend.description import ArrayFacts, StepFacts
 from torchcubed.diagnostics import chunk_map, markup, outline
 from torchcubed.diagnostics.chunk_map import Kind, Palette
+from torchcubed.diagnostics.description import ArrayFacts, StepFacts
 from torchcubed.diagnostics.markup import Markup, note, section, tag
 from torchcubed.diagnostics.remedies import remedy
 from torchcubed.diagnostics.source import trimmed

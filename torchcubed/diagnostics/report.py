@@ -7,11 +7,11 @@ from collections import Counter
 from cubed.runtime.types import Callback, ComputeStartEvent, TaskEndEvent
 
 from torchcubed._task import Chunk, Compilation, Fallback, Transfer
-from torchcubed.backend.description import ArrayFacts, arrays_ahead
-from torchcubed.backend.execution import log_of
 from torchcubed.diagnostics import summary
+from torchcubed.diagnostics.description import ArrayFacts, arrays_ahead
 from torchcubed.diagnostics.pages import report_page
 from torchcubed.diagnostics.timeline import Timeline
+from torchcubed.runtime.execution import log_of
 
 # Computations in several threads may share a report. A lock of its own would stop it pickling.
 _LOCK = threading.Lock()

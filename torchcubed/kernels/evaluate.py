@@ -43,10 +43,10 @@ def evaluate(roots: Iterable[Node]) -> None:
     del order, computed
     for device, outputs in by_device.items():
         _compute(list(outputs), device)
-    # A join that only feeds other joins, as in padding each side in turn, is copied just once.
-    needed = {*roots, *(s for node in trailing if not _is_host_join(node) for s in node.inputs)}
+    # A concat that only feeds other concats, as in padding each side in turn, is copied just once.
+    needed = {*roots, *(s for node in trailing if not _is_host_concat(node) for s in node.inputs)}
     for node in trailing:
-        if node in needed or not _is_host_join(node):
+        if node in needed or not _is_host_concat(node):
             node.settle(_moved_data(node))
 
 
@@ -110,10 +110,10 @@ def _moved_data(node: Node) -> torch.Tensor:
     if node.kind is Kind.BROADCAST:
         return tensors[0].expand(node.shape)
     with span("compute"):
-        if not _is_host_join(node):
+        if not _is_host_concat(node):
             return torch.cat(tensors, node.axes[0])
-        joined = empty_tensor(node.shape, STORAGE_DTYPES[node.dtype], CPU)
-        pending = [(node, joined)]
+        whole = empty_tensor(node.shape, STORAGE_DTYPES[node.dtype], CPU)
+        pending = [(node, whole)]
         while pending:
             part, target = pending.pop()
             if part.tensor is not None:
@@ -121,8 +121,8 @@ def _moved_data(node: Node) -> torch.Tensor:
             else:
                 lengths = [source.shape[part.axes[0]] for source in part.inputs]
                 pending += zip(part.inputs, target.split(lengths, part.axes[0]), strict=True)
-        return joined
+        return whole
 
 
-def _is_host_join(node: Node) -> bool:
+def _is_host_concat(node: Node) -> bool:
     return node.kind is Kind.CONCAT and node.device == CPU

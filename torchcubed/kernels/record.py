@@ -157,7 +157,7 @@ def concat(nodes: Sequence[Node], axis: int) -> Node:
     return _append(Node(Kind.CONCAT, shape, first.dtype, device, operands, axes=(axis,)))
 
 
-def joined_part(node: Node, ranges: tuple[range, ...]) -> Node | None:
+def concat_part(node: Node, ranges: tuple[range, ...]) -> Node | None:
     """The input of a pending `concat` that these ranges select, if they select just one.
 
     Cubed merges two variances by joining them and taking them apart again.

@@ -1,0 +1,1 @@
+"""Cubed's versions and private names."""

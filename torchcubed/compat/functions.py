@@ -1,0 +1,110 @@
+"""What can be known about the chunk functions that Cubed builds, without calling them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+# Beside the ufuncs.
+_POINTWISE = {"_astype", "_clip", "clip", "imag", "real", "round", "where"}
+_POINTWISE |= {"_store_array.<locals>.<lambda>"}
+_CHEAP = _POINTWISE | {"_expand_dims", "expand_dims", "squeeze", "transpose"}
+# These merge their own partial results.
+_ASSOCIATIVE = (np.sum, np.prod, np.min, np.max, np.all, np.any, np.nansum, np.nanmin, np.nanmax)
+_MOMENTS = {"_mean_func", "_nanmean_func", "_var_func"}
+
+
+@dataclass(frozen=True)
+class Move:
+    """The function of `to_device`. Its task runs on the new device, so its input is there."""
+
+    devices: tuple[str, ...]
+
+    def __call__(self, chunk: Any) -> Any:
+        return chunk
+
+
+def unchanged(chunk: Any) -> Any:
+    return chunk
+
+
+def innermost(function: Any) -> Any:
+    """The function inside Cubed's partials and its wrapper that adds `block_id`."""
+    while True:
+        if isinstance(function, partial):
+            function = function.func
+        elif _is_cubeds(function) and "func" in function.__code__.co_freevars:
+            cell = function.__closure__[function.__code__.co_freevars.index("func")]
+            function = cell.cell_contents
+        else:
+            return function
+
+
+def cubed_name(function: Any) -> str | None:
+    inner = innermost(function)
+    return inner.__name__ if _is_cubeds(inner) else None
+
+
+def is_cheap(function: Any) -> bool:
+    inner = innermost(function)
+    if isinstance(inner, Move) or inner is unchanged:
+        return True
+    return _is_library(inner) and (isinstance(inner, np.ufunc) or inner.__qualname__ in _CHEAP)
+
+
+def is_pointwise(function: Any) -> bool:
+    while isinstance(function, partial):
+        given = [*function.args, *function.keywords.values()]
+        if not all(isinstance(x, int | float | complex | type | np.dtype | None) for x in given):
+            return False
+        function = function.func
+    if isinstance(function, np.ufunc):
+        return _is_library(function) and function.signature is None and function.nout == 1
+    return function is unchanged or (_is_library(function) and function.__qualname__ in _POINTWISE)
+
+
+def is_trusted(function: Any) -> bool:
+    """Whether it is Cubed's or NumPy's own, and so are the functions that it is given."""
+    if isinstance(function, partial):
+        given = [*function.args, *function.keywords.values()]
+        functions = [each for each in given if callable(each) and not isinstance(each, type)]
+        return all(map(is_trusted, [function.func, *functions]))
+    inner = innermost(function)
+    return _is_library(inner) if inner is function else is_trusted(inner)
+
+
+def fold_of(function: Callable[..., Any]) -> tuple[Any, Any, tuple[int, ...], bool] | None:
+    if not isinstance(function, partial) or cubed_name(function) != "_partial_reduce":
+        return None
+    given = function.keywords
+    initial, combine = given["initial_func"], given["reduce_func"]
+    return initial, combine, given["axis"], _ignores_chunking(initial or combine, combine)
+
+
+def _ignores_chunking(initial: Any, combine: Any) -> bool:
+    """Not so for a scan, or for a user's mean of means."""
+    if cubed_name(initial) in _MOMENTS:
+        return is_trusted(combine)
+    keywords = {key for each in (initial, combine) for key in getattr(each, "keywords", ())}
+    is_plain = keywords <= {"axis", "dtype", "keepdims"}
+    inner = innermost(initial)
+    return is_plain and inner is innermost(combine) and inner in _ASSOCIATIVE
+
+
+def loaded_array(function: Any) -> Any:
+    """The array-like object that a `from_array` operation reads."""
+    return function.keywords["input_array"]
+
+
+def _is_cubeds(function: Any) -> bool:
+    module = function.__module__ or "" if isinstance(function, FunctionType) else ""
+    return module.startswith("cubed.") and not module.startswith("cubed.tests")
+
+
+def _is_library(function: Any) -> bool:
+    name = getattr(function, "__name__", None)
+    is_numpys = isinstance(name, str) and vars(np).get(name) is function
+    return is_numpys or _is_cubeds(function)

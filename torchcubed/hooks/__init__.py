@@ -1,0 +1,1 @@
+"""Every change to Cubed, xarray, flox and zarr."""

@@ -1,0 +1,1 @@
+"""From Cubed's operations to the steps that run."""

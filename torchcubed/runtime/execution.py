@@ -1,0 +1,172 @@
+"""Running a finalized plan on one of Cubed's executors."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import networkx as nx
+from cubed.core.plan import FinalizedPlan, intermediate_store
+from cubed.runtime.types import Callback, TaskEndEvent
+from cubed.storage.zarr import LazyZarrArray
+
+from torchcubed._task import TaskLog
+from torchcubed.devices.registry import driver
+from torchcubed.plan.steps import Role, Step, Variable
+from torchcubed.runtime import executors, ray_gpus
+from torchcubed.runtime.batches import Batching, batches_of, run_batch
+from torchcubed.runtime.budget import check_device_fits, share_memory, spare_bytes
+from torchcubed.runtime.computation import Computation
+from torchcubed.runtime.handover import handing_over
+from torchcubed.runtime.parcels import Post
+from torchcubed.runtime.resume import unfinished_steps
+from torchcubed.runtime.schedule import Schedule
+from torchcubed.runtime.task.entry import Assignment, Creation, TaskResult, create_array, is_written
+from torchcubed.runtime.task.exchange import Exchange
+
+_CREATE_ARRAYS = "create-arrays"
+
+
+def log_of(event: TaskEndEvent) -> TaskLog | None:
+    return getattr(event, "_torchcubed", None)
+
+
+def execute(
+    plan: FinalizedPlan,
+    schedule: Schedule,
+    cubed_execute: Callable[..., None],
+    executor: Any,
+    callbacks: Sequence[Callback] | None,
+    resume: bool | None,
+    options: dict[str, Any],
+) -> None:
+    plan.validate()
+    spec, in_process = schedule.spec, executors.is_in_process(executor)
+    resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
+    steps = unfinished_steps(schedule, resident) if resume else schedule.steps
+    steps = {name: handing_over(step) for name, step in steps.items()}
+    workers = executors.local_workers(executor, options)
+    device_types = {"cpu"}
+    if in_process:
+        budget = share_memory(steps.values(), spec, workers or 1)
+        device_types.update(device.type for device in budget.resident_bytes)
+        exchange = Exchange(budget.resident_bytes, resident, tuple(steps.values()))
+        computation = Computation(
+            workers, exchange, budget.task_slots, write_tries=executors.tries(executor, options)
+        )
+    else:
+        executors.check_fork(executor, options, steps.values())
+        computation = Computation(workers, spare_bytes=spare_bytes(steps.values(), spec))
+        for step in steps.values():
+            if (allowed := step.options.allowed_device_mem) and step.devices != ("cpu",):
+                check_device_fits(step, ",".join(step.devices), allowed)
+
+    executor, options, ask_for_gpus = ray_gpus.prepare(executor, options)
+    post = Post(intermediate_store(spec), ask_for_gpus)
+    runnable = copy.copy(plan)
+    runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, post)
+    relay = _Relay(callbacks or (), steps, computation)
+    options = executors.tuned(executor, options, spec, steps.values())
+    try:
+        with executors.seeing_dask_workers(executor):
+            cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
+    finally:
+        post.close()
+        computation.close()
+        for device_type in device_types:
+            driver(device_type).release()
+
+
+def _resident_arrays(schedule: Schedule) -> dict[str, Variable]:
+    return {
+        name: variable
+        for step in schedule.steps.values()
+        for name in step.outputs
+        if (variable := step.variables[name]).role is Role.INTERMEDIATE
+        and variable.nbytes
+        and variable.grid.refines(step.grid_of(name))
+    }
+
+
+def _runnable_dag(
+    planned: nx.MultiDiGraph,
+    schedule: Schedule,
+    steps: dict[str, Step],
+    computation: Computation,
+    post: Post,
+) -> nx.MultiDiGraph:
+    dag = planned.copy()
+    for name in schedule.steps:
+        node = dag.nodes[name]
+        if name in steps:
+            pipeline = replace(node["pipeline"], config=Assignment(steps[name], computation))
+            if computation.workers and (batches := batches_of(steps[name], computation.workers)):
+                config = Batching(steps[name], computation)
+                pipeline = replace(pipeline, function=run_batch, mappable=batches, config=config)
+            node["pipeline"] = post.pack(pipeline, {steps[name].devices})
+        else:
+            node["computed"] = True
+    if _CREATE_ARRAYS in dag:
+        variables = schedule.variables.values()
+        scratch = {
+            v.name for v in variables if v.role is not Role.EXTERNAL and schedule.owns_storage
+        }
+        node = dag.nodes[_CREATE_ARRAYS]
+        devices = {step.devices for step in steps.values()}
+        pipeline = replace(
+            node["pipeline"],
+            function=create_array,
+            mappable=[(v.name, v.target) for v in variables if isinstance(v.target, LazyZarrArray)],
+            config=Creation(computation, devices, scratch),
+        )
+        node["pipeline"] = post.pack(pipeline, devices)
+    return dag
+
+
+class _Relay(Callback):
+    """Passes events on as Cubed's own tasks would have caused them, with each task's log beside."""
+
+    def __init__(
+        self, callbacks: Sequence[Callback], steps: dict[str, Step], computation: Computation
+    ) -> None:
+        self._callbacks = callbacks
+        self._steps = steps
+        self._computation = computation
+        self._unreported: deque[Any] = deque()  # tasks whose chunks may still be being written
+
+    def on_compute_start(self, event: Any) -> None:
+        for callback in self._callbacks:
+            callback.on_compute_start(event)
+
+    def on_compute_end(self, event: Any) -> None:
+        for callback in self._callbacks:
+            callback.on_compute_end(event)
+
+    def on_operation_start(self, event: Any) -> None:
+        for callback in self._callbacks:
+            callback.on_operation_start(event)
+
+    def on_operation_end(self, event: Any) -> None:
+        self._report(wait=True)
+        if event.name in self._steps:
+            self._computation.step_ended(self._steps[event.name])
+        for callback in self._callbacks:
+            callback.on_operation_end(event)
+
+    def on_task_end(self, event: Any) -> None:
+        if isinstance(event.result, list):
+            for result, start, end in event.result:
+                times = {"function_start_tstamp": start, "function_end_tstamp": end}
+                self._unreported.append(replace(event, result=result, **times))
+        else:
+            self._unreported.append(event)
+        self._report(wait=False)
+
+    def _report(self, *, wait: bool) -> None:
+        while self._unreported and is_written(self._unreported[0].result, wait=wait):
+            event = self._unreported.popleft()
+            if isinstance(event.result, TaskResult):
+                event._torchcubed, event.result = event.result.log, event.result.value
+            for callback in self._callbacks:
+                callback.on_task_end(event)

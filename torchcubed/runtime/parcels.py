@@ -1,0 +1,85 @@
+"""A step's work as executors carry it: as it is within a process, and as bytes to another one.
+
+Bytes need nothing installed to pass through a scheduler, and let a worker that lacks torchcubed
+say so. The work is pickled once for each step, however many tasks there are.
+"""
+
+import importlib
+import pickle
+import platform
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from cubed.runtime.types import CubedPipeline
+
+from torchcubed.models.model import Models
+from torchcubed.models.shipping import Dispatch
+from torchcubed.runtime import ray_gpus
+
+
+class Post:
+    """Packs the work of one computation."""
+
+    def __init__(self, store: Any, ask_for_gpus: ray_gpus.Ask) -> None:
+        self._ask_for_gpus = ask_for_gpus
+        self.models = Models()
+        self.dispatch = Dispatch(store)
+
+    def pack(self, pipeline: CubedPipeline, devices: set[tuple[str, ...]]) -> CubedPipeline:
+        parcel = Parcel(self, pipeline.function, pipeline.config, self._ask_for_gpus(devices))
+        return replace(pipeline, function=_opener(), config=parcel)
+
+    def close(self) -> None:
+        self.models.clear()
+        self.dispatch.close()
+
+
+class Parcel:
+    def __init__(
+        self, post: Post, function: Callable[..., Any], config: Any, gpus: ray_gpus.Request | None
+    ) -> None:
+        self.gpus = gpus
+        self._post = post
+        self._function = function
+        self._config = config
+        self._packed: bytes | None = None
+
+    def run(self, item: Any) -> Any:
+        with self._post.models.in_use():
+            return self._function(item, config=self._config)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._packed is None:
+            self._packed = self._post.dispatch.dumps((self._function, self._config, self.gpus))
+        return bytes, (self._packed,)
+
+
+def run_packed(item: Any, packed: bytes) -> Any:
+    models, (function, config, gpus) = pickle.loads(packed)
+    if gpus:
+        gpus.use_the_one_given(config.computation)
+    with models.in_use():
+        return function(item, config=config)
+
+
+def _opener() -> Callable[..., Any]:
+    version = sys.modules["torchcubed"].__version__
+
+    # Pickled by value, as it is local. It must name nothing of torchcubed's.
+    def run_task(item: Any, *, config: Any) -> Any:
+        if not isinstance(config, bytes):
+            return config.run(item)
+        worker = f"The worker on {platform.node()} ({sys.executable})"
+        remedy = f"Install torchcubed {version} on every worker, with the client's torch and Cubed."
+        try:
+            installed = importlib.import_module("torchcubed").__version__
+            parcels = importlib.import_module("torchcubed.runtime.parcels")
+        except ImportError as error:
+            raise ImportError(f"{worker} cannot import torchcubed: {error}. {remedy}") from error
+        if installed != version:
+            raise ImportError(f"{worker} has torchcubed {installed}. {remedy}")
+        return parcels.run_packed(item, config)
+
+    return run_task

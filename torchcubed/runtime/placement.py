@@ -1,0 +1,56 @@
+"""Choosing the device of a task."""
+
+import multiprocessing
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from torchcubed.chunks.resident import ResidentTable
+from torchcubed.devices.names import resolve_devices
+from torchcubed.devices.registry import driver
+from torchcubed.plan.grid import Coords
+from torchcubed.plan.steps import Step
+
+
+def choose_device(
+    step: Step, coords: Coords, devices: tuple[torch.device, ...], table: ResidentTable
+) -> torch.device:
+    """Where most of the task's input already is, or else the next device in turn."""
+    if len(devices) == 1:
+        return devices[0]
+    present: Counter[torch.device] = Counter()
+    for name, source_coords in step.reads(coords):
+        # A chunk that every task reads, such as a mean, would draw them all to one device.
+        if step.variables[name].grid.size >= step.num_tasks:
+            found = table.locate(name, source_coords)
+            present.update({device: found[device] for device in devices if device in found})
+    if present:
+        return present.most_common(1)[0][0]
+    position = 0
+    for index, count in zip(coords, step.grid_of(step.outputs[0]).counts, strict=True):
+        position = position * count + index
+    return devices[position % len(devices)]
+
+
+def share_of_process(devices: tuple[torch.device, ...], processes: int) -> tuple[torch.device, ...]:
+    """This worker process's devices, so that each process need not set up every one."""
+    number = multiprocessing.current_process().name.rpartition("-")[2]
+    if not number.isdigit():
+        return devices
+    shares = min(processes, len(devices))
+    return devices[int(number) % shares :: shares]
+
+
+def check_start_method(use_processes: object, steps: Iterable[Step]) -> None:
+    """A forked worker inherits a device's runtime without its threads, and fails or hangs."""
+    if use_processes != "fork":
+        return
+    for names in {step.devices for step in steps}:
+        kinds = [name.partition(":")[0] for name in names]
+        for kind in [resolve_devices(names)[0].type] if kinds == ["auto"] else kinds:
+            if not driver(kind).survives_fork:
+                raise ValueError(
+                    f"{kind} devices cannot be used in forked workers: leave out "
+                    "use_processes='fork', so that they are spawned, or choose device='cpu'"
+                )

@@ -1,0 +1,174 @@
+"""Between the values that a task holds and the arrays that chunk functions take and return."""
+
+from collections.abc import Callable
+from functools import partial
+from types import GeneratorType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from cubed.primitive.blockwise import FunctionArgs
+
+from torchcubed import array_api
+from torchcubed._task import current_task, note_fallback, note_mode, note_origin, running
+from torchcubed.array_api.array import Array, node_of, wrap
+from torchcubed.array_api.interop import users_code
+from torchcubed.chunks import values
+from torchcubed.chunks.values import Value
+from torchcubed.devices.dtypes import torch_holds
+from torchcubed.kernels import record
+from torchcubed.kernels.node import Node
+from torchcubed.plan.steps import Op
+
+# How code that takes only real NumPy arrays turns down anything else.
+_REFUSALS = (
+    TypeError,
+    AttributeError,
+    AssertionError,
+    BufferError,
+    NotImplementedError,
+    UserWarning,
+)
+_LIBRARIES_WITH_OWN_REFUSALS = ("cv2", "numba")
+_needs_numpy: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
+
+
+class Stream(NamedTuple):
+    """An argument that is an iterator. Its values are made as the function asks for them."""
+
+    keys: list[Any]
+    value_of: Callable[[Any], Any]
+
+
+def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
+    """Call a chunk function. A user's that refuses our arrays is called again with NumPy's."""
+    if op.trusted:
+        arguments = _converted(inputs, op, to_argument)
+        inputs.clear()  # a model can take a chunk that nothing else holds without copying it
+        return _finished(function(*arguments))
+    refusal = None
+    if op not in _needs_numpy:
+        try:
+            with users_code():
+                return _finished(function(*_converted(inputs, op, to_argument)))
+        except Exception as error:
+            library = type(error).__module__.partition(".")[0]
+            if not isinstance(error, _REFUSALS) and library not in _LIBRARIES_WITH_OWN_REFUSALS:
+                raise
+            refusal = error
+    arguments = _converted(inputs, op, _to_numpy)
+    try:
+        with running(None):  # so that Cubed's own code around the function makes NumPy arrays too
+            results = _finished(function(*arguments))
+    except Exception as error:
+        raise refusal or error from None
+    if refusal is not None:
+        cause = f"{type(refusal).__name__}: {str(refusal).partition(chr(10))[0]}"
+        _needs_numpy[op] = f"it takes only NumPy arrays ({cause}), so it was given those"
+    note_mode("numpy")
+    note_fallback(op.label, _needs_numpy[op])
+    return results
+
+
+def _finished(results: Any) -> Any:
+    return tuple(results) if isinstance(results, GeneratorType) else results
+
+
+def _converted(given: Any, op: Op, convert: Callable[[Any, Op], Any]) -> Any:
+    if isinstance(given, list):
+        return [_converted(each, op, convert) for each in given]
+    if isinstance(given, FunctionArgs):
+        parts = _converted(list(given.args), op, convert)
+        return FunctionArgs(*parts, output_name=given.output_name)
+    if not isinstance(given, Stream):
+        return convert(given, op)
+    task = current_task()
+
+    def item(key: Any) -> Any:
+        with running(task):
+            return _converted(given.value_of(key), op, convert)
+
+    return map(item, given.keys)
+
+
+def _to_numpy(value: Any, op: Op) -> Any:
+    return values.map_fields(
+        lambda part: np.array(part) if isinstance(part, np.ndarray) else part, values.to_host(value)
+    )
+
+
+def to_argument(value: Any, op: Op) -> Any:
+    """An array of the function's own: whatever it writes there, no other reader sees."""
+    if isinstance(value, Node):
+        return wrap(value)
+    if isinstance(value, dict):
+        return {field: to_argument(part, op) for field, part in value.items()}
+    if isinstance(value, np.ndarray) and not op.loads:
+        note_mode("numpy")
+        note_fallback(op.label, f"torch has no {_kind(value.dtype)} dtype, so it ran on NumPy")
+        return value.copy()
+    return value
+
+
+def to_value(result: Any, op: Op, dtype: np.dtype[Any] | None) -> Any:
+    """What a function returned, with the dtype that it would have if it had been stored."""
+    if isinstance(result, dict):
+        fields: Any = getattr(dtype, "fields", None) or {}
+        return {
+            field: to_value(part, op, fields[field][0] if field in fields else None)
+            for field, part in result.items()
+        }
+    if isinstance(result, torch.Tensor):
+        note_mode("eager")
+        result = array_api.asarray(result, copy=True)
+    if isinstance(result, Array):
+        if dtype is None or result.dtype == dtype:
+            return node_of(result)
+        if torch_holds(dtype):
+            return node_of(array_api.astype(result, dtype))
+    elif result is None or isinstance(result, tuple):
+        return result  # not an array, but a fused reader may understand it
+    elif not op.loads:
+        note_origin("numpy")
+    array = np.asarray(result)
+    if dtype is not None and (dtype.fields is None or array.dtype.fields is not None):
+        array = array.astype(dtype, copy=False)
+    # A user's function may go on to change the array that it returned.
+    return values.from_host(array, record.default_device(), copy=not op.trusted)
+
+
+def fitted(value: Any, shape: tuple[int, ...], op: Op) -> Value:
+    """A value that is to be stored, broadcast to its chunk's shape as Zarr would."""
+
+    def fit(part: Any) -> Any:
+        if not isinstance(part, Node | np.ndarray):
+            raise TypeError(f"{op.label} returned {type(part).__name__}, not an array")
+        if part.shape == shape:
+            return part
+        extra = max(len(part.shape) - len(shape), 0)
+        fits = zip(reversed(part.shape), reversed(shape), strict=False)
+        if any(n != 1 for n in part.shape[:extra]) or any(n not in (1, m) for n, m in fits):
+            raise ValueError(
+                f"{op.label} returned a chunk of shape {part.shape} where the plan has {shape}. "
+                "If the function changes the shape, say so with chunks=, drop_axis= or new_axis="
+            )
+        if isinstance(part, np.ndarray):
+            return np.broadcast_to(part.reshape(part.shape[extra:]), shape)
+        return record.broadcast(record.rearrange(part, tuple(range(extra, len(part.shape)))), shape)
+
+    return values.map_fields(fit, value)
+
+
+def returning_arrays(op: Op, dtype: np.dtype[Any]) -> Callable[..., Any]:
+    """The operation's function for Cubed to fuse, which passes results on without a task's help."""
+    return partial(_call_and_convert, op, dtype)
+
+
+def _call_and_convert(op: Op, dtype: np.dtype[Any], *arguments: Any) -> Any:
+    result = op.function(*arguments)
+    return to_argument(to_value(result, op, dtype), op) if current_task() else result
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    return "record" if dtype.fields else dtype.type.__name__.rstrip("_")

@@ -1,0 +1,197 @@
+"""The functions that executors call. Pickled by reference, they bring torchcubed to any worker."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from cubed.storage.zarr import LazyZarrArray
+
+from torchcubed._task import Chunk, Task, TaskLog, running, span
+from torchcubed.chunks import values
+from torchcubed.chunks.values import Value
+from torchcubed.devices.cpu import use_threads
+from torchcubed.devices.driver import CPU
+from torchcubed.devices.registry import driver
+from torchcubed.plan.grid import Coords
+from torchcubed.plan.steps import Op, Step, Variable
+from torchcubed.runtime.computation import Computation
+from torchcubed.runtime.placement import choose_device
+from torchcubed.runtime.task import storage
+from torchcubed.runtime.task.evaluation import Evaluation
+from torchcubed.runtime.task.joins import Join
+from torchcubed.runtime.task.traffic import Traffic
+
+_SMALLEST_PENDING_LIMIT = 8 << 20
+
+Writes = list[Future[None]]
+
+
+# These are not dataclasses or tuples, which Dask would take apart.
+class Assignment:
+    def __init__(self, step: Step, computation: Computation) -> None:
+        self.step = step
+        self.computation = computation
+
+
+class Creation:
+    def __init__(
+        self, computation: Computation, devices: set[tuple[str, ...]], scratch: set[str]
+    ) -> None:
+        self.computation = computation
+        self.devices = devices
+        self.scratch = scratch
+
+
+@dataclass
+class TaskResult:
+    value: Any  # what Cubed's own task would have returned
+    log: TaskLog
+    writes: Writes  # that may still be going on, on an in-process executor
+
+
+def is_written(result: Any, *, wait: bool) -> bool:
+    """Whether a task may be reported as done. Raises the error of a write that failed."""
+    writes = result.writes if isinstance(result, TaskResult) else ()
+    if not (wait or all(write.done() for write in writes)):
+        return False
+    for write in writes:
+        write.result()
+    return True
+
+
+class _Unwanted(BaseException):
+    """Unwinds a task that nobody waits for, past any handler in a user's function."""
+
+
+def create_array(item: tuple[str, LazyZarrArray], *, config: Creation) -> None:
+    name, target = item
+    for names in config.devices:  # a worker that lacks one says so before anything is written
+        config.computation.devices(names)
+    if name not in config.computation.exchange.resident:
+        storage.create(target, scratch=name in config.scratch)
+
+
+def run_task(out_coords: Sequence[int], *, config: Assignment) -> TaskResult | None:
+    return run_tasks([tuple(out_coords)], None, config)
+
+
+def run_tasks(places: Sequence[Coords], join: Join | None, config: Assignment) -> TaskResult | None:
+    """Run one task, or several as one by their `join`."""
+    step, computation = config.step, config.computation
+    if not computation.wants(step):
+        return None
+    device = choose_device(
+        step, places[0], computation.devices(step.devices), computation.exchange.table
+    )
+    task = new_task(step, device, computation.tasks_ahead(step))
+    task.threads = lambda: computation.threads(step)
+    with computation.working(step, device, len(places)), running(task), torch.no_grad():
+        threads_before = use_threads(task.threads())
+        try:
+            with driver(device.type).task_scope(device):
+                writes = _with_eviction(
+                    partial(_compute, step, places, join, computation, task), computation, task
+                )
+        except (_Unwanted, Exception):
+            if computation.wants(step):
+                raise
+            return None  # its inputs may have been freed under it
+        finally:
+            use_threads(threads_before)
+            computation.task_ended()
+    wanted = [name for name in step.outputs if step.producers[name].returns_stores]
+    stores = [computation.exchange.open(step.variables[name]).array.store for name in wanted]
+    return TaskResult(stores or None, task.log, writes)
+
+
+def new_task(step: Step, device: torch.device, tasks_ahead: float) -> Task:
+    return Task(
+        device,
+        step.options.compile,
+        step.options.debug,
+        # The rest of the task's memory is for evaluating what is pending.
+        pending_limit=max(step.task_bytes * 2 // 3, _SMALLEST_PENDING_LIMIT),
+        repeats_ahead=tasks_ahead * step.stream_length,
+    )
+
+
+def _with_eviction(compute: Callable[[], Writes], computation: Computation, task: Task) -> Writes:
+    kind = driver(task.device.type)
+    try:
+        return compute()
+    except Exception as error:
+        if task.device == CPU or not kind.is_out_of_memory(error):
+            raise
+    # Outside the handler, whose traceback keeps the failed try's tensors alive.
+    computation.exchange.table.evict(task.device)
+    kind.release()
+    return compute()
+
+
+def _compute(
+    step: Step, places: Sequence[Coords], join: Join | None, computation: Computation, task: Task
+) -> Writes:
+    exchange, traffic = computation.exchange, Traffic(step, places, task.device, computation)
+
+    def fetch(variable: Variable, at: Coords, load: Callable[[], Value] | None) -> Value:
+        if not computation.wants(step):
+            raise _Unwanted
+        return exchange.fetch(step, variable, at, task.device, load, traffic.early)
+
+    def write(variable: Variable, coords: Coords, data: Any) -> None:  # perhaps on another thread
+        try:
+            with running(task), span("write"):
+                region = step.grid_of(variable.name).region(coords)
+                exchange.write(variable, region, data, computation.threads(step))
+        except Exception as error:
+            _say_where(error, step, coords, task, None)
+            raise
+
+    evaluation, failed = Evaluation(step, fetch), True
+    try:
+        results: dict[str, list[Any]] = (
+            evaluation.joined_outputs(join)
+            if join
+            else {name: [value] for name, value in evaluation.outputs(places[0]).items()}
+        )
+        chunks = []
+        for name in step.outputs:
+            if not computation.wants(step):
+                raise _Unwanted
+            variable = step.variables[name]
+            for coords, value in zip(places, results.pop(name), strict=True):
+                chunks.append(Chunk(name, coords, str(values.device_of(value)), task.mode))
+                if name in exchange.resident:
+                    value = values.from_host(value, CPU, copy=True) if join else value
+                    exchange.keep(variable, step.grid_of(name), coords, value)
+                else:
+                    traffic.write(variable, partial(write, variable, coords, values.to_host(value)))
+        task.log.chunks += chunks
+        failed = False
+    except Exception as error:
+        _say_where(error, step, places[0], task, evaluation.failed)
+        raise
+    finally:
+        traffic.finish(failed=failed)
+    return traffic.writes
+
+
+def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op | None) -> None:
+    where = f"While computing chunk {coords} of {', '.join(step.outputs)} on {task.device}"
+    if op is not None:
+        where += f", in {op.label}" + (f", built at {op.line}" if op.line else "")
+    where += (
+        "."
+        if task.debug
+        else ". Spec(debug=True) runs each operation at once, to find the one at fault."
+    )
+    if where in str(error) or where in getattr(error, "__notes__", ()):
+        return
+    # In the message where that is safe: not every executor or logger shows an error's notes.
+    if len(error.args) == 1 and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]}\n{where}",)
+    if where not in str(error):
+        error.add_note(where)

@@ -1,0 +1,217 @@
+"""Where the chunks of a computation come from and go to: memory, a spill, or their store."""
+
+import copy
+import os
+import shutil
+import threading
+import uuid
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from torchcubed._task import span
+from torchcubed.chunks import values
+from torchcubed.chunks.resident import ResidentTable
+from torchcubed.chunks.values import Value
+from torchcubed.compat.functions import loaded_array
+from torchcubed.compat.stores import is_local
+from torchcubed.devices.driver import CPU
+from torchcubed.devices.registry import driver
+from torchcubed.plan.grid import Coords, Grid, Region, relative_to
+from torchcubed.plan.steps import Role, Step, Variable
+from torchcubed.runtime.task import storage
+from torchcubed.runtime.task.direct_reads import reading_directly
+from torchcubed.runtime.task.storage import Storage
+from torchcubed.runtime.task.virtual import virtual_chunk
+
+T = TypeVar("T")
+_WORTH_SHARING = 8 << 20
+# Gives the read of a chunk, if it began ahead of time.
+Early = Callable[[Variable, Coords], Future[Any] | None]
+
+
+class Exchange:
+    """With no resident arrays, as on a worker in another process, everything goes through Zarr."""
+
+    def __init__(
+        self,
+        budgets: dict[torch.device, int] | None = None,
+        resident: dict[str, Variable] | None = None,
+        steps: tuple[Step, ...] = (),
+    ) -> None:
+        self.resident = resident or {}
+        self.table = ResidentTable(budgets or {}, self._spill)
+        self._readers: dict[str, set[str]] = {}  # the steps that have yet to read each array
+        self._reused: set[str] = set()
+        for step in steps:
+            for name, rereads in step.rereads.items():
+                if name in self._readers or rereads > 1:
+                    self._reused.add(name)
+                self._readers.setdefault(name, set()).add(step.name)
+        self._opened: dict[Hashable, Any] = {}
+        self._spills: dict[str, Any] = {}
+        self._wrapped: dict[str, bool] = {}  # loaded arrays that hide a Zarr array: is it direct?
+        self._locks = [threading.RLock() for _ in range(61)]
+        self._opening = threading.RLock()
+
+    def fetch(
+        self,
+        step: Step,
+        variable: Variable,
+        coords: Coords,
+        device: torch.device,
+        load: Callable[[], Value] | None,
+        early: Early,
+    ) -> Value:
+        name = variable.name
+        if variable.role is Role.VIRTUAL:
+            if not coords:  # a scalar, which is worth making just once
+                return self._once((name, device), lambda: virtual_chunk(variable, coords, device))
+            return virtual_chunk(variable, coords, device)
+        if variable.role is Role.BLOCK:
+            return self._read(variable, coords, device, None, lambda *_: None)
+        kept = self.table.get(name, coords) if name in self.resident and load is None else None
+        if kept is not None and values.device_of(kept) == device:
+            return values.on_device(kept, device)
+
+        def bring() -> Value:
+            if kept is not None:
+                return values.on_device(kept, device)
+            return self._read(variable, coords, device, load, early)
+
+        if name not in self._reused or not self._is_costly(step, variable, device):
+            return bring()
+        # A second reader of the chunk waits for the first, rather than read and upload it too.
+        with self._locks[hash((name, coords)) % len(self._locks)]:
+            value = self.table.get_copy(name, coords, device)
+            value = bring() if value is None else values.on_device(value, device)
+            is_last_reader = len(self._readers[name]) <= 1
+            if not is_last_reader or step.rereads.get(name, 0) > 1:
+                self.table.keep_copy(name, coords, value, recycle=is_last_reader)
+            return value
+
+    def load(self, variable: Variable, load: Callable[[], Value]) -> Value:
+        """Call a `from_array` operation, and notice whether it reads a Zarr array."""
+
+        def opening(key: Hashable, make: Callable[[], Any]) -> Any:
+            _, stored = opened = self._once(key, make)
+            self._wrapped[variable.name] = stored.direct
+            return opened
+
+        with reading_directly(opening):
+            return load()
+
+    def keep(self, variable: Variable, grid: Grid, coords: Coords, value: Value) -> None:
+        """Keep the block of a resident array that is chunk `coords` of `grid`."""
+        same = grid is variable.grid or grid == variable.grid
+        parts: Any = {coords: None} if same else variable.grid.within(grid.region(coords))
+        self.table.keep(variable.name, value, parts)
+
+    def write(self, variable: Variable, region: Region, data: Any, threads: int) -> None:
+        """A large block of several chunks, as `rechunk` makes, is shared among spare cores."""
+        target = self.open(variable)
+        may_share = threads > 1 and target.direct and not getattr(target.array, "shards", None)
+        if not may_share or values.held_bytes(data) < _WORTH_SHARING:
+            target.write(region, data)
+            return
+
+        def write(slab: Region) -> None:
+            part = relative_to(region, slab)
+            target.write(slab, values.map_fields(lambda array: array[part], data))
+
+        with ThreadPoolExecutor(threads, "torchcubed-write") as pool:
+            list(pool.map(write, variable.grid.slabs(region, threads)))
+
+    def wraps_zarr(self, loaded: Variable) -> bool:
+        return loaded.name in self._wrapped
+
+    def loads_slowly(self, loaded: Variable) -> bool:
+        return not self._wrapped.get(loaded.name, True)
+
+    def is_slow(self, variable: Variable) -> bool:
+        """Whether its store may keep a reader or a writer waiting."""
+        if variable.name in self.resident:
+            return not is_local(variable.target)
+        return not self.open(variable).direct
+
+    def source_of(self, variable: Variable) -> Storage:
+        """Where its chunks are when they are not in memory."""
+        return self._spill_of(variable) if variable.name in self.resident else self.open(variable)
+
+    def open(self, variable: Variable) -> Storage:
+        return self._once(variable.name, lambda: Storage(variable.target))
+
+    def step_ended(self, step: Step) -> None:
+        for name in step.rereads.keys() & self._readers.keys():
+            self._readers[name].discard(step.name)
+            if not self._readers[name]:
+                self.table.free(name)
+                self._remove_spill(name)
+
+    def close(self) -> None:
+        self.table.close()
+        self._opened.clear()
+        for name in list(self._spills):
+            self._remove_spill(name)
+
+    def _read(
+        self,
+        variable: Variable,
+        coords: Coords,
+        device: torch.device,
+        load: Callable[[], Value] | None,
+        early: Early,
+    ) -> Value:
+        with span("read"):
+            if future := early(variable, coords):
+                data = future.result()
+            elif load is not None:
+                return self.load(variable, load)
+            else:
+                allocate = driver(device.type).staging_array
+                data = self.source_of(variable).read(variable.grid.region(coords), allocate)
+        if load is not None:
+            return values.on_device(data, device)
+        return values.map_fields(lambda array: values.from_host(array, device), data)
+
+    def _is_costly(self, step: Step, variable: Variable, device: torch.device) -> bool:
+        """Whether fetching a chunk again costs more than the memory in which to keep it."""
+        if device != CPU:
+            return True
+        if variable.name in step.producers:
+            return is_lazy(step, variable)
+        return variable.name not in self.resident and self.open(variable).compressed
+
+    def _spill(self, name: str, coords: Coords, value: Value) -> None:
+        variable, data = self.resident[name], values.to_host(value)
+        with span("write"):
+            self._spill_of(variable).write(variable.grid.region(coords), data)
+
+    def _spill_of(self, variable: Variable) -> Storage:
+        def create() -> Storage:
+            # It holds only some of the chunks, so it must never be taken for the array itself.
+            target = self._spills[variable.name] = copy.copy(variable.target)
+            target.path = f"{variable.name}-spill-{uuid.uuid4().hex}"
+            storage.create(target, scratch=True)
+            return Storage(target)
+
+        return self._once((variable.name, "spill"), create)
+
+    def _remove_spill(self, name: str) -> None:
+        if (target := self._spills.pop(name, None)) and is_local(target):
+            shutil.rmtree(os.path.join(target.store, target.path), ignore_errors=True)
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if (made := self._opened.get(key)) is None:
+            with self._opening:
+                if (made := self._opened.get(key)) is None:
+                    made = self._opened[key] = make()
+        return made
+
+
+def is_lazy(step: Step, loaded: Variable) -> bool:
+    """Whether the array behind a `from_array` does more than give a view of its memory."""
+    return type(loaded_array(step.producers[loaded.name].function)) is not np.ndarray
