@@ -1,9 +1,75 @@
-"""Where Cubed's lazy arrays are stored."""
+"""Where Cubed's arrays are stored, and whether two of them may be the same."""
 
 import os
+from typing import Any
 
+import numpy as np
+import zarr
 from cubed.storage.zarr import LazyZarrArray
+
+from torchcubed.compat.places import FILES, Place, places_of
+
+# The packages whose arrays are in memory, or in files that are not Zarr's.
+_NOT_ZARR = {"cubed", "h5netcdf", "h5py", "netCDF4", "pandas", "torch", "torchcubed", "xarray"}
 
 
 def is_local(target: LazyZarrArray) -> bool:
     return isinstance(target.store, str | os.PathLike) and "://" not in os.fspath(target.store)
+
+
+def may_share_storage(a: Any, b: Any) -> bool:
+    """Whether writing to one array could change the other. True also where that can't be told.
+
+    Each is a `LazyZarrArray`, a Zarr array, Cubed's group of fields, or what `from_array` was
+    given. An array in memory, or in a netCDF or HDF5 file, shares nothing with a Zarr array.
+    """
+    first, second = _places(a), _places(b)
+    if first is None or second is None:
+        known = second if first is None else first
+        return known is None or any(map(_may_hold_data, known))
+    return any(_overlap(one, other) for one in first for other in second)
+
+
+def _places(array: Any) -> list[Place] | None:
+    if isinstance(array, LazyZarrArray | zarr.Array | zarr.Group):
+        return places_of(array.store, array.path or "")
+    if isinstance(array, dict):
+        fields = [_places(field) for field in array.values()]
+        return None if None in fields else [place for each in fields for place in each or ()]
+    if array is None or isinstance(array, np.ndarray | np.generic):
+        return []
+    package = type(array).__module__.partition(".")[0]
+    if package == "xarray":
+        for name in ("_variable", "_data", "_array", "array"):
+            if (inner := getattr(array, name, None)) is not None:
+                return _places(inner)
+    return [] if package in _NOT_ZARR else None
+
+
+def _may_hold_data(place: Place) -> bool:
+    return place.realm != FILES or _identity(place.parts) is not False
+
+
+def _overlap(one: Place, other: Place) -> bool:
+    short, long = sorted((one.parts, other.parts), key=len)
+    if one.realm == other.realm:
+        if long[: len(short)] == short:
+            return True
+        # Bind mounts, and file systems that ignore case, give one directory several real paths.
+        identity = one.realm == FILES and _identity(one.parts)
+        return bool(identity) and identity == _identity(other.parts)
+    # A server or a mount shows the keys of another realm below a prefix of its own.
+    if all(place.is_remote or place.realm == FILES for place in (one, other)):
+        return long[len(long) - len(short) :] == short
+    return False
+
+
+def _identity(parts: tuple[str, ...]) -> tuple[int, int] | bool | None:
+    """The device and inode of a local path. False if nothing is there, and None if unknown."""
+    try:
+        status = os.stat(os.path.join(*parts))
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
