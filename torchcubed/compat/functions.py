@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
+from cubed.core import ops
 
 # Beside the ufuncs.
 _POINTWISE = {"_astype", "_clip", "clip", "imag", "real", "round", "where"}
@@ -92,6 +93,11 @@ def _ignores_chunking(initial: Any, combine: Any) -> bool:
     is_plain = keywords <= {"axis", "dtype", "keepdims"}
     inner = innermost(initial)
     return is_plain and inner is innermost(combine) and inner in _ASSOCIATIVE
+
+
+def rechunk_stages(x: Any, chunks: tuple[int, ...], min_mem: int | None) -> list[tuple[Any, Any]]:
+    """For each stage of Cubed's rechunk, the block that a task copies and the chunks it stores."""
+    return list(ops._rechunk_plan(x, chunks, min_mem=min_mem))
 
 
 def loaded_array(function: Any) -> Any:

@@ -4,10 +4,8 @@ Each replacement takes the function that it replaces as its first argument.
 """
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import zarr
@@ -21,6 +19,7 @@ from cubed.spec import Spec
 from torchcubed._task import running
 from torchcubed.hooks.cubed import arrays, mends, specs, targets
 from torchcubed.hooks.cubed.namespace import TaskNamespace
+from torchcubed.hooks.replacing import replace_function, replace_method, when_imported
 from torchcubed.plan.options import options_of
 from torchcubed.runtime import execution
 from torchcubed.runtime.schedule import finalize, schedule_of
@@ -30,31 +29,31 @@ from torchcubed.runtime.task import direct_reads
 def install() -> None:
     if isinstance(ops.nxp, TaskNamespace):
         return
-    _replace_method(Spec, "__init__", specs.init)
-    _replace_method(Spec, "__eq__", specs.equals)
-    _replace_method(Spec, "__repr__", specs.describe)
+    replace_method(Spec, "__init__", specs.init)
+    replace_method(Spec, "__eq__", specs.equals)
+    replace_method(Spec, "__repr__", specs.describe)
     for name, option in specs.PROPERTIES.items():
         setattr(Spec, name, option)
-    _replace_function(core_array.check_array_specs, specs.common_spec)
+    replace_function(core_array.check_array_specs, specs.common_spec)
 
-    _replace_function(creation_functions.asarray, arrays.taking_tensors)
-    _replace_function(ops.from_array, arrays.taking_tensors)
-    _replace_function(ops._store_array, targets.store_array)
-    _replace_method(core_array.CoreArray, "__init__", arrays.init)
-    _replace_method(core_array.CoreArray, "_read_stored", arrays.read_result)
+    replace_function(creation_functions.asarray, arrays.taking_tensors)
+    replace_function(ops.from_array, arrays.taking_tensors)
+    replace_function(ops._store_array, targets.store_array)
+    replace_method(core_array.CoreArray, "__init__", arrays.init)
+    replace_method(core_array.CoreArray, "_read_stored", arrays.read_result)
     Array.device = property(functools.partial(arrays.device, Array.device.fget))  # type: ignore[attr-defined, method-assign]
     Array.to_device = property(arrays.to_device_method)  # type: ignore[attr-defined]
 
-    _replace_function(Plan.arrays_to_plan.__func__, _arrays_to_plan)  # type: ignore[attr-defined]
-    _replace_method(Plan, "_finalize", _finalize)
-    _replace_method(FinalizedPlan, "execute", _execute)
-    _replace_method(zarr.Array, "__getitem__", direct_reads.getitem)
+    replace_function(Plan.arrays_to_plan.__func__, _arrays_to_plan)  # type: ignore[attr-defined]
+    replace_method(Plan, "_finalize", _finalize)
+    replace_method(FinalizedPlan, "execute", _execute)
+    replace_method(zarr.Array, "__getitem__", direct_reads.getitem)
 
-    _replace_function(indexing.index, mends.index)
-    _replace_function(creation_functions._arange, mends.arange)
-    _replace_function(dtypes._promote_scalars, mends.promote_scalars)
-    _replace_function(groupby.groupby_reduction, mends.groupby_reduction)
-    mends.watch_flox()
+    replace_function(indexing.index, mends.index)
+    replace_function(creation_functions._arange, mends.arange)
+    replace_function(dtypes._promote_scalars, mends.promote_scalars)
+    replace_function(groupby.groupby_reduction, mends.groupby_reduction)
+    when_imported("flox.cubed", mends.mend_flox)
 
     outside = ops.nxp
     namespace = TaskNamespace(outside)
@@ -99,27 +98,3 @@ def _execute(
             execution.execute(plan, schedule, original, executor, callbacks, resume, options)
         else:
             original(plan, executor, callbacks, resume, spec, **options)
-
-
-def _replace_method(owner: type, name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    setattr(owner, name, method)
-
-
-def _replace_function(function: Any, replacement: Callable[..., Any]) -> None:
-    """In place, for the sake of every module that has already imported the function by name."""
-    original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    function.__signature__ = inspect.signature(function)
-    function.__code__ = _forward.__code__.replace(co_name=function.__name__)
-    function.__defaults__ = None
-    function.__kwdefaults__ = {"_replacement": functools.partial(replacement, original)}
-
-
-def _forward(*args: Any, _replacement: Callable[..., Any], **kwargs: Any) -> Any:
-    return _replacement(*args, **kwargs)

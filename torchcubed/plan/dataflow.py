@@ -21,6 +21,7 @@ from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat import functions
 from torchcubed.devices.dtypes import native
 from torchcubed.models.weights import weight_bytes
+from torchcubed.plan.declared import Declared
 from torchcubed.plan.grid import Grid
 from torchcubed.plan.options import Options
 from torchcubed.plan.steps import Fold, Op, Role, Tasks, Variable
@@ -74,7 +75,7 @@ def read_dataflow(
                     devices[outputs[0]],
                     Fold(*fold) if (fold := functions.fold_of(blockwise.function)) else None,
                     functions.cubed_name(blockwise.function) == "_from_array",
-                    functions.is_trusted(blockwise.function),
+                    _is_pure(blockwise.function),
                     blockwise.return_writes_stores,
                     weight_bytes(blockwise.function),
                     _selection(blockwise),
@@ -127,6 +128,11 @@ def _role(name: str, target: Any, read_afterwards: bool, work_stores: list[Any])
     if isinstance(target, LazyZarrArray) and target.path == name and target.store in work_stores:
         return Role.RESULT if read_afterwards else Role.INTERMEDIATE
     return Role.EXTERNAL
+
+
+def _is_pure(function: Any) -> bool:
+    inner = functions.innermost(function)
+    return inner.traits.pure if isinstance(inner, Declared) else functions.is_trusted(function)
 
 
 def _selection(blockwise: BlockwiseSpec) -> Any:

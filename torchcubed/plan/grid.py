@@ -2,22 +2,73 @@
 
 import itertools
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 Coords = tuple[int, ...]
 Region = tuple[slice, ...]
 
 
+# Up to this many chunks along an axis, its edges are listed, which is quicker to look up.
+_MOST_LISTED = 4096
+
+
+@dataclass(frozen=True)
+class _EvenEdges(Sequence[int]):
+    """The edges of an axis of very many equal chunks, which would take too much memory to list."""
+
+    step: int
+    length: int
+
+    def __len__(self) -> int:
+        return -(-self.length // self.step) + 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return min(range(0, self.length + self.step, self.step)[index], self.length)
+
+
+def _even_edges(length: int, step: int) -> Sequence[int]:
+    if length > _MOST_LISTED * max(step, 1):
+        return _EvenEdges(step, length)
+    return (*range(0, length or 1, max(step, 1)), length)
+
+
+def _edges(lengths: Sequence[int]) -> Sequence[int]:
+    first, last = lengths[0], lengths[-1]
+    if 0 < last <= first and lengths.count(first) >= len(lengths) - (last < first):
+        return _even_edges(first * (len(lengths) - 1) + last, first)
+    return tuple(itertools.accumulate(lengths, initial=0))
+
+
 @dataclass(frozen=True)
 class Grid:
-    edges: tuple[tuple[int, ...], ...]  # for each axis, where each chunk starts and the last ends
+    edges: tuple[Sequence[int], ...]  # for each axis, where each chunk starts and the last ends
 
     @classmethod
-    def of(cls, chunks: Sequence[Sequence[int]]) -> "Grid":
-        return cls(tuple(tuple(itertools.accumulate(axis, initial=0)) for axis in chunks))
+    def of(cls, chunks: Sequence[int | Sequence[int]], shape: Sequence[int] = ()) -> "Grid":
+        """From each axis's chunk lengths, or from one length for all of them and the `shape`."""
+        return cls(
+            tuple(
+                _edges(each) if isinstance(each, Sequence) else _even_edges(shape[axis], int(each))
+                for axis, each in enumerate(chunks)
+            )
+        )
+
+    def edges_along(self, axis: int) -> np.ndarray:
+        edges = self.edges[axis]
+        if isinstance(edges, _EvenEdges):
+            return np.minimum(np.arange(len(edges)) * edges.step, edges.length)
+        return np.array(edges, np.int64)
+
+    def covering(self, axis: int, start: int, stop: int) -> range:
+        """The chunks along an axis that hold the elements from `start` to `stop`."""
+        edges = self.edges[axis]
+        return range(bisect_right(edges, start) - 1, bisect_left(edges, stop) * (start < stop))
 
     @cached_property
     def counts(self) -> tuple[int, ...]:
@@ -25,7 +76,12 @@ class Grid:
 
     @cached_property
     def largest(self) -> tuple[int, ...]:
-        return tuple(max(b - a for a, b in itertools.pairwise(axis)) for axis in self.edges)
+        return tuple(
+            axis.step
+            if isinstance(axis, _EvenEdges)
+            else max(b - a for a, b in itertools.pairwise(axis))
+            for axis in self.edges
+        )
 
     @property
     def size(self) -> int:
@@ -42,15 +98,19 @@ class Grid:
     def refines(self, coarse: "Grid") -> bool:
         """Whether each chunk of `coarse` is made of whole chunks of this grid."""
         return len(self.edges) == len(coarse.edges) and all(
-            set(theirs) <= set(ours) and theirs[-1] == ours[-1]
-            for ours, theirs in zip(self.edges, coarse.edges, strict=True)
+            ours == theirs
+            or (
+                ours[-1] == theirs[-1]
+                and np.isin(coarse.edges_along(axis), self.edges_along(axis)).all()
+            )
+            for axis, (ours, theirs) in enumerate(zip(self.edges, coarse.edges, strict=True))
         )
 
     def slabs(self, region: Region, count: int) -> list[Region]:
         """Cut a region into at most `count` parts that have no chunk in common."""
         inner = [
-            [edge for edge in axis if part.start < edge < part.stop]
-            for axis, part in zip(self.edges, region, strict=True)
+            [self.edges[axis][index] for index in self.covering(axis, part.start, part.stop)[1:]]
+            for axis, part in enumerate(region)
         ]
         if not any(inner):
             return [region]

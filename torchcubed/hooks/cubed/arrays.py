@@ -5,18 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from cubed.core.array import CoreArray
 from cubed.core.ops import map_blocks
 from cubed.storage.virtual import VirtualArray
 
-from torchcubed import array_api
-from torchcubed._task import running
-from torchcubed.array_api.array import Array, adopt
+from torchcubed.array_api.array import adopt
 from torchcubed.chunks import values
 from torchcubed.compat.functions import Move
-from torchcubed.devices.dtypes import bfloat16, from_numpy, native, torch_holds
+from torchcubed.devices.dtypes import from_numpy, native, torch_holds
 from torchcubed.devices.names import Device, parse_devices, resolve_devices
+from torchcubed.lazy.operands import on_host
 from torchcubed.plan.dataflow import array_devices
 from torchcubed.plan.options import options_of
 from torchcubed.runtime.task.storage import Storage
@@ -64,19 +62,10 @@ def to_device_method(array: CoreArray) -> Callable[..., CoreArray]:
 def taking_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`asarray` and `from_array`. Plans hold NumPy arrays, which any worker can unpickle."""
     if args:
-        args = (_on_host(args[0]), *args[1:])
+        args = (on_host(args[0]), *args[1:])
     elif "x" in kwargs:
-        kwargs["x"] = _on_host(kwargs["x"])
+        kwargs["x"] = on_host(kwargs["x"])
     return original(*args, **kwargs)
-
-
-def _on_host(data: Any) -> Any:
-    if not isinstance(data, torch.Tensor | Array):
-        return data
-    with running(None):
-        host = np.asarray(array_api.asarray(data))
-    # Zarr has no bfloat16, and float32 holds every one exactly.
-    return host.astype(np.float32) if host.dtype == bfloat16 else host
 
 
 def read_result(original: Callable[..., Any], array: CoreArray) -> Any:

@@ -2,11 +2,8 @@
 
 import copy
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 import ndindex
@@ -19,8 +16,6 @@ from cubed.core.ops import from_array
 from torchcubed._task import current_task
 from torchcubed.lazy.group_totals import grouped_totals
 from torchcubed.plan.options import options_of
-
-_FLOX_MODULE = "flox.cubed"
 
 
 def index(original: Callable[..., Any], x: CoreArray, key: Any) -> Any:
@@ -98,28 +93,5 @@ def _with_flat_labels(func: Callable[..., Any], chunk: Any, labels: Any, **optio
     return func(chunk, np.reshape(labels, -1), **options)
 
 
-def _mend_flox(module: Any) -> None:
+def mend_flox(module: Any) -> None:
     module.cubed_groupby_agg = partial(_groupby, module.cubed_groupby_agg)
-
-
-class _FloxFinder:
-    """flox imports its Cubed module in the middle of the first call that needs it."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == _FLOX_MODULE else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_mend(module: ModuleType) -> None:
-                execute(module)
-                _mend_flox(module)
-
-            spec.loader.exec_module = execute_and_mend
-        return spec
-
-
-def watch_flox() -> None:
-    if _FLOX_MODULE in sys.modules:
-        _mend_flox(sys.modules[_FLOX_MODULE])
-    else:
-        sys.meta_path.insert(0, _FloxFinder())

@@ -1,0 +1,103 @@
+"""Giving an operation the chunks that it needs, so that no user is told to rechunk."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from cubed.storage.virtual import VirtualArray
+from cubed.utils import memory_repr
+
+from torchcubed.compat.functions import rechunk_stages, unchanged
+from torchcubed.lazy.build import (
+    Block,
+    Lazy,
+    Shape,
+    Spans,
+    chunk_bytes,
+    chunk_ranges,
+    chunk_shape,
+    fitted_chunks,
+    grid_of,
+    operation,
+    task_memory,
+)
+from torchcubed.lazy.operands import shrunk
+from torchcubed.plan.declared import COPY
+from torchcubed.plan.grid import Grid
+
+# New chunks are read straight from the old while that reads each at most this often on average.
+_MOST_REREADS = 2.5
+# Chunks that are cut for an operation's sake are no smaller than this, if memory allows.
+_SMALLEST_CUT = 4 << 20
+
+
+def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Lazy:
+    """The same values in chunks of these lengths."""
+    chunks = fitted_chunks(chunks, x.shape)
+    if Grid.of(chunks, x.shape) == grid_of(x):
+        return x
+    if not x.size or isinstance(x._zarray, VirtualArray) or _rereads(x, chunks) <= _MOST_REREADS:
+        return _copied(x, chunks, chunks)
+    for copied, stored in rechunk_stages(x, chunks, min_mem):
+        x = _copied(x, fitted_chunks(copied, x.shape), fitted_chunks(stored, x.shape))
+    return x
+
+
+def whole_axes_chunks(
+    label: str, x: Lazy, axes: Sequence[int], bytes_per_element: float | None = None
+) -> Shape:
+    """Chunks that span `axes`, for a function that needs so many bytes for each of their elements.
+
+    That counts operands and results, and is six times the dtype's size unless it is given.
+    """
+    itemsize = np.dtype(x.dtype).itemsize
+    cost = bytes_per_element or 6 * itemsize
+    lane = math.prod(x.shape[axis] for axis in axes)
+    if lane * cost > task_memory(x):
+        raise ValueError(
+            f"{label} needs all of axes {tuple(axes)} of an array of shape {x.shape} at once. That "
+            f"takes {memory_repr(int(lane * cost))}, which exceeds allowed_mem "
+            f"({memory_repr(task_memory(x))}). Up to {int(task_memory(x) // cost):,} elements "
+            "along those axes would fit: select fewer, or allow more memory"
+        )
+    chunks = [x.shape[axis] if axis in axes else n for axis, n in enumerate(chunk_shape(x))]
+    wanted = max(chunk_bytes(x), _SMALLEST_CUT) // max(itemsize, 1)
+    return shrunk(chunks, min(wanted, int(task_memory(x) // cost)), keep=axes)
+
+
+def with_whole_axes(
+    label: str, x: Lazy, axes: Sequence[int], bytes_per_element: float | None = None
+) -> Lazy:
+    return rechunked(x, whole_axes_chunks(label, x, axes, bytes_per_element))
+
+
+def _rereads(x: Lazy, chunks: Shape) -> float:
+    old, new = grid_of(x), Grid.of(chunks, x.shape)
+    return math.prod(
+        (len(np.union1d(old.edges_along(axis), new.edges_along(axis))) - 1) / old.counts[axis]
+        for axis in range(x.ndim)
+        if old.edges[axis] != new.edges[axis]
+    )
+
+
+def _copied(x: Lazy, copied: Shape, stored: Shape) -> Lazy:
+    """Each task copies one block of shape `copied`, which is whole chunks of shape `stored`."""
+    old, new = grid_of(x), Grid.of(copied, x.shape)
+    axes = [
+        axis if old.edges[axis] == new.edges[axis] else Spans(axis, *chunk_ranges(length, step))
+        for axis, (length, step) in enumerate(zip(x.shape, copied, strict=True))
+    ]
+    return operation(
+        "rechunk",
+        unchanged,
+        Block(x, axes),
+        shape=x.shape,
+        chunks=copied,
+        dtype=x.dtype,
+        traits=COPY,
+        operand_bytes=2 * chunk_bytes(x),  # the block is the result
+        op_name="rechunk",
+        **(
+            {} if copied == stored else {"target_chunks_": stored, "fusable_with_successors": False}
+        ),
+    )

@@ -1,0 +1,3 @@
+"""Creation, dtypes and elementwise functions."""
+
+__all__: list[str] = []

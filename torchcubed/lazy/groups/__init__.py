@@ -1,0 +1,3 @@
+"""Reductions and scans by group."""
+
+__all__: list[str] = []

@@ -1,0 +1,73 @@
+"""Making lazy arrays of whatever a user passes as an operand."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from cubed import config
+from cubed.array_api.creation_functions import asarray
+from cubed.core.array import CoreArray, check_array_specs
+from cubed.core.ops import from_array
+from cubed.spec import Spec, spec_from_config
+
+from torchcubed import array_api
+from torchcubed._task import running
+from torchcubed.array_api.array import Array
+from torchcubed.devices.dtypes import bfloat16
+from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
+
+# Cubed keeps an array up to this size inside the plan.
+_LARGEST_INLINE = 10**6
+# A task holds several chunks, and beyond this size the cores have too few to share.
+_CHUNKS_IN_A_TASK, _LARGEST_CHUNK = 16, 32 << 20
+
+
+def spec_of(*operands: Any) -> Spec:
+    """The Spec that the lazy ones among the operands share, or else the configured one."""
+    arrays = [x for x in operands if isinstance(x, CoreArray)]
+    return check_array_specs(arrays) if arrays else spec_from_config(config)
+
+
+def on_host(data: Any) -> Any:
+    """A tensor or a `torchcubed.Array` as NumPy's array, which any worker can unpickle."""
+    if not isinstance(data, torch.Tensor | Array):
+        return data
+    with running(None):
+        host = np.asarray(array_api.asarray(data))
+    # Zarr has no bfloat16, and float32 holds every one exactly.
+    return host.astype(np.float32) if host.dtype == bfloat16 else host
+
+
+def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:
+    """A lazy array as it is, or one that holds a copy of the values of anything else."""
+    if isinstance(x, CoreArray):
+        return x
+    values = np.asarray(on_host(x))
+    if 0 not in values.strides:  # so that a later write to the operand changes no result
+        values = values.copy()
+    if chunks is None:
+        chunks = default_chunks(values.shape, values.dtype, spec)
+    chunks = fitted_chunks(chunks, values.shape)
+    if values.nbytes <= _LARGEST_INLINE:
+        return asarray(values, chunks=chunks, spec=spec)
+    return from_array(values, chunks=chunks, spec=spec)
+
+
+def default_chunks(shape: Shape, dtype: Any, spec: Spec) -> Shape:
+    room = min((spec.allowed_mem - spec.reserved_mem) // _CHUNKS_IN_A_TASK, _LARGEST_CHUNK)
+    return shrunk(shape, room // max(np.dtype(dtype).itemsize, 1))
+
+
+def shrunk(chunks: Sequence[int], elements: int, keep: Sequence[int] = ()) -> Shape:
+    """Chunk lengths cut to hold at most so many elements, outer axes first, except those to `keep`.
+
+    Each cut length is about an equal share of the old one.
+    """
+    lengths = [max(1, int(length)) for length in chunks]
+    for axis, length in enumerate(lengths):
+        if axis not in keep:
+            across = int(np.prod(lengths, dtype=object)) // length
+            pieces = -(-length // max(1, elements // across))
+            lengths[axis] = -(-length // pieces)
+    return tuple(lengths)

@@ -1,0 +1,3 @@
+"""Reductions, sorting, quantiles, sets and histograms."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Indexing, and the functions that rearrange an array."""
+
+__all__: list[str] = []
