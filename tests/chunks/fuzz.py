@@ -1,6 +1,6 @@
 """Damages chunks at random: `python -m tests.chunks.fuzz DIRECTORY ROUNDS`.
 
-The direct reader must either refuse a chunk by name, or give what zarr gives, whatever its buffer
+The reader must either refuse a chunk by name, or give what zarr gives, whatever its buffer
 held before. This runs in a process of its own, as a decoder's fault can be a crash.
 """
 
@@ -57,7 +57,7 @@ def fuzz(array, path, rounds):
 def check(stored, array, path):
     try:
         values = stored.read(everything(SHAPE), stale)
-    except ValueError as error:
+    except Exception as error:
         assert str(path) in str(error)
     else:
         assert_same(stored.read(everything(SHAPE), np.zeros), values)

@@ -1,5 +1,6 @@
 """A damaged chunk is an error that names it."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 import zstandard
 
 from tests.chunks.layouts import (
@@ -61,11 +63,65 @@ def test_damage_is_named(tmp_path, name):
             read_async(stored, np.s_[0:5, 0:7, 0:3])
 
 
-@pytest.mark.parametrize("name", [name for name in DIRECT if name != "shards index first"])
-@pytest.mark.parametrize("extra", [1, 1 << 40], ids=["a byte", "a terabyte"])
-def test_oversized(tmp_path, name, extra):
+@pytest.mark.parametrize("name", DIRECT)
+def test_bytes_after_the_end_are_read_exactly_where_zarr_reads_them(tmp_path, name):
     array, path = one_chunk(tmp_path, DIRECT[name])
-    os.truncate(path, path.stat().st_size + extra)
+    stored, intact = StoredArray(array), path.read_bytes()
+    for extra in (bytes(1), bytes(16), bytes(300_000), b"trailer", intact):
+        path.write_bytes(intact + extra)
+        try:
+            expected = array[CHUNK]
+        except Exception:
+            with names(path):
+                stored.read(CHUNK, stale)
+        else:
+            assert_same(stored.read(CHUNK, stale), expected)
+
+
+@pytest.mark.parametrize("name", ["v2 blosc", "v2 gzip", "v2 zlib", "v2 shuffle blosc"])
+def test_a_padded_chunk_can_be_updated(tmp_path, name):
+    array, path = one_chunk(tmp_path, LAYOUTS[name])
+    expected = array[CHUNK]
+    expected[0] = -1
+    path.write_bytes(path.read_bytes() + bytes(16))
+    StoredArray(array).write(np.s_[0:1, 0:6, 0:4], expected[:1])
+    assert_same(array[CHUNK], expected)
+
+
+def test_zarr_decides_on_a_chunk_that_the_direct_path_turns_down(tmp_path):
+    array, path = one_chunk(tmp_path, DIRECT["v2 gzip"])
+    expected, data = array[CHUNK], bytearray(path.read_bytes())
+    data[3] |= 0x80  # a reserved flag, which Python's gzip ignores and zlib refuses
+    path.write_bytes(data)
+    assert_same(StoredArray(array).read(CHUNK, stale), expected)
+    expected[0] = -1
+    StoredArray(array).write(np.s_[0:1, 0:6, 0:4], expected[:1])
+    assert_same(array[CHUNK], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("v2 zstd", {"level": "3"}),
+        ("v2 zstd", {"level": None}),
+        ("v2 zlib", {"level": "1"}),
+        ("v2 gzip", {"level": 4.0}),
+        ("v2 blosc", {"clevel": "5", "shuffle": "1", "blocksize": "0"}),
+        ("v2 lz4", {"acceleration": "1"}),
+    ],
+)
+def test_settings_as_other_writers_spell_them(tmp_path, name, settings):
+    array, _ = one_chunk(tmp_path, DIRECT[name])
+    metadata = json.loads((tmp_path / ".zarray").read_text())
+    metadata["compressor"] |= settings
+    (tmp_path / ".zarray").write_text(json.dumps(metadata))
+    assert_same(StoredArray(zarr.open_array(tmp_path)).read(CHUNK, stale), array[CHUNK])
+
+
+@pytest.mark.parametrize("name", [name for name in DIRECT if name != "shards index first"])
+def test_a_terabyte_is_refused_unread(tmp_path, name):
+    array, path = one_chunk(tmp_path, DIRECT[name])
+    os.truncate(path, 1 << 40)
     try:
         with names(path):
             StoredArray(array).read(CHUNK, stale)

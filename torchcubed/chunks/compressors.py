@@ -1,7 +1,8 @@
 """Compressors that decode into given memory, and either fill it exactly or raise ValueError.
 
 numcodecs accepts a stream that is too short for its output, and Blosc reads as far as its header
-says, wherever the input ends. So each decoder here checks the sizes itself.
+says, wherever the input ends. So each decoder here checks the sizes itself. A wrong size is
+damage. Any other failure is an `UnusualChunkError`, because zarr's codec may yet read the chunk.
 """
 
 import struct
@@ -14,6 +15,7 @@ import numcodecs
 import numpy as np
 import zstandard
 
+from torchcubed.chunks.errors import UnusualChunkError
 from torchcubed.chunks.files import Bytes
 from torchcubed.devices.buffers import host_array
 
@@ -42,19 +44,19 @@ def check_size(found: int, expected: int) -> None:
 
 
 def blosc_decoded_size(source: np.ndarray) -> int:
-    """Also checks that `source` is as long as its header says."""
+    """Also checks that `source` is as long as its header says. Some writers pad it beyond."""
     if source.size < _BLOSC_HEADER.size:
         raise ValueError("it is shorter than a Blosc header")
     decoded_size, encoded_size = _BLOSC_HEADER.unpack_from(source.data)
-    check_size(source.size, encoded_size)
+    check_size(min(source.size, encoded_size), encoded_size)
     return decoded_size
 
 
 def _decode_with(codec: Any, source: np.ndarray, out: np.ndarray) -> None:
     try:
         codec.decode(source, out)
-    except RuntimeError as error:
-        raise ValueError(str(error)) from error
+    except (RuntimeError, ValueError) as error:
+        raise UnusualChunkError(str(error)) from error
 
 
 class _Zstd:
@@ -72,9 +74,9 @@ class _Zstd:
                 frames = zstandard.ZstdDecompressor().stream_reader(
                     source.data, read_across_frames=True
                 )
-                check_size(frames.readinto(out.data), out.size)
+                check_size(frames.readinto(out.data) + len(frames.read(1)), out.size)
         except zstandard.ZstdError as error:
-            raise ValueError(str(error)) from error
+            raise UnusualChunkError(str(error)) from error
         _decode_with(self._codec, source, out)
 
     def encode(self, data: np.ndarray) -> Iterator[Bytes]:
@@ -127,6 +129,7 @@ class _LZ4:
 
 class _Zlib:
     _window = zlib.MAX_WBITS
+    _has_members = False
 
     def __init__(self, config: dict[str, Any], itemsize: int) -> None:
         self._level = config.get("level", 1)
@@ -140,7 +143,7 @@ class _Zlib:
                 out[done : done + len(piece)] = np.frombuffer(piece, BYTE)
                 done += len(piece)
         except zlib.error as error:
-            raise ValueError(str(error)) from error
+            raise UnusualChunkError(str(error)) from error
         check_size(done, out.size)
 
     def _inflate(self, source: np.ndarray) -> Iterator[bytes]:
@@ -148,12 +151,15 @@ class _Zlib:
         for start in range(0, source.size, _ZLIB_PIECE):
             rest: bytes | memoryview = source[start : start + _ZLIB_PIECE].data
             while rest:
-                if stream.eof:  # gzip allows several members
+                if stream.eof:
+                    # zlib ignores what follows its stream. gzip allows zeros, and further members.
+                    if not self._has_members or not (rest := bytes(rest).lstrip(b"\0")):
+                        break
                     stream = zlib.decompressobj(self._window)
                 yield stream.decompress(rest, _ZLIB_PIECE)
                 rest = stream.unused_data if stream.eof else stream.unconsumed_tail
         if not stream.eof:
-            raise ValueError("it ends in the middle of its compressed stream")
+            raise UnusualChunkError("it ends in the middle of its compressed stream")
 
     def encode(self, data: np.ndarray) -> Iterator[Bytes]:
         stream = zlib.compressobj(self._level, wbits=self._window)
@@ -164,12 +170,34 @@ class _Zlib:
 
 class _Gzip(_Zlib):
     _window = 16 + zlib.MAX_WBITS
+    _has_members = True
 
 
-COMPRESSORS: dict[str, Callable[[dict[str, Any], int], Compressor]] = {
-    "blosc": _Blosc,
-    "gzip": _Gzip,
-    "lz4": _LZ4,
-    "zlib": _Zlib,
-    "zstd": _Zstd,
+_BLOSC_SETTINGS = {
+    "cname": numcodecs.blosc.list_compressors(),
+    "clevel": range(10),
+    "shuffle": [*_BLOSC_SHUFFLES, -1, 0, 1, 2],
+    "blocksize": range(1 << 31),
+    "typesize": range(1 << 31),
 }
+# Each compressor, and the values of its settings that it is known to treat as zarr does.
+_COMPRESSORS: dict[str, tuple[Callable[[dict[str, Any], int], Compressor], dict[str, Any]]] = {
+    "blosc": (_Blosc, _BLOSC_SETTINGS),
+    "gzip": (_Gzip, {"level": range(-1, 10)}),
+    "lz4": (_LZ4, {"acceleration": range(1 << 31)}),
+    "zlib": (_Zlib, {"level": range(-1, 10)}),
+    "zstd": (_Zstd, {"level": range(-(1 << 17), 1 << 31), "checksum": range(2)}),
+}
+
+
+def compressor_for(name: str, config: dict[str, Any], itemsize: int) -> Compressor | None:
+    """None for a codec that is left to zarr: an unknown one, or one with an unexpected setting."""
+    if name not in _COMPRESSORS:
+        return None
+    make, known = _COMPRESSORS[name]
+    for key, value in config.items():
+        allowed = known.get(key, ())
+        kinds = (int, bool) if isinstance(allowed, range) else (int, str)
+        if key != "id" and not (type(value) in kinds and value in allowed):
+            return None
+    return make(config, itemsize)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchcubed.chunks.encoding import Allocate, ChunkEncoding
-from torchcubed.chunks.errors import explain
+from torchcubed.chunks.errors import UnusualChunkError, explain
 from torchcubed.chunks.files import Draft, Opened
 from torchcubed.chunks.locks import exclusive
 from torchcubed.chunks.regions import (
@@ -53,6 +53,8 @@ class DirectArray:
                         encoding.read_into(source, part.in_chunk, out[part.in_region])
             except OSError as error:
                 explain(error, f"Can't read the chunk {path}")
+                raise
+            except UnusualChunkError:
                 raise
             except ValueError as error:
                 explain(error, f"The chunk {path} is damaged; restore it or write it again")

@@ -15,7 +15,8 @@ from torchcubed.devices.buffers import host_array
 Allocate = Callable[[Shape, np.dtype[Any]], np.ndarray]
 
 _CHECKSUM_SIZE = 4
-_HEADER_ALLOWANCE = 64 << 10
+# Room for headers and padding. A larger file is refused unread, since it could exhaust memory.
+_LARGEST_OVERHEAD = 64 << 20
 
 
 class ChunkEncoding:
@@ -108,8 +109,8 @@ class ChunkEncoding:
             yield checksum.to_bytes(_CHECKSUM_SIZE, "little")
 
     def load(self, source: Extent) -> np.ndarray:
-        """The encoded bytes, unless there are more than any compressor would have written."""
-        if source.size > self.nbytes + self.nbytes // 4 + _HEADER_ALLOWANCE:
+        """The encoded bytes, unless there are more than any writer would have written."""
+        if source.size > self.nbytes + self.nbytes // 4 + _LARGEST_OVERHEAD:
             raise ValueError(f"{source.size} bytes are too many for a chunk of {self.nbytes}")
         # One size for all chunks, however well they compressed, lets the pool reuse the buffer.
         encoded = host_array((max(source.size, self.nbytes),), BYTE)[: source.size]

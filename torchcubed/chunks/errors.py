@@ -1,4 +1,8 @@
-"""Making a storage error say where it happened."""
+"""The errors of reading and writing chunks, and making them say where they happened."""
+
+
+class UnusualChunkError(ValueError):
+    """The direct path can't decode a chunk, and has no proof that it is damaged: zarr decides."""
 
 
 def explain(error: Exception, context: str) -> None:

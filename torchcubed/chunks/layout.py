@@ -9,7 +9,7 @@ import zarr
 from zarr.storage import FsspecStore, LocalStore
 
 from torchcubed.chunks import files
-from torchcubed.chunks.compressors import COMPRESSORS
+from torchcubed.chunks.compressors import compressor_for
 from torchcubed.chunks.encoding import ChunkEncoding
 from torchcubed.chunks.regions import Shape
 from torchcubed.chunks.shards import ABSENT, ShardEncoding
@@ -98,10 +98,9 @@ def _chunk_encoding(
     if name != "bytes":
         return None
     dtype = dtype.newbyteorder(">" if config.get("endian") == "big" else "<")
-    compressor = None
-    if rest and rest[0][0] in COMPRESSORS:
-        name, config = rest.pop(0)
-        compressor = COMPRESSORS[name](config, dtype.itemsize)
+    compressor = compressor_for(*rest[0], dtype.itemsize) if rest else None
+    if compressor is not None:
+        rest.pop(0)
     if rest not in ([], [("crc32c", {})]):
         return None
     return ChunkEncoding(shape, dtype, axes, compressor, bool(rest), fill, keep_empty)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from torchcubed.chunks.encoding import Allocate, ChunkEncoding
+from torchcubed.chunks.errors import UnusualChunkError
 from torchcubed.chunks.files import Draft, Extent
 from torchcubed.chunks.regions import Region, Shape, overlaps, select, shape_of, whole
 from torchcubed.devices.buffers import host_array
@@ -67,4 +68,8 @@ class ShardEncoding:
 
 def _locate(shard: Extent, entry: np.ndarray) -> Extent | None:
     start, size = entry.tolist()
-    return None if start == size == ABSENT else shard.part(start, size)
+    if start == size == ABSENT:
+        return None
+    if ABSENT in (start, size) or not size:
+        raise UnusualChunkError(f"its index lists a chunk of {size} bytes at offset {start}")
+    return shard.part(start, size)

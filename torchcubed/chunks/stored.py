@@ -1,12 +1,14 @@
 """A Zarr array as tasks use it: regions in and out, by the quickest path that is safe."""
 
 import asyncio
+from contextlib import suppress
 
 import numpy as np
 import zarr
 
 from torchcubed.chunks.direct import DirectArray
 from torchcubed.chunks.encoding import Allocate
+from torchcubed.chunks.errors import UnusualChunkError
 from torchcubed.chunks.indirect import IndirectArray, native
 from torchcubed.chunks.layout import directory_of, encoding_of
 from torchcubed.chunks.regions import Region, shape_of
@@ -39,7 +41,9 @@ class StoredArray:
         shape = shape_of(region)
         if 0 in shape:
             return np.empty(shape, self.dtype)
-        return self._reader.read(region, allocate)
+        with suppress(UnusualChunkError):
+            return self._reader.read(region, allocate)
+        return self._indirect.read(region, allocate)
 
     async def read_async(self, region: Region, allocate: Allocate = host_array) -> np.ndarray:
         """`read`, for zarr's event loop."""
@@ -52,5 +56,8 @@ class StoredArray:
         shape = shape_of(region)
         if data.shape != shape:
             raise ValueError(f"Can't write data of shape {data.shape} to a region of {shape}")
-        if 0 not in shape:
-            self._writer.write(region, data)
+        if 0 in shape:
+            return
+        with suppress(UnusualChunkError):  # in a chunk of which a part is to be kept
+            return self._writer.write(region, data)
+        self._indirect.write(region, data)
