@@ -17,6 +17,7 @@ from cubed.core.plan import FinalizedPlan, Plan
 from cubed.spec import Spec
 
 from torchcubed._task import running
+from torchcubed.hooks import xarray
 from torchcubed.hooks.cubed import arrays, mends, specs, targets
 from torchcubed.hooks.cubed.namespace import TaskNamespace
 from torchcubed.hooks.replacing import replace_function, replace_method, when_imported
@@ -54,6 +55,7 @@ def install() -> None:
     replace_function(dtypes._promote_scalars, mends.promote_scalars)
     replace_function(groupby.groupby_reduction, mends.groupby_reduction)
     when_imported("flox.cubed", mends.mend_flox)
+    xarray.install()
 
     outside = ops.nxp
     namespace = TaskNamespace(outside)

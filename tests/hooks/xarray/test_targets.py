@@ -1,0 +1,37 @@
+"""The hooks find their targets, and say so when they don't."""
+
+import importlib
+import sys
+import types
+
+import pytest
+
+from torchcubed.hooks import declaring
+
+
+def test_every_target_is_where_its_hook_expects_it():
+    for library in ("xarray", "cubed_xarray", "flox"):
+        importlib.import_module(library)
+    assert declaring.PROBLEMS == []
+
+
+@pytest.mark.parametrize(
+    ("target", "parameters", "problem"),
+    [
+        ("library:gone", "x", "does not exist"),
+        ("library.gone:double", "x", "does not exist"),
+        ("library:double", "x, axis", r"takes \(x\), not \(x, axis\)"),
+        ("library:number", "x", "is not a plain function"),
+    ],
+)
+def test_a_target_that_has_changed_is_reported_and_left(monkeypatch, target, parameters, problem):
+    library = types.ModuleType("library")
+    library.double, library.number = lambda x: 2 * x, 3
+    monkeypatch.setitem(sys.modules, "library", library)
+    monkeypatch.setattr(declaring, "HOOKS", [])
+    monkeypatch.setattr(declaring, "PROBLEMS", [])
+    with pytest.warns(declaring.MovedTargetWarning, match=problem):
+        declaring.hook(target, parameters)(lambda original, x: None)
+    assert library.double(2) == 4
+    declaring.hook("library:double", "x")(lambda original, x: original(x) + 1)
+    assert library.double(2) == 5
