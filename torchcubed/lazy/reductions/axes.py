@@ -1,0 +1,66 @@
+"""What the functions of this package do alike with their operand, its axes and its dtype."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torchcubed.array_api.operands import Axis, axes_of
+from torchcubed.lazy.blockwise import blockwise
+from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, task_memory
+from torchcubed.lazy.operands import as_lazy, shrunk, spec_of
+from torchcubed.plan.declared import CHEAP
+
+
+def lazy_operand(x: Any, *others: Any) -> Lazy:
+    return as_lazy(x, spec_of(x, *others))
+
+
+def reduced_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """Sorted and non-negative. NumPy lets a reduction name the first or last axis of a scalar."""
+    return () if not ndim and axis in (0, -1) else axes_of(axis, ndim)
+
+
+def other_axes(axes: Sequence[int], ndim: int) -> list[int]:
+    return [axis for axis in range(ndim) if axis not in axes]
+
+
+def numpys_answer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A call on tiny stand-ins, for its dtype and its errors. Its warnings are about nothing."""
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        return function(*args, **kwargs)
+
+
+def fan_in(split_every: int | Mapping[int, int] | None) -> int | None:
+    """Cubed and Dask also take a number for each axis."""
+    return math.prod(split_every.values()) if isinstance(split_every, Mapping) else split_every
+
+
+def chunks_for_state(x: Lazy, axes: Sequence[int], bytes_per_lane: int) -> Shape:
+    """The chunks of `x`, cut across `axes` if a task could not hold so much for each lane."""
+    chunks = chunk_shape(x)
+    lane = math.prod(chunks[axis] for axis in axes)
+    room = task_memory(x) - 2 * chunk_bytes(x)
+    if room <= 0 or math.prod(chunks) * bytes_per_lane <= room * max(lane, 1):
+        return chunks
+    lanes = room // (bytes_per_lane + lane * x.dtype.itemsize)
+    return shrunk(chunks, max(lanes, 1) * lane, keep=axes)
+
+
+def with_axes_kept(label: str, result: Lazy, axes: Sequence[int], leading: int = 0) -> Lazy:
+    """Put reduced axes back with length one. They are counted after the `leading` axes."""
+    if not axes:
+        return result
+    new, ndim = tuple(axis + leading for axis in axes), result.ndim + len(axes)
+    return blockwise(
+        label,
+        partial(np.expand_dims, axis=new),
+        range(ndim),
+        (result, other_axes(new, ndim)),
+        dtype=result.dtype,
+        new_axes=dict.fromkeys(new, 1),
+        traits=CHEAP,
+    )
