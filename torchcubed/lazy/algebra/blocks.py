@@ -1,0 +1,201 @@
+"""A user's function of each chunk."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from cubed.array_api.creation_functions import empty_virtual_array
+from cubed.core.array import CoreArray
+from cubed.vendor.dask.utils import has_keyword
+
+from torchcubed.compat.functions import is_cheap, is_pointwise, is_trusted
+from torchcubed.lazy.algebra.fitting import as_operand
+from torchcubed.lazy.build import Block, Lazy, chunk_shape, grid_of, operation
+from torchcubed.lazy.chunking import rechunked, with_whole_axes
+from torchcubed.lazy.operands import as_lazy, spec_of
+from torchcubed.plan.declared import USERS, Traits
+
+# Keywords that are for Cubed, and not for the function.
+_CUBEDS = ("extra_source_arrays", "fusable_with_predecessors", "fusable_with_successors")
+
+
+def traits_of(function: Any) -> Traits:
+    """Nothing is assumed of a function unless it is NumPy's or Cubed's own."""
+    if not is_trusted(function):
+        return USERS
+    return Traits(pure=True, cheap=is_cheap(function), pointwise=is_pointwise(function))
+
+
+def split_options(function: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The function with its own keywords bound, and the rest as options of `operation`."""
+    own = dict(keywords)
+    options = {name: own.pop(name) for name in _CUBEDS if name in own}
+    options["extra_bytes"] = own.pop("extra_projected_mem", 0)
+    for name in ("target_store", "target_path"):
+        if (value := own.pop(name, None)) is not None:
+            options[f"{name}s"] = [value]
+    own.pop("num_input_blocks", None)
+    own |= own.pop("extra_func_kwargs", None) or {}
+    return (partial(function, **own) if own else function), options
+
+
+def map_blocks(
+    func: Callable[..., Any],
+    *args: Any,
+    dtype: Any = None,
+    chunks: Sequence[Any] | None = None,
+    drop_axis: int | Sequence[int] | None = None,
+    new_axis: int | Sequence[int] | None = None,
+    spec: Any = None,
+    **kwargs: Any,
+) -> Lazy:
+    """Call a function once for each set of corresponding chunks.
+
+    Inputs that cut an axis differently are rechunked to agree. An input with one chunk along an
+    axis goes whole to every call, and so does an axis that is dropped.
+
+    Args:
+        dtype: Of the result. It is float64 unless it is given.
+        chunks: For each axis of the result, the length of every chunk or a tuple of all their
+            lengths. The inputs' own chunk length stands for their chunks, with the short last one.
+
+    >>> x = cubed.from_array(np.arange(5), chunks=2, spec=spec)
+    >>> cubed.map_blocks(lambda block: block - block[0], x, dtype=x.dtype).compute().tolist()
+    [0, 1, 0, 1, 0]
+    """
+    label = f"map_blocks({getattr(func, '__name__', type(func).__name__)})"
+    takes_block_id = has_keyword(func, "block_id")
+    function, options = split_options(func, kwargs)
+    traits = traits_of(function)
+    if spec is None or any(isinstance(x, CoreArray) for x in args):
+        spec = spec_of(*args)
+    arrays = [x if isinstance(x, CoreArray) else _one_chunk(x, spec) for x in args]
+    if not arrays:
+        if chunks is None or not all(map(np.iterable, chunks)):
+            raise ValueError("with no arrays, map_blocks needs chunks= with every chunk's length")
+        shape = tuple(map(sum, chunks))
+        arrays = [empty_virtual_array(shape, dtype=dtype, chunks=chunks, spec=spec)]
+
+    # Axes are named from -1 down, as they broadcast, and new ones from 0 up.
+    ndim = max(x.ndim for x in arrays)
+    dropped = _listed(drop_axis)
+    if any(not -ndim <= axis < ndim for axis in dropped):
+        raise ValueError(f"drop_axis out of range (drop_axis={dropped}, but output is {ndim}d).")
+    dropped = [axis % ndim - ndim for axis in dropped]
+    out = [name for name in range(-ndim, 0) if name not in dropped]
+    if new_axis is None and chunks is not None:
+        new_axis = range(len(chunks) - len(out))
+    for name, axis in enumerate(sorted(_listed(new_axis))):
+        if axis > len(out):
+            raise ValueError("New_axis values do not fill in all dimensions")
+        out.insert(axis, name)
+    if chunks is not None and len(chunks) != len(out):
+        raise ValueError(f"Provided chunks have {len(chunks)} dims; expected {len(out)} dims")
+    if chunks is None and not takes_block_id:  # so nothing relies on where the chunks begin
+        arrays = [_with_whole(label, x, dropped) for x in arrays]
+    arrays, lengths = _agreeing(arrays, [name for name in out if name < 0], traits.pointwise)
+
+    given = [None] * len(out) if chunks is None else chunks
+    made = [_lengths(lengths.get(name), each) for name, each in zip(out, given, strict=True)]
+    if takes_block_id and (first := list(range(-arrays[0].ndim, 0))) != out:
+        places = zip(first, grid_of(arrays[0]).counts, strict=True)
+        axes = tuple(out.index(name) if name in out and n > 1 else None for name, n in places)
+        function = partial(_with_first_inputs_block_id, function, axes)
+    ragged = [
+        axis
+        for axis, (name, each) in enumerate(zip(out, given, strict=True))
+        if isinstance(each, int | np.integer) and made[axis][-1] > 1
+        if len(set(lengths.get(name, ()))) > 1 and len(set(made[axis])) == 1
+    ]
+    if ragged:
+        lasts = tuple((axis, len(made[axis]), made[axis][0], len(out)) for axis in ragged)
+        function = partial(_with_checked_lengths, function, lasts, takes_block_id)
+    return operation(
+        label,
+        function,
+        *(
+            Block(x, [out.index(name) if name in out else None for name in range(-x.ndim, 0)])
+            for x in arrays
+        ),
+        shape=tuple(map(sum, made)),
+        chunks=tuple(each[0] for each in made),
+        dtype=dtype,
+        traits=traits._replace(pointwise=False) if out != list(range(-ndim, 0)) else traits,
+        block_id=takes_block_id or bool(ragged),
+        **options,
+    )
+
+
+def _listed(axes: Any) -> list[int]:
+    return [] if axes is None else list(axes) if np.iterable(axes) else [axes]
+
+
+def _one_chunk(value: Any, spec: Any) -> Lazy:
+    values = as_operand(value)
+    return as_lazy(values, spec, values.shape)
+
+
+def _with_whole(label: str, x: Lazy, names: list[int]) -> Lazy:
+    axes = [name + x.ndim for name in names if name >= -x.ndim]
+    is_cut = any(grid_of(x).counts[axis] > 1 for axis in axes)
+    return with_whole_axes(label, x, axes) if is_cut else x
+
+
+def _agreeing(
+    arrays: list[Lazy], names: list[int], is_elementwise: bool
+) -> tuple[list[Lazy], dict[int, tuple[int, ...]]]:
+    """Inputs whose chunks correspond, and for each name the chunks of the one that has the most."""
+    wanted, lengths = [list(chunk_shape(x)) for x in arrays], {}
+    for name in names:
+        having = [(x, steps) for x, steps in zip(arrays, wanted, strict=True) if name >= -x.ndim]
+        cuts = [x.chunks[name] for x, _ in having]
+        lengths[name] = most = max(cuts, key=lambda each: (len(each), each != (1,)))
+        for cut, (_, steps) in zip(cuts, having, strict=True):
+            if sum(cut) == sum(most) and (len(cut) > 1 or is_elementwise):
+                steps[name] = most[0]
+            elif len(cut) not in (1, len(most)):
+                raise ValueError(
+                    f"map_blocks cannot pair {len(cut)} chunks of an axis of length {sum(cut)} "
+                    f"with {len(most)} of one of length {sum(most)}"
+                )
+    return list(map(rechunked, arrays, wanted)), lengths
+
+
+def _lengths(inputs: tuple[int, ...] | None, given: Any) -> tuple[int, ...]:
+    """The lengths of the result's chunks along an axis. A new axis has no inputs."""
+    if given is None:
+        return inputs or (1,)
+    if callable(given):
+        made = tuple(map(given, inputs or (1,)))
+    elif np.iterable(given):
+        made = tuple(given)
+    else:
+        made = inputs if inputs and given == inputs[0] else (given,) * len(inputs or (1,))
+    if inputs and len(made) != len(inputs):
+        raise ValueError(f"chunks= gives {len(made)} blocks for an axis that has {len(inputs)}")
+    if len(made) > 1 and (len(set(made[:-1])) > 1 or not 0 < made[-1] <= made[0]):
+        raise ValueError(f"Array must have regular chunks, of which only the last is short: {made}")
+    return made
+
+
+def _with_first_inputs_block_id(
+    function: Any, axes: tuple[int | None, ...], *chunks: Any, block_id: tuple[int, ...]
+) -> Any:
+    return function(*chunks, block_id=tuple(0 if axis is None else block_id[axis] for axis in axes))
+
+
+def _with_checked_lengths(
+    function: Any, lasts: Any, takes_block_id: bool, *chunks: Any, block_id: tuple[int, ...]
+) -> Any:
+    """A short result of a short last chunk would otherwise be broadcast, if its length is one."""
+    result = function(*chunks, **({"block_id": block_id} if takes_block_id else {}))
+    shape = getattr(result, "shape", ())
+    for axis, count, length, ndim in lasts:
+        if block_id[axis] == count - 1 and len(shape) == ndim and shape[axis] != length:
+            raise ValueError(
+                f"the function gave length {shape[axis]} along axis {axis} for the short last "
+                f"chunk, not {length}. In chunks=, give that axis as "
+                f"({length},) * {count - 1} + ({shape[axis]},)"
+            )
+    return result

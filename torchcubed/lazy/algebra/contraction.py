@@ -1,0 +1,189 @@
+"""The sum of a product of operands with named axes, which every product comes down to."""
+
+import itertools
+import math
+import operator
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from cubed.core.array import CoreArray
+
+from torchcubed.lazy.algebra.fitting import as_operand, fitting_chunks, lengths_of
+from torchcubed.lazy.blockwise import Named, Names, blockwise, reduce
+from torchcubed.lazy.build import Lazy, chunk_shape
+from torchcubed.lazy.operands import as_lazy, spec_of
+from torchcubed.plan.declared import CHEAP, COPY, PURE
+from torchcubed.plan.reduction import Reduction
+
+Places = tuple[int, ...]
+
+
+def contract(
+    label: str, out: Names, *operands: Named, dtype: Any = None, split_every: Any = None
+) -> Lazy:
+    """Multiply the operands, and sum over the names that `out` lacks."""
+    spec = spec_of(*(x for x, _ in operands))
+    terms = [(as_operand(x), tuple(names)) for x, names in operands]
+    dtype = np.result_type(*(x.dtype for x, _ in terms)) if dtype is None else np.dtype(dtype)
+    if dtype.kind not in "biufcmO":
+        raise TypeError(f"{label} takes numbers, not {dtype}")
+    lengths = lengths_of(terms)
+    terms = [
+        (x, names) if len(set(names)) == len(names) else diagonal_of(label, as_lazy(x, spec), names)
+        for x, names in terms
+    ]
+
+    def kept_by(chosen: Sequence[int]) -> tuple[Hashable, ...]:
+        needed = {*out, *(n for i, (_, ns) in enumerate(terms) if i not in chosen for n in ns)}
+        names = dict.fromkeys(name for index in chosen for name in terms[index][1])
+        return tuple(name for name in names if name in needed)
+
+    def once(chosen: Sequence[int], names: Names) -> Lazy:
+        parts = [terms[index] for index in chosen]
+        if not any(isinstance(x, CoreArray) for x, _ in parts):
+            parts[0] = as_lazy(parts[0][0], spec), parts[0][1]
+        return _contract_once(label, tuple(names), parts, dtype, split_every)
+
+    while len(terms) > 2 and not _one_spans_all(terms):
+        pair = min(
+            itertools.combinations(range(len(terms)), 2),
+            key=lambda chosen: math.prod(lengths[name] for name in kept_by(chosen)),
+        )
+        merged = once(pair, kept_by(pair)), kept_by(pair)
+        terms = [term for index, term in enumerate(terms) if index not in pair] + [merged]
+    return once(range(len(terms)), out)
+
+
+def diagonal_of(label: str, x: Lazy, names: Names) -> tuple[Lazy, tuple[Hashable, ...]]:
+    """The elements whose indices agree along axes of one name. Only their chunks are read."""
+    distinct = tuple(dict.fromkeys(names))
+    if len(set(zip(names, x.shape, strict=True))) > len(distinct):
+        raise ValueError(f"{label}: a repeated subscript has different lengths in shape {x.shape}")
+    steps = dict(sorted(zip(names, chunk_shape(x), strict=True), key=lambda each: -each[1]))
+    function = partial(_diagonal, tuple(map(distinct.index, names)))
+    made = blockwise(
+        label, function, distinct, (x, names), dtype=x.dtype, chunks=steps, traits=COPY
+    )
+    return made, distinct
+
+
+def _diagonal(places: Places, chunk: Any) -> Any:
+    names = list(places)
+    while repeated := [name for name in names if names.count(name) > 1]:
+        first = names.index(repeated[0])
+        chunk = np.diagonal(chunk, 0, first, names.index(repeated[0], first + 1))
+        names.remove(repeated[0])
+        names.remove(repeated[0])
+        names.append(repeated[0])
+    return np.transpose(chunk, np.argsort(names).tolist()).copy()
+
+
+def _long_names(term: Named) -> set[Hashable]:
+    return {name for name, length in zip(term[1], term[0].shape, strict=True) if length != 1}
+
+
+def _one_spans_all(terms: Sequence[Named]) -> bool:
+    names = list(map(_long_names, terms))
+    return set().union(*names) in names
+
+
+def _contract_once(
+    label: str, out: Names, terms: list[Any], dtype: np.dtype[Any], split_every: Any
+) -> Lazy:
+    lengths = lengths_of(terms)
+    # The loop goes through the largest operand as it lies in memory.
+    order = list(dict.fromkeys(n for _, ns in sorted(terms, key=lambda t: -t[0].size) for n in ns))
+    places, kept = (
+        tuple(tuple(map(order.index, names)) for _, names in terms),
+        tuple(map(order.index, out)),
+    )
+    summed = [name for name in order if name not in out]
+    is_matrix_product = not _one_spans_all(terms) and any(lengths[name] != 1 for name in summed)
+    if is_matrix_product:
+        work = np.dtype("float32") if dtype == np.float16 else dtype
+        function = partial(_matrix_product, places, kept, work)
+    else:
+        work = np.promote_types(dtype, "float64") if summed and dtype.kind in "fc" else dtype
+        function = partial(_multiply_and_sum, places, kept, dtype, work)
+    # Operands are cast and put in order for BLAS. Outside the CPU's tiles a product exists whole.
+    chunks = fitting_chunks(label, terms, [(out, work.itemsize)], scratch=work.itemsize)
+    sizes = [math.prod(chunks[name] for name in _long_names(term)) for term in terms]
+    options = {
+        "chunks": chunks,
+        "extra_bytes": work.itemsize * (sum(sizes) if is_matrix_product else max(sizes)),
+        "traits": PURE if summed else CHEAP,
+    }
+    if all(lengths[name] <= chunks[name] for name in summed):
+        return blockwise(label, function, out, *terms, dtype=dtype, **options)
+    reduction = Reduction(
+        function,
+        operator.add,
+        None if work == dtype else partial(_cast, dtype),
+        ignores_chunking=not is_matrix_product,
+    )
+    options |= {"state_dtype": work, "split_every": split_every}
+    return reduce(label, reduction, out, *terms, dtype=dtype, **options)
+
+
+def _cast(dtype: np.dtype[Any], chunk: Any) -> Any:
+    # A duration is only ever scaled, so its factor stays a number.
+    keeps = chunk.dtype == dtype or (dtype.kind == "m" and chunk.dtype.kind != "m")
+    return chunk if keeps else chunk.astype(dtype)
+
+
+def _arranged(chunk: Any, names: Sequence[int], order: Sequence[int]) -> Any:
+    """With its axes in this order, and one of length one for each name that it lacks."""
+    axes = [names.index(name) for name in order if name in names]
+    if axes != sorted(axes):
+        chunk = np.transpose(chunk, axes)
+    missing = tuple(axis for axis, name in enumerate(order) if name not in names)
+    return np.expand_dims(chunk, missing) if missing else chunk
+
+
+def _summed(chunk: Any, axes: Places, dtype: np.dtype[Any]) -> Any:
+    if not axes:
+        return chunk
+    total = np.sum(chunk, axis=axes, dtype=None if dtype.kind == "m" else dtype, keepdims=True)
+    return np.squeeze(total, axes)
+
+
+def _multiply_and_sum(
+    places: Sequence[Places], kept: Places, dtype: np.dtype[Any], work: np.dtype[Any], *chunks: Any
+) -> Any:
+    order = sorted(set().union(*places))
+    precise = np.dtype("float32") if dtype == np.float16 else dtype
+    factors = [_cast(precise, _arranged(x, n, order)) for x, n in zip(chunks, places, strict=True)]
+    factors.sort(key=lambda x: x.size)
+    product = factors[0]
+    for factor in factors[1:]:
+        product = np.multiply(product, factor, out=...) if dtype.kind == "O" else product * factor
+    total = _summed(product, tuple(name for name in order if name not in kept), work)
+    return _arranged(total, sorted(kept), kept)
+
+
+def _matrix_product(
+    places: Sequence[Places], kept: Places, dtype: np.dtype[Any], *chunks: Any
+) -> Any:
+    long = [
+        {name: n for name, n in zip(names, x.shape, strict=True) if n != 1}
+        for x, names in zip(chunks, places, strict=True)
+    ]
+    lengths = long[0] | long[1]
+    batch = [name for name in kept if name in long[0] and name in long[1]]
+    inner = [name for name in long[0] if name in long[1] and name not in kept]
+    rows, columns = ([name for name in kept if name in own and name not in batch] for own in long)
+
+    def matrices(chunk: Any, names: Places, *groups: list[int]) -> Any:
+        order = [name for group in groups for name in group]
+        lone = tuple(axis for axis, name in enumerate(names) if name not in order)
+        chunk = _summed(_cast(dtype, chunk), lone, dtype)
+        chunk = _arranged(chunk, [name for name in names if name in order], order)
+        shape = [math.prod(lengths[name] for name in group) for group in groups]
+        return np.reshape(chunk, shape if batch else shape[1:])
+
+    left = matrices(chunks[0], places[0], batch, rows, inner)
+    right = matrices(chunks[1], places[1], batch, inner, columns)
+    names = batch + rows + columns
+    return _arranged(np.reshape(left @ right, [lengths[name] for name in names]), names, kept)

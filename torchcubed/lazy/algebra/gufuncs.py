@@ -1,0 +1,229 @@
+"""A user's function of whole vectors or matrices."""
+
+import math
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from cubed.core.array import CoreArray
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+import torchcubed.lazy as lazy
+from torchcubed import array_api
+from torchcubed._task import running
+from torchcubed.lazy.algebra.blocks import split_options, traits_of
+from torchcubed.lazy.algebra.cores import along_cores
+from torchcubed.lazy.algebra.fitting import as_operand, fitting_chunks, lazy_of, lengths_of
+from torchcubed.lazy.blockwise import Named, Names, aligned
+from torchcubed.lazy.build import Chunk, Lazy, chunk_shape, operation
+from torchcubed.lazy.operands import on_host
+from torchcubed.plan.declared import COPY
+
+_CORE = r"\((?:\w+(?:,\w+)*,?)?\)"
+_SIGNATURE = re.compile(rf"({_CORE}(?:,{_CORE})*)->({_CORE}(?:,{_CORE})*)")
+# Elements in the core of an example, on which a function shows what it returns.
+_LARGEST_EXAMPLE = 1 << 22
+
+
+def apply_gufunc(
+    func: Callable[..., Any],
+    signature: str,
+    *args: Any,
+    axes: Sequence[Any] | None = None,
+    axis: int | None = None,
+    keepdims: bool = False,
+    output_dtypes: Any = None,
+    output_sizes: Mapping[str, int] | None = None,
+    vectorize: bool | None = None,
+    allow_rechunk: bool = False,
+    meta: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """Apply a function to chunks that hold all of the core dimensions in its signature.
+
+    The inputs are rechunked as needed. Several outputs come from one call, as a tuple. A dtype or
+    a size that is not given is found by calling the function once on a small example. Declare what
+    it allocates beside its results as `extra_projected_mem`.
+
+    >>> x = cubed.from_array(np.arange(6).reshape(2, 3), chunks=2, spec=spec)
+    >>> low, high = cubed.apply_gufunc(lambda v: (v.min(-1), v.max(-1)), "(i)->(),()", x)
+    >>> high.compute().tolist()
+    [2, 5]
+    """
+    ins, outs = _parsed(signature)
+    if len(ins) != len(args):
+        raise ValueError(f"{signature!r} takes {len(ins)} arguments, but {len(args)} were given")
+    label = f"apply_gufunc({getattr(func, '__name__', type(func).__name__)})"
+    func, options = split_options(func, kwargs)
+    arrays = list(map(as_operand, args))
+    if not any(isinstance(x, CoreArray) for x in arrays):
+        arrays[0] = lazy_of(arrays[0])
+    in_axes, out_axes = _core_axes(ins, outs, axes, axis, keepdims)
+    sizes = {name: int(name) for core in ins + outs for name in core if name.isdigit()}
+    for index, (x, core, at) in enumerate(zip(arrays, ins, in_axes, strict=True)):
+        if x.ndim < len(core):
+            raise ValueError(f"an argument of shape {x.shape} lacks the core dimensions {core}")
+        arrays[index] = x = _moved(x, at, range(-len(core), 0))
+        for name, length in zip(core, x.shape[x.ndim - len(core) :], strict=True):
+            if length != sizes.setdefault(name, length) and 1 not in (length, sizes[name]):
+                raise ValueError(f"Dimension {name!r} has the lengths {sizes[name]} and {length}")
+            sizes[name] = sizes[name] if length == 1 else length
+    sizes |= output_sizes or {}
+
+    if output_dtypes is None and meta is not None:
+        output_dtypes = [each.dtype for each in (meta if isinstance(meta, tuple) else [meta])]
+    dtypes = output_dtypes
+    if dtypes is not None and not isinstance(dtypes, tuple | list):
+        dtypes = [dtypes] * len(outs)
+    if dtypes is not None and len(dtypes) != len(outs):
+        raise ValueError(f"{signature!r} has {len(outs)} outputs, but output_dtypes is {dtypes}")
+    if vectorize:
+        has_core = any(ins + outs)
+        func = np.vectorize(func, dtypes, signature=signature.replace(" ", "") if has_core else None)
+    if dtypes is None or any(name not in sizes for core in outs for name in core):
+        examples = [
+            example_of(x, (*[1] * (x.ndim - len(core)), *x.shape[x.ndim - len(core) :]))
+            for x, core in zip(arrays, ins, strict=True)
+        ]
+        found = tried(func, examples, len(outs), "output_dtypes and output_sizes")
+        dtypes = dtypes or [each.dtype for each in found]
+        for core, each in zip(outs, found, strict=True):
+            sizes = dict(zip(core[::-1], each.shape[::-1], strict=False)) | sizes
+    results = along_cores(
+        label,
+        func,
+        list(zip(arrays, ins, strict=True)),
+        list(zip(outs, dtypes, strict=True)),
+        sizes=sizes,
+        traits=traits_of(func),
+        **options,
+    )
+    placed = []
+    for x, at in zip(results, out_axes, strict=True):
+        if keepdims and at:
+            x = lazy.expand_dims(x, axis=tuple(range(-len(at), 0)))
+        placed.append(_moved(x, range(-len(at), 0), at))
+    return tuple(placed) if len(placed) > 1 else placed[0]
+
+
+def _parsed(signature: str) -> list[list[tuple[str, ...]]]:
+    if not isinstance(signature, str):
+        raise TypeError(f"signature must be a string such as '(i)->()', not {signature!r}")
+    if not (match := _SIGNATURE.fullmatch(re.sub(r"\s", "", signature))):
+        raise ValueError(f"Not a valid gufunc signature: {signature!r}. An example is '(i)->()'")
+    return [
+        [tuple(re.findall(r"\w+", core)) for core in re.findall(_CORE, side)]
+        for side in match.groups()
+    ]
+
+
+def _core_axes(
+    ins: list[Any], outs: list[Any], axes: Sequence[Any] | None, axis: int | None, keepdims: bool
+) -> tuple[list[Any], list[Any]]:
+    """Where the core dimensions of each input and of each output are."""
+    if axes is not None and axis is not None:
+        raise ValueError("give either axis or axes, not both")
+    if axis is not None and len({core for core in ins + outs if core}) + max(map(len, ins)) != 2:
+        raise ValueError("axis is for a signature with one core dimension, shared by all: use axes")
+    counts = {len(core) for core in ins if core}
+    if keepdims and (any(outs) or len(counts) > 1):
+        raise ValueError("keepdims needs inputs with equally many core dimensions, and no output's")
+    lengths = [*map(len, ins), *(max(counts, default=0) if keepdims else len(c) for c in outs)]
+    places = [range(-n, 0) if axis is None else (axis,) * n for n in lengths]
+    if axes is not None:
+        places = [tuple(at) if np.iterable(at) else (at,) for at in axes]
+        if len(places) == len(ins) and not any(outs):
+            places += [max(places, key=len) if keepdims else ()] * len(outs)
+        if list(map(len, places)) != lengths:
+            raise ValueError(f"axes={axes} must name {lengths} axes for the inputs and outputs")
+    return places[: len(ins)], places[len(ins) :]
+
+
+def _moved(x: Any, source: Sequence[int], destination: Sequence[int]) -> Any:
+    source, destination = (normalize_axis_tuple(each, x.ndim) for each in (source, destination))
+    if source == destination:
+        return x
+    return (np if isinstance(x, np.ndarray) else lazy).moveaxis(x, source, destination)
+
+
+def example_of(x: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Values that most functions accept: positive, and as a matrix not singular."""
+    if math.prod(shape) > _LARGEST_EXAMPLE:
+        return np.broadcast_to(np.ones((), x.dtype), shape)
+    if x.dtype.kind in "fc":
+        return np.asarray(np.random.default_rng(0).uniform(0.5, 1, shape), x.dtype)
+    return np.ones(shape, x.dtype)
+
+
+def tried(func: Callable[..., Any], examples: list[Any], count: int, remedy: str) -> list[Any]:
+    """What a function returns. Like a task, this offers torchcubed's arrays and then NumPy's."""
+    for convert in (array_api.asarray, np.asarray):
+        try:
+            with running(None), np.errstate(all="ignore"):
+                found = func(*map(convert, examples))
+        except Exception as error:
+            failure = error
+            continue
+        found = found if isinstance(found, tuple) else (found,)
+        if len(found) != count:
+            raise ValueError(f"the function returned {len(found)} results, not {count}")
+        return [np.asarray(on_host(each)) for each in found]
+    raise ValueError(
+        f"the function failed on an example ({failure!r}), so what it returns is unknown: "
+        f"give {remedy}"
+    ) from failure
+
+
+def apply_along_axis(
+    func1d: Callable[..., Any],
+    axis: int,
+    arr: Any,
+    *args: Any,
+    dtype: Any = None,
+    shape: Sequence[int] | None = None,
+    **kwargs: Any,
+) -> Lazy:
+    """Call a function on each NumPy vector along an axis. Its result takes that axis's place.
+
+    Without the `dtype` and `shape` of that result, it is first called on an example.
+
+    >>> x = cubed.from_array(np.arange(6).reshape(2, 3), chunks=2, spec=spec)
+    >>> torchcubed.lazy.apply_along_axis(np.ptp, 1, x).compute().tolist()
+    [2, 2]
+    """
+    x = lazy_of(arr, *args)
+    axis = normalize_axis_index(axis, x.ndim)
+    # Lazy arguments are whole in every task.
+    others = {index: each for index, each in enumerate(args) if isinstance(each, CoreArray)}
+    plain = tuple(None if index in others else each for index, each in enumerate(args))
+    function = partial(_each_vector, func1d, plain, tuple(others), kwargs)
+    if dtype is None or shape is None:
+        examples = [example_of(each, each.shape) for each in others.values()]
+        examples.insert(0, example_of(x, (x.shape[axis],)))
+        (found,) = tried(function, examples, 1, "dtype and shape")
+        dtype = found.dtype if dtype is None else dtype
+        shape = found.shape if shape is None else shape
+    sizes = {("result", index): length for index, length in enumerate(shape)}
+    (result,) = along_cores(
+        f"apply_along_axis({getattr(func1d, '__name__', type(func1d).__name__)})",
+        function,
+        [
+            (_moved(x, [axis], [-1]), ["along"]),
+            *((each, [(i, n) for n in range(each.ndim)]) for i, each in others.items()),
+        ],
+        [(list(sizes), dtype)],
+        sizes=sizes,
+        scratch=x.dtype.itemsize,
+        traits=traits_of(func1d),
+    )
+    return _moved(result, range(-len(shape), 0), range(axis, axis + len(shape)))
+
+
+def _each_vector(
+    func1d: Any, args: tuple[Any, ...], places: tuple[int, ...], kwargs: Any, *chunks: Any
+) -> Any:
+    block, *others = map(np.asarray, chunks)
+    given = dict(enumerate(args)) | dict(zip(places, others, strict=True))
+    return np.apply_along_axis(func1d, -1, block, *given.values(), **kwargs)
