@@ -40,7 +40,7 @@ def along_cores(
     steps = fitting_chunks(
         label, named, results, whole=whole, new_axes=sizes, scratch=scratch, fixed_bytes=extra_bytes
     )
-    lazies, _, _ = aligned(named, {name: steps[name] for name in loop} | dict.fromkeys(whole, 2**62))
+    lazies, _, _ = aligned(named, steps)
     elements = sum(math.prod(chunk_shape(x)) for x, _ in lazies)
     elements += sum(math.prod(steps[name] for name in names) for names, _ in results)
     # The results of one operation have as many axes as each other, so some get spare ones.

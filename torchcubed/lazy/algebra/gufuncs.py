@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,9 @@ from torchcubed import array_api
 from torchcubed._task import running
 from torchcubed.lazy.algebra.blocks import split_options, traits_of
 from torchcubed.lazy.algebra.cores import along_cores
-from torchcubed.lazy.algebra.fitting import as_operand, fitting_chunks, lazy_of, lengths_of
-from torchcubed.lazy.blockwise import Named, Names, aligned
-from torchcubed.lazy.build import Chunk, Lazy, chunk_shape, operation
+from torchcubed.lazy.algebra.fitting import as_operand, lazy_of
+from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import on_host
-from torchcubed.plan.declared import COPY
 
 _CORE = r"\((?:\w+(?:,\w+)*,?)?\)"
 _SIGNATURE = re.compile(rf"({_CORE}(?:,{_CORE})*)->({_CORE}(?:,{_CORE})*)")
@@ -81,7 +79,9 @@ def apply_gufunc(
         raise ValueError(f"{signature!r} has {len(outs)} outputs, but output_dtypes is {dtypes}")
     if vectorize:
         has_core = any(ins + outs)
-        func = np.vectorize(func, dtypes, signature=signature.replace(" ", "") if has_core else None)
+        func = np.vectorize(
+            func, dtypes, signature=signature.replace(" ", "") if has_core else None
+        )
     if dtypes is None or any(name not in sizes for core in outs for name in core):
         examples = [
             example_of(x, (*[1] * (x.ndim - len(core)), *x.shape[x.ndim - len(core) :]))
