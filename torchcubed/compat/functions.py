@@ -1,6 +1,6 @@
 """What can be known about the chunk functions that Cubed builds, without calling them."""
 
-from collections.abc import Callable
+import inspect
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType
@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 from cubed.core import ops
+from cubed.primitive.blockwise import ChunkKey
 
 # Beside the ufuncs.
 _POINTWISE = {"_astype", "_clip", "clip", "imag", "real", "round", "where"}
 _POINTWISE |= {"_store_array.<locals>.<lambda>"}
 _CHEAP = _POINTWISE | {"_expand_dims", "expand_dims", "squeeze", "transpose"}
-# These merge their own partial results.
-_ASSOCIATIVE = (np.sum, np.prod, np.min, np.max, np.all, np.any, np.nansum, np.nanmin, np.nanmax)
-_MOMENTS = {"_mean_func", "_nanmean_func", "_var_func"}
 
 
 @dataclass(frozen=True)
@@ -77,22 +75,37 @@ def is_trusted(function: Any) -> bool:
     return _is_library(inner) if inner is function else is_trusted(inner)
 
 
-def fold_of(function: Callable[..., Any]) -> tuple[Any, Any, tuple[int, ...], bool] | None:
+def blockwise_axes(key_function: Any, ndim: int) -> list[tuple[str, list[int | None]]] | None:
+    """For Cubed's `blockwise`: each operand, and the output axis that each of its axes follows."""
+    if cubed_name(key_function) != "blockwise_fn_flattened":
+        return None
+    # It only passes coordinates on, or zero where it broadcasts, so numbered ones show the way.
+    keys = key_function(ChunkKey("out", tuple(range(1, ndim + 1)))).args
+    if not all(isinstance(key.name, str) for key in keys):
+        return None
+    return [(key.name, [at - 1 if at else None for at in key.coords]) for key in keys]
+
+
+def partial_reduction(function: Any, key_function: Any) -> tuple[Any, Any, dict[int, int]] | None:
+    """For a round of Cubed's `reduction`: its start, its merge, and its run along each axis."""
     if not isinstance(function, partial) or cubed_name(function) != "_partial_reduce":
         return None
     given = function.keywords
-    initial, combine = given["initial_func"], given["reduce_func"]
-    return initial, combine, given["axis"], _ignores_chunking(initial or combine, combine)
+    initial, combine, axes = given["initial_func"], given["reduce_func"], given["axis"]
+    split_every = inspect.getclosurevars(key_function).nonlocals["split_every"]
+    return partial(_start, initial, combine, axes), partial(_merge, combine, axes), split_every
 
 
-def _ignores_chunking(initial: Any, combine: Any) -> bool:
-    """Not so for a scan, or for a user's mean of means."""
-    if cubed_name(initial) in _MOMENTS:
-        return is_trusted(combine)
-    keywords = {key for each in (initial, combine) for key in getattr(each, "keywords", ())}
-    is_plain = keywords <= {"axis", "dtype", "keepdims"}
-    inner = innermost(initial)
-    return is_plain and inner is innermost(combine) and inner in _ASSOCIATIVE
+def _start(initial: Any, combine: Any, axes: tuple[int, ...], chunk: Any) -> Any:
+    return combine(initial(chunk) if initial else chunk, axis=axes, keepdims=True)
+
+
+def _merge(combine: Any, axes: tuple[int, ...], first: Any, second: Any) -> Any:
+    if isinstance(first, dict):
+        both: Any = {key: np.concat([first[key], second[key]], axis=axes[0]) for key in first}
+    else:
+        both = np.concat([first, second], axis=axes[0])
+    return combine(both, axis=axes, keepdims=True)
 
 
 def rechunk_stages(x: Any, chunks: tuple[int, ...], min_mem: int | None) -> list[tuple[Any, Any]]:

@@ -3,8 +3,10 @@
 import os
 from typing import Any
 
+import cubed
 import numpy as np
 import zarr
+from cubed.core.plan import intermediate_store
 from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed.compat.places import FILES, Place, places_of
@@ -15,6 +17,14 @@ _NOT_ZARR = {"cubed", "h5netcdf", "h5py", "netCDF4", "pandas", "torch", "torchcu
 
 def is_local(target: LazyZarrArray) -> bool:
     return isinstance(target.store, str | os.PathLike) and "://" not in os.fspath(target.store)
+
+
+def work_array(spec: Any, name: str, shape: Any, dtype: Any, chunks: Any) -> LazyZarrArray:
+    """An array in the work directory, such as Cubed makes for the result of an operation."""
+    compressor = "compressor" if cubed.__version__.startswith("0.27") else "compressors"
+    options = {compressor: spec.zarr_compressor, "storage_options": spec.storage_options}
+    chunks = tuple(max(length, 1) for length in chunks)
+    return LazyZarrArray(intermediate_store(spec), shape, dtype, chunks, name, **options)
 
 
 def may_share_storage(a: Any, b: Any) -> bool:

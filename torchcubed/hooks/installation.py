@@ -23,7 +23,7 @@ from torchcubed.hooks.cubed.namespace import TaskNamespace
 from torchcubed.hooks.replacing import replace_function, replace_method, when_imported
 from torchcubed.plan.options import options_of
 from torchcubed.runtime import execution
-from torchcubed.runtime.schedule import finalize, schedule_of
+from torchcubed.runtime.schedule import finalize, fitted_to, schedule_of
 from torchcubed.runtime.task import direct_reads
 
 
@@ -96,7 +96,7 @@ def _execute(
     **options: Any,
 ) -> None:
     with running(None):  # a chunk function may start a computation of its own
-        if schedule := schedule_of(plan):
+        if schedule := schedule_of(plan := fitted_to(plan, executor, options)):
             execution.execute(plan, schedule, original, executor, callbacks, resume, options)
         else:
             original(plan, executor, callbacks, resume, spec, **options)

@@ -1,8 +1,8 @@
 """Reading Cubed's DAG into arrays and operations."""
 
 import copy
-import linecache
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import networkx as nx
@@ -10,32 +10,33 @@ import numpy as np
 import zarr
 from cubed import config
 from cubed.core.plan import intermediate_store
-from cubed.primitive.blockwise import BlockwiseSpec, ChunkKeys
-from cubed.primitive.types import PrimitiveOperation
 from cubed.spec import Spec, spec_from_config
 from cubed.storage.virtual import VirtualArray
 from cubed.storage.zarr import LazyZarrArray
-from cubed.utils import normalize_chunks
 
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat import functions
+from torchcubed.compat.stores import work_array
 from torchcubed.devices.dtypes import native
-from torchcubed.models.weights import weight_bytes
-from torchcubed.plan.declared import Declared
 from torchcubed.plan.grid import Grid
+from torchcubed.plan.operations import function_of, read_op
 from torchcubed.plan.options import Options
-from torchcubed.plan.steps import Fold, Op, Role, Tasks, Variable
+from torchcubed.plan.reads import Form
+from torchcubed.plan.steps import Op, Role, Variable
 
-_LIBRARIES = {"cubed", "cubed_xarray", "flox", "numpy", "torchcubed", "xarray"}
 
-
-@dataclass
+@dataclass(frozen=True)
 class Dataflow:
     variables: dict[str, Variable]
     ops: list[Op]  # each after its inputs
-    primitives: dict[str, PrimitiveOperation]  # by operation
-    # Arrays that an operation's function opens for itself, by operation.
-    side_inputs: dict[str, list[str]]
+    spec: Spec
+
+    def temporary(self, name: str, dtype: np.dtype[Any], grid: Grid) -> Variable:
+        """A new intermediate array, for a pass that puts an operation of its own in the plan."""
+        shape = tuple(edges[-1] for edges in grid.edges)
+        target = work_array(self.spec, name, shape, dtype, grid.largest)
+        self.variables[name] = Variable(name, target, dtype, grid, Role.INTERMEDIATE)
+        return self.variables[name]
 
 
 def read_dataflow(
@@ -44,59 +45,33 @@ def read_dataflow(
     spec: Spec,
     devices: dict[str, tuple[str, ...]],
 ) -> Dataflow:
-    flow = Dataflow({}, [], {}, {})
-    grids: dict[str, Grid] = {}
-
-    def grid(chunks: Any, shape: tuple[int, ...]) -> Grid:
-        key = repr((chunks, shape))
-        if key not in grids:
-            grids[key] = Grid.of(normalize_chunks(chunks, shape=shape, dtype=np.uint8))
-        return grids[key]
-
+    grid = cache(Grid.of)
     nodes = [(name, dag.nodes[name]) for name in nx.topological_sort(dag)]
+    targets = {name: node["target"] for name, node in nodes if node.get("type") == "array"}
+    grids = {name: grid(_chunks_of(each), tuple(each.shape)) for name, each in targets.items()}
+    ops = []
     for name, node in nodes:
-        if primitive := node.get("primitive_op"):
+        if "primitive_op" in node:
             blockwise = node["pipeline"].config
-            flow.primitives[name] = primitive
-            flow.side_inputs[name] = sorted(dag.pred[name].keys() - blockwise.reads_map.keys())
-            outputs = tuple(blockwise.writes_map)
-            writes = blockwise.writes_map.values()
-            flow.ops.append(
-                Op(
-                    name,
-                    _label(node),
-                    _users_line(node),
-                    blockwise.function,
-                    blockwise.back_key_function,
-                    tuple((source, source) for source in primitive.source_array_names),
-                    outputs,
-                    tuple(grid(proxy.chunks, proxy.array.shape) for proxy in writes),
-                    _tasks_of(primitive.pipeline.mappable),
-                    devices[outputs[0]],
-                    Fold(*fold) if (fold := functions.fold_of(blockwise.function)) else None,
-                    functions.cubed_name(blockwise.function) == "_from_array",
-                    _is_pure(blockwise.function),
-                    blockwise.return_writes_stores,
-                    weight_bytes(blockwise.function),
-                    _selection(blockwise),
-                    functions.is_pointwise(blockwise.function),
-                )
-            )
+            written = {n: grid(p.chunks, p.array.shape) for n, p in blockwise.writes_map.items()}
+            side_inputs = tuple(sorted(dag.pred[name].keys() - blockwise.reads_map.keys()))
+            ops.append(read_op(node, written, grids, devices, side_inputs))
 
-    read_afterwards = {*requested, *(name for each in flow.side_inputs.values() for name in each)}
+    read_afterwards = {*requested, *(name for op in ops for name in op.side_inputs)}
+    in_blocks = {read.name for op in ops for read in op.reads if read.form is Form.BLOCK}
     work_stores = [intermediate_store(spec), intermediate_store(spec_from_config(config))]
-    for name, node in nodes:
-        if node.get("type") == "array":
-            target = node["target"]
-            role = _role(name, target, name in read_afterwards, work_stores)
-            if role is Role.INTERMEDIATE and target.store is not work_stores[0]:
-                # Perhaps made with no Spec, in a directory that the workers cannot see.
-                target = copy.copy(target)
-                target.store = work_stores[0]
-            dtype = native(np.dtype(target.dtype))
-            read_as = grid(_chunks_of(target), tuple(target.shape))
-            flow.variables[name] = Variable(name, target, dtype, read_as, role)
-    return flow
+    variables = {}
+    for name, target in targets.items():
+        role = _role(name, target, name in read_afterwards, work_stores)
+        if role is Role.INTERMEDIATE and target.store is not work_stores[0]:
+            # Perhaps made with no Spec, in a directory that the workers cannot see.
+            target = copy.copy(target)
+            target.store = work_stores[0]
+        is_zarr = name in in_blocks and isinstance(target, zarr.Array)
+        is_sliceable = role is Role.VIRTUAL or (is_zarr and not StoredArray(target).compressed)
+        dtype = native(np.dtype(target.dtype))
+        variables[name] = Variable(name, target, dtype, grids[name], role, is_sliceable)
+    return Dataflow(variables, ops, spec)
 
 
 def array_devices(dag: nx.MultiDiGraph, options: Options) -> dict[str, tuple[str, ...]]:
@@ -116,7 +91,7 @@ def array_devices(dag: nx.MultiDiGraph, options: Options) -> dict[str, tuple[str
             default=options.device,
         )
         if "pipeline" in node:
-            function = functions.innermost(node["pipeline"].config.function)
+            function = functions.innermost(function_of(node))
             devices = function.devices if isinstance(function, functions.Move) else devices
         placed.update(dict.fromkeys(dag.succ[name], devices))
     return placed
@@ -130,52 +105,8 @@ def _role(name: str, target: Any, read_afterwards: bool, work_stores: list[Any])
     return Role.EXTERNAL
 
 
-def _is_pure(function: Any) -> bool:
-    inner = functions.innermost(function)
-    return inner.traits.pure if isinstance(inner, Declared) else functions.is_trusted(function)
-
-
-def _selection(blockwise: BlockwiseSpec) -> Any:
-    if functions.cubed_name(blockwise.function) != "_assemble_index_chunk":
-        return None
-    source = next(iter(blockwise.reads_map.values())).array
-    if not isinstance(source, zarr.Array) or StoredArray(source).compressed:
-        return None
-    return blockwise.function.keywords["selection_function"]  # type: ignore[attr-defined]
-
-
-def _tasks_of(mappable: Any) -> Tasks:
-    if isinstance(mappable, ChunkKeys):
-        return tuple(range(len(axis)) for axis in mappable.chunks_normal)
-    listed = list(mappable)
-    if not listed:
-        return (range(0),)
-    return tuple(range(min(axis), max(axis) + 1) for axis in zip(*listed, strict=True))
-
-
 def _chunks_of(target: Any) -> Any:
     try:
         return target.chunks
     except NotImplementedError:  # a rectilinear grid
         return target.read_chunk_sizes
-
-
-def _label(node: dict[str, Any]) -> str:
-    inner = functions.innermost(node["pipeline"].config.function)
-    if isinstance(inner, functions.Move):
-        return "to_device"
-    if isinstance(inner, np.ufunc):
-        return inner.__name__
-    label = str(node["func_name"])
-    if label in ("map_blocks", "apply_gufunc", "blockwise"):
-        return f"{label}({getattr(inner, '__name__', type(inner).__name__)})"
-    return label
-
-
-def _users_line(node: dict[str, Any]) -> str:
-    for frame in reversed(node.get("stack_summaries") or []):
-        module = frame.module or ""
-        if module.partition(".")[0] not in _LIBRARIES or module.startswith("cubed.tests"):
-            text = linecache.getline(frame.filename, frame.lineno).strip()
-            return f"{frame.filename}, line {frame.lineno}" + (f": `{text}`" if text else "")
-    return ""

@@ -1,8 +1,8 @@
 """Computing equal subexpressions of a plan once."""
 
 import hashlib
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Callable, Hashable
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -13,9 +13,13 @@ from cubed.core.array import CoreArray
 from cubed.storage.virtual import VirtualInMemoryArray
 
 from torchcubed.plan.dataflow import Dataflow
-from torchcubed.plan.steps import Role, Variable
+from torchcubed.plan.grid import Grid
+from torchcubed.plan.reads import Table
+from torchcubed.plan.steps import Op, Role, Variable
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, slice, range, np.generic, np.dtype)
+# A larger array that a function holds is taken to equal only itself.
+_LARGEST_COMPARED = 1 << 17
 
 
 def merge_duplicates(flow: Dataflow) -> Dataflow:
@@ -33,15 +37,16 @@ def merge_duplicates(flow: Dataflow) -> Dataflow:
 
     ops = []
     for op in flow.ops:
-        op = replace(op, inputs=tuple((key, stand_in(name)) for key, name in op.inputs))
+        op = _reading(op, stand_in)
         output = flow.variables[op.outputs[0]]
-        if op.trusted and len(op.outputs) == 1 and output.role is not Role.EXTERNAL:
-            names = {key: same_as.get(key, key) for key, _ in op.inputs} | {output.name: "output"}
+        if op.traits.pure and len(op.outputs) == 1 and output.role is not Role.EXTERNAL:
+            alike = _reading(op, lambda name: same_as.get(name, name))
+            # An opaque operation's functions hold the names that its arrays had when it was built.
+            names = alike.opaque.arrays | {output.name: "output"} if alike.opaque else {}
+            key_function = op.opaque and op.opaque.key_function
             identity = (
-                _frozen((op.function, op.key_function, op.devices, output.dtype), names),
-                tuple(names[key] for key, _ in op.inputs),
-                op.grids,
-                output.grid,
+                _frozen((op.function, key_function, op.devices, output.dtype), names),
+                (alike.inputs, alike.reads, op.loops, op.split_every, op.grids, output.grid),
             )
             earlier = first.setdefault(identity, output.name)
             if earlier != output.name and output.role is Role.INTERMEDIATE:
@@ -49,6 +54,15 @@ def merge_duplicates(flow: Dataflow) -> Dataflow:
                 continue
         ops.append(op)
     return replace(flow, ops=ops)
+
+
+def _reading(op: Op, rename: Callable[[str], str]) -> Op:
+    if all(rename(name) == name for name in op.inputs):
+        return op
+    if op.opaque:
+        arrays = {key: rename(name) for key, name in op.opaque.arrays.items()}
+        return replace(op, opaque=replace(op.opaque, arrays=arrays))
+    return replace(op, reads=tuple(replace(read, name=rename(read.name)) for read in op.reads))
 
 
 def _source_identity(variable: Variable) -> Any:
@@ -73,7 +87,15 @@ def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Any:
     if isinstance(value, str):
         return names.get(value, value)
     if isinstance(value, _PLAIN):
-        return type(value), value.tobytes() if isinstance(value, np.generic) else repr(value)
+        return type(value), repr(value), isinstance(value, np.generic) and value.tobytes()
+    if isinstance(value, Grid | Table):
+        return value
+    if (
+        type(value) is np.ndarray
+        and value.nbytes <= _LARGEST_COMPARED
+        and not value.dtype.hasobject
+    ):
+        return value.dtype, value.shape, value.tobytes()
     parts: list[Any]
     if isinstance(value, dict):
         parts = list(value.items())
@@ -83,10 +105,11 @@ def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Any:
         parts = list(value)
     elif isinstance(value, partial):
         parts = [value.func, value.args, value.keywords]
-    elif isinstance(value, FunctionType) and value.__closure__:
-        parts = [value.__code__, value.__defaults__, *map(_contents, value.__closure__)]
     elif isinstance(value, FunctionType):
-        parts = [value.__code__, value.__defaults__, id(value.__globals__)]
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, id(value.__globals__)]
+        parts += map(_contents, value.__closure__ or ())
+    elif is_dataclass(value) and type(value).__module__.startswith("torchcubed."):
+        parts = [getattr(value, field.name) for field in fields(value)]
     else:
         return "object", id(value)
     if depth > 20:

@@ -1,15 +1,16 @@
 """Choosing which operations run together, so that data crosses memory and storage seldom.
 
-Operations are visited from the last to the first. Each joins the steps that read its result, or
-else starts a step. Steps that read the same chunks are joined.
+Operations are visited from the last to the first. Each enters the steps that read its result, or
+else starts a step. Steps that read the same chunks are merged.
 """
 
 from collections import defaultdict
 
-from torchcubed.compat.functions import is_cheap
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.draft import Draft
+from torchcubed.plan.footprint import task_bytes
 from torchcubed.plan.steps import Op, Role
+from torchcubed.plan.usage import usages
 
 # Bounds the depth of a task's recursion, and the size of its graph.
 MAX_OPS = 96
@@ -44,7 +45,7 @@ class Fusion:
         name = op.outputs[0]
         for output in op.outputs:
             self._merge_readers(output)
-        readers = list(self.readers[name])
+        readers, used = list(self.readers[name]), usages(op)
         reason = self._must_be_stored(op)
         if reason is None and not readers:
             return  # only a duplicate of it was needed
@@ -52,7 +53,7 @@ class Fusion:
         for draft in readers:
             if reason := reason or self._cannot_enter(op, draft):
                 break
-            grown.append(draft.with_op(op))
+            grown.append(draft.with_op(op, used))
             reason = self._too_large(grown[-1])
         if reason is None:
             for draft, larger in zip(readers, grown, strict=True):
@@ -60,7 +61,7 @@ class Fusion:
                 self._register(draft, op)
             return
         self.reasons.update(dict.fromkeys(op.outputs, reason))
-        draft = Draft.rooted_at(op, self.flow)
+        draft = Draft.rooted_at(op, used, self.flow)
         self.drafts[draft] = None
         self._register(draft, op)
         for reader in readers:
@@ -87,10 +88,10 @@ class Fusion:
             return None
         if op.devices != draft.ops[0].devices:
             return "it is read on another device"
-        if draft.reads_per_chunk(name) > 1:
-            return "several tasks read each chunk, and each would compute it again"
-        if draft.fan_in(name) > 1 and not is_cheap(op.function):
-            if op.fold and op.fan_in > 1:
+        if not draft.computes_once(name):
+            return "its chunks are read more than once, and would be computed each time"
+        if draft.fan_in(name) > 1 and not op.traits.cheap:
+            if op.is_looping:
                 return "one reduction after another in a task would leave too few tasks"
             if draft.num_tasks < self._least_tasks:
                 return "fusing it would leave too few tasks for the cores"
@@ -99,7 +100,7 @@ class Fusion:
     def _too_large(self, draft: Draft) -> str | None:
         if sum(not op.loads for op in draft.ops) > MAX_OPS:
             return f"a step holds at most {MAX_OPS} operations"
-        needed = draft.task_bytes(self.order)
+        needed = task_bytes(draft, self.order)
         if needed > self._host_bytes:
             return "the fused step would exceed allowed_mem"
         if self._device_bytes and needed > self._device_bytes and draft.ops[0].devices != ("cpu",):
@@ -108,14 +109,13 @@ class Fusion:
 
     def _is_shareable(self, name: str) -> bool:
         """Whether an array's readers could take its chunks straight from its operation."""
-        op, primitives = self._producers[name], self.flow.primitives
+        op = self._producers[name]
         return (
-            primitives[op.name].fusable_with_successors
+            op.fuses_with_readers
             and len(op.outputs) == 1
             and op.grids[0] == self.flow.variables[name].grid
             and all(
-                primitives[reader.name].fusable_with_predecessors
-                and name not in self.flow.side_inputs[reader.name]
+                reader.fuses_with_inputs and name not in reader.side_inputs
                 for reader in self._consumers[name]
             )
         )
@@ -126,9 +126,14 @@ class Fusion:
         while pending and len(repeated) <= _MAX_REPEATED:
             variable = self.flow.variables[pending.pop()]
             producer = self._producers.get(variable.name)
-            if producer and variable.role is Role.INTERMEDIATE and is_cheap(producer.function):
+            if (
+                producer
+                and variable.role is Role.INTERMEDIATE
+                and producer.traits.cheap
+                and producer.traits.pure
+            ):
                 repeated.add(producer)
-                pending += producer.sources.values()
+                pending += producer.inputs
             elif variable.role is not Role.VIRTUAL:
                 read[variable.name] = variable.nbytes
         own_bytes = self.flow.variables[op.outputs[0]].nbytes
@@ -137,9 +142,9 @@ class Fusion:
     def _merge_readers(self, name: str) -> None:
         apart: list[Draft] = []
         for draft in list(self.readers[name]):
-            needs = draft.needs.get(name)
+            needs = draft.needs.get(name, {}).keys()
             # Only the latest few, so that planning stays linear in the number of readers.
-            alike = [other for other in apart[-8:] if needs and other.needs.get(name) == needs]
+            alike = [other for other in apart[-8:] if needs & other.needs.get(name, {}).keys()]
             if not any(self._try_merge(other, draft) for other in alike):
                 apart.append(draft)
 
@@ -149,6 +154,10 @@ class Fusion:
         if not (self._can_feed(draft, other) and self._can_feed(other, draft)):
             return False
         merged = draft.merged(other)
+        # A cheap operation that both repeat must be needed in one way, as every fused one is.
+        shared = [op for op in set(draft.ops) & set(other.ops) if not op.loads]
+        if not all(merged.computes_once(op.outputs[0]) for op in shared):
+            return False
         if self._too_large(merged):
             return False
         draft.become(merged)
@@ -185,4 +194,4 @@ class Fusion:
                 self.readers[name].append(draft)
 
     def _inputs(self, op: Op) -> list[str]:
-        return [*op.sources.values(), *self.flow.side_inputs[op.name]]
+        return [*op.inputs, *op.side_inputs]

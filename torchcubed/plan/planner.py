@@ -1,19 +1,33 @@
 """Turning operations into the steps that run."""
 
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
+from torchcubed.plan.culling import cull
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.draft import Draft
+from torchcubed.plan.duplicates import merge_duplicates
+from torchcubed.plan.footprint import task_bytes
 from torchcubed.plan.fusion import Fusion
+from torchcubed.plan.needs import Scope, loop_scope
 from torchcubed.plan.options import Options
+from torchcubed.plan.overwrites import Overwrites, find_overwrites, staged
+from torchcubed.plan.reduction_trees import split_reductions
 from torchcubed.plan.steps import Op, Role, Step
 
+# A cluster's size is not known, so a costly operation keeps up to this many tasks of its own.
+_WORKERS_OF_A_CLUSTER = 64
 _MOST_CHUNKS = 16
 # Beyond this, copying chunks together costs more than the calls that it saves.
 _MOST_BYTES = 8 << 20
 # It comes out of the quarter of the memory that the budget leaves free.
 _SHARE_OF_MEMORY = 1 / 16
+
+
+class Planned(NamedTuple):
+    flow: Dataflow
+    steps: list[Step]
+    overwrites: Overwrites
 
 
 def join_limit(task_bytes: int, allowed_bytes: int) -> int:
@@ -22,7 +36,26 @@ def join_limit(task_bytes: int, allowed_bytes: int) -> int:
     return max(1, min(_MOST_CHUNKS, room // max(task_bytes, 1)))
 
 
-def fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int) -> Step:
+def plan_steps(flow: Dataflow, options: Options, workers: int | None) -> Planned:
+    """`workers` is how many tasks run at once on this machine, or None on a cluster."""
+    flow = merge_duplicates(flow)
+    overwrites = find_overwrites(flow)
+    flow = split_reductions(cull(staged(flow, overwrites)), workers)
+    host_bytes = flow.spec.allowed_mem - flow.spec.reserved_mem
+    least_tasks = workers or _WORKERS_OF_A_CLUSTER
+    fusion = Fusion(flow, least_tasks, host_bytes, options.allowed_device_mem)
+    steps = [_fused_step(draft, fusion, options, host_bytes) for draft in fusion.drafts]
+    return Planned(flow, steps, overwrites)
+
+
+def lone_steps(flow: Dataflow, options: Options, workers: int | None) -> Planned:
+    """A step for each operation, when the caller has chosen how the plan is optimised."""
+    overwrites = find_overwrites(flow)
+    flow = split_reductions(staged(flow, overwrites), workers)
+    return Planned(flow, [_lone_step(op, flow, options) for op in flow.ops], overwrites)
+
+
+def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int) -> Step:
     flow = fusion.flow
     ops = sorted(draft.ops, key=lambda op: fusion.order[op.name])
     roots = sorted(draft.roots, key=lambda op: fusion.order[op.name])
@@ -35,14 +68,13 @@ def fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int) 
         or fusion.readers[name] != [draft]
     )
     computed = {name for op in ops if not op.loads for name in op.outputs}
-    inputs = [name for op in ops for name in op.sources.values() if name not in computed]
-
-    streams: dict[Any, list[Op]] = {}
+    inputs = [name for op in ops for name in op.inputs if name not in computed]
+    passes: dict[Scope, list[Op]] = {}
     for op in ops:
-        if op.fold and op.fan_in > 1:
-            streams.setdefault((draft.needs[op.outputs[0]], op.tasks), []).append(op)
-    in_step = [folds for alike in streams.values() for folds in _unrelated(alike, ops)]
-    task_bytes = draft.task_bytes(fusion.order)
+        if op.is_looping:
+            (need,) = draft.needs[op.outputs[0]]
+            passes.setdefault(loop_scope(op, need), []).append(op)
+    needed = task_bytes(draft, fusion.order)
     return Step(
         roots[-1].name,
         # A step runs where its last operation does. A loaded input follows it there.
@@ -51,41 +83,27 @@ def fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int) 
         {name: flow.variables[name] for name in draft.needs},
         options,
         draft.tasks,
-        task_bytes,
+        needed,
         {
             name: draft.reads_per_chunk(name)
             for name in inputs
             if flow.variables[name].role is not Role.VIRTUAL
         },
-        {op.outputs[0]: folds for folds in in_step for op in folds},
+        {op.outputs[0]: tuple(sharing) for sharing in passes.values() for op in sharing},
         {name: fusion.reasons[name] for name in outputs},
-        1 if options.debug else join_limit(task_bytes, host_bytes),
+        1 if options.debug else join_limit(needed, host_bytes),
     )
 
 
-def _unrelated(folds: list[Op], ops: list[Op]) -> list[tuple[Op, ...]]:
-    """Split folds into sets in which none needs the result of another."""
-    depth: dict[str, int] = {}
-    levels: dict[int, list[Op]] = {}
-    for op in ops:
-        level = max((depth.get(name, 0) for name in op.sources.values()), default=0)
-        depth.update(dict.fromkeys(op.outputs, level + (op in folds)))
-        if op in folds:
-            levels.setdefault(level, []).append(op)
-    return list(map(tuple, levels.values()))
-
-
-def lone_step(op: Op, flow: Dataflow, options: Options) -> Step:
-    primitive = flow.primitives[op.name]
-    inputs = [flow.variables[name] for name in op.sources.values()]
+def _lone_step(op: Op, flow: Dataflow, options: Options) -> Step:
     return Step(
         op.name,
         (op,),
         op.outputs,
-        {name: flow.variables[name] for name in (*op.sources.values(), *op.outputs)},
+        {name: flow.variables[name] for name in (*op.inputs, *op.outputs)},
         options,
         op.tasks,
-        primitive.projected_mem - primitive.reserved_mem + op.weight_bytes,
-        {variable.name: 1 for variable in inputs if variable.role is not Role.VIRTUAL},
+        op.task_bytes + op.weight_bytes,
+        {name: 1 for name in op.inputs if flow.variables[name].role is not Role.VIRTUAL},
         reasons=dict.fromkeys(op.outputs, "the caller chose how the plan is optimised"),
     )

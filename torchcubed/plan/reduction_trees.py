@@ -1,124 +1,124 @@
-"""Reshaping Cubed's reduction trees to suit this machine's cores.
+"""Sharing out a reduction's chunks among tasks, whose states later tasks merge.
 
-Cubed merges two or four chunks in a task, whatever their number. That leaves large machines idle
-on few chunks, and on many it stores partial results that one task could have kept adding to.
+An operation that reduces many chunks is one task for each chunk of its result, which may be a
+single one. Here it becomes a round that adds runs of chunks, and rounds that merge their states.
 """
 
-import copy
-import itertools
 import math
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from cubed.primitive.blockwise import ChunkKey, ChunkKeys, FunctionArgs
+import numpy as np
 
+from torchcubed.chunks.values import map_fields
 from torchcubed.plan.dataflow import Dataflow
-from torchcubed.plan.grid import Grid
-from torchcubed.plan.steps import Op, Role
+from torchcubed.plan.grid import Coords, Grid
+from torchcubed.plan.reads import Axis, Read, Table
+from torchcubed.plan.reduction import Reduction
+from torchcubed.plan.steps import Op
 
-# Rounding errors grow with the number of partial sums that are added one after another.
-_LONGEST_STREAM = 16
-
-
-@dataclass(frozen=True)
-class _Runs:
-    """A key function that shares out the chunks along one axis evenly, and in order."""
-
-    source: str
-    axis: int
-    chunks: int
-    tasks: int
-
-    def __call__(self, key: ChunkKey) -> FunctionArgs:
-        before, (task, *after) = key.coords[: self.axis], key.coords[self.axis :]
-        # Rounded up, so that the first task is one of the largest.
-        run = range(*(-(-edge * self.chunks // self.tasks) for edge in (task, task + 1)))
-        keys = [ChunkKey(self.source, (*before, index, *after)) for index in run]
-        return FunctionArgs(iter(keys), output_name=key.name)
+# Bounds the work that a failed task loses, and the rounding error of a running total.
+_LONGEST_RUN = 16
+# A cluster's size is not known, so its tasks are kept as short as Cubed's own.
+_RUN_ON_A_CLUSTER = 4
+# States beyond this share of a large input's elements cost more to merge than short runs save.
+_LARGE_STATES, _SMALL_INPUT = 1 / 16, 1 << 18
 
 
-def reshape_trees(flow: Dataflow, least_tasks: int) -> Dataflow:
-    flow = replace(flow, variables=dict(flow.variables), primitives=dict(flow.primitives))
-    readers = defaultdict(list)
+def split_reductions(flow: Dataflow, workers: int | None) -> Dataflow:
+    flow = replace(flow, variables=dict(flow.variables))
+    ops = []
     for op in flow.ops:
-        for name in op.sources.values():
-            readers[name].append(op)
-    rewritten: dict[Op, Op | None] = {}
-    for op in flow.ops:
-        if op.fold and op not in rewritten:
-            tree = [op]
-            while following := _next_round(tree[-1], readers[tree[-1].outputs[0]], flow):
-                tree.append(following)
-            rounds = _reshaped(tree, flow, least_tasks)
-            rewritten.update(zip(tree, [*[None] * (len(tree) - len(rounds)), *rounds], strict=True))
-    return replace(flow, ops=list(filter(None, (rewritten.get(op, op) for op in flow.ops))))
+        is_first = True
+        while math.prod(runs := _runs(op, flow, workers, is_first)) > 1:
+            adding, op = _split(op, runs, flow)
+            ops.append(adding)
+            is_first = False
+        ops.append(op)
+    return replace(flow, ops=ops)
 
 
-def _next_round(op: Op, readers: list[Op], flow: Dataflow) -> Op | None:
-    if len(readers) != 1 or flow.variables[op.outputs[0]].role is not Role.INTERMEDIATE:
-        return None
-    ours, theirs = op.fold, readers[0].fold
-    if not (ours and theirs and theirs.initial is None and ours.axis == theirs.axis):
-        return None
-    a, b = ours.combine, theirs.combine
-    if isinstance(a, partial) and isinstance(b, partial) and a.func is b.func:
-        same = all(value is b.keywords.get(key) for key, value in a.keywords.items())
-        return readers[0] if same and op.grids[0].largest == readers[0].grids[0].largest else None
-    return None
+def _runs(op: Op, flow: Dataflow, workers: int | None, is_first: bool) -> list[int]:
+    """Into how many runs to cut each loop."""
+    if not op.is_looping or any(loop.follows is not None for loop in op.loops):
+        return []
+    lengths = [loop.longest for loop in op.loops]
+    if op.split_every or (workers is None and is_first):
+        wanted = math.ceil(op.run_length / max(op.split_every or _RUN_ON_A_CLUSTER, 2))
+    else:
+        chunks = max(math.prod(map(len, op.tasks)), 1)
+        # In elements, not bytes: reductions that differ only in dtype must share their runs.
+        read = max(1, *(math.prod(flow.variables[name].shape) for name in op.inputs))
+        affordable = read * _LARGE_STATES / max(math.prod(flow.variables[op.outputs[0]].shape), 1)
+        tasks = workers if workers and is_first else 1
+        # Twice as many tasks as workers, so that a slow one does not leave the others waiting.
+        if tasks > 1 and (2 * tasks <= affordable * chunks or read < _SMALL_INPUT):
+            tasks *= 2
+        enough = math.ceil(tasks / chunks)
+        longest = _LONGEST_RUN
+        if is_first and read >= _SMALL_INPUT:
+            longest = max(longest, math.ceil(op.run_length / affordable))
+        wanted = enough * math.ceil(op.run_length / (enough * longest))
+    runs = []
+    for length in lengths:
+        runs.append(min(length, wanted))
+        wanted = math.ceil(wanted / runs[-1])
+    return runs
 
 
-def _reshaped(tree: list[Op], flow: Dataflow, least_tasks: int) -> list[Op]:
-    """The new rounds, which take over the last of the old ones' names and arrays."""
-    first, last = tree[0], tree[-1]
-    assert first.fold is not None
-    source = flow.variables[first.inputs[0][1]]
-    axes = [axis for axis in first.fold.axis if source.grid.counts[axis] > 1]
-    is_default = first.fan_in == (4 if len(first.fold.axis) == 1 else 2)  # not `split_every=`
-    if len(axes) != 1 or not is_default or last.grids[0].counts[axes[0]] != 1:
-        return tree
-    (axis,) = axes
-    counts = [source.grid.counts[axis]]
-    enough = math.ceil(least_tasks / last.grids[0].size)
-    counts.append(min(counts[0], enough * math.ceil(counts[0] / (enough * _LONGEST_STREAM))))
-    while counts[-1] > 1:
-        counts.append(math.ceil(counts[-1] / _LONGEST_STREAM))
-    if len(counts) - 1 > len(tree):
-        return tree
+def _split(op: Op, runs: list[int], flow: Dataflow) -> tuple[Op, Op]:
+    """The states of the runs lie along new axes, after the state's own."""
+    reduction: Reduction = op.function
+    state, ndim = flow.variables[op.outputs[0]], len(op.tasks)
+    cut = [count for count in runs if count > 1]
+    loops = []
+    for loop, count in zip(op.loops, runs, strict=True):
+        if count > 1:
+            axis = ndim + sum(each.follows is not None for each in loops)
+            loop = Axis.of(axis, _cut(loop, count))
+        loops.append(loop)
+    grid = Grid((*op.grids[0].edges, *Grid.of([1] * len(cut), cut).edges))
+    # Named by the cut, so that a resumed computation never takes another cut's states for these.
+    suffix = f"-in-{'x'.join(map(str, cut))}"
+    states = flow.temporary(state.name + suffix, state.dtype, grid)
+    if op.takes_block_id:
+        hiding = partial(_without_axes, range(ndim, ndim + len(cut)))
+        add = reduction.add and partial(hiding, reduction.add)
+        reduction = replace(reduction, start=partial(hiding, reduction.start), add=add)
+    adding = replace(
+        op,
+        name=op.name + suffix,
+        function=replace(reduction, finish=partial(_indexed, (..., *[None] * len(cut)))),
+        loops=tuple(loops),
+        outputs=(states.name,),
+        grids=(grid,),
+        tasks=(*op.tasks, *map(range, cut)),
+        fuses_with_readers=True,
+    )
+    axes = [Axis(axis if count > 1 else None) for axis, count in enumerate(op.grids[0].counts)]
+    merging = replace(
+        op,
+        function=Reduction(partial(_indexed, (..., *[0] * len(cut))), reduction.merge),
+        reads=(Read(states.name, (*axes, *map(Axis, range(-len(cut), 0)))),),
+        loops=tuple(Axis(None, Table.of_ranges([0], [count])) for count in cut),
+        takes_block_id=False,
+        task_bytes=min(op.task_bytes, 5 * state.chunk_bytes),
+        weight_bytes=0,
+    )
+    return adding, merging
 
-    rounds: list[Op] = []
-    reads = source.name
-    for op, (chunks, tasks) in zip(
-        tree[1 - len(counts) :], itertools.pairwise(counts), strict=True
-    ):
-        like = op if rounds else first
-        lengths = [tuple(b - a for a, b in itertools.pairwise(each)) for each in op.grids[0].edges]
-        lengths[axis] = lengths[axis][:1] * tasks
-        grid, primitive = Grid.of(lengths), flow.primitives[op.name]
-        output = flow.variables[op.outputs[0]]
-        if op is not last:
-            target = copy.copy(output.target)
-            target.shape = tuple(map(sum, lengths))
-            # It is not the array that Cubed planned, which another computation may have stored.
-            target.path = f"{target.path}-in-{tasks}"
-            flow.variables[output.name] = replace(output, target=target, grid=grid)
-        flow.primitives[op.name] = replace(
-            primitive,
-            pipeline=replace(primitive.pipeline, mappable=ChunkKeys(tuple(lengths))),
-            projected_mem=flow.primitives[like.name].projected_mem,
-            reserved_mem=flow.primitives[like.name].reserved_mem,
-            num_tasks=grid.size,
-        )
-        rounds.append(
-            replace(
-                like,
-                name=op.name,
-                key_function=_Runs(reads, axis, chunks, tasks),
-                inputs=((reads, reads),),
-                outputs=op.outputs,
-                grids=(grid,),
-                tasks=tuple(map(range, grid.counts)),
-            )
-        )
-        reads = output.name
-    return rounds
+
+def _cut(loop: Axis, count: int) -> Table:
+    assert loop.table is not None
+    start, length = loop.table.starts[0], loop.longest
+    edges = start - (-np.arange(count + 1) * length // count)
+    return Table(edges[:-1], edges[1:], loop.table.values)
+
+
+def _indexed(key: tuple[Any, ...], state: Any) -> Any:
+    return map_fields(lambda part: (part if hasattr(part, "shape") else np.array(part))[key], state)
+
+
+def _without_axes(axes: range, function: Any, *arguments: Any, block_id: Coords) -> Any:
+    return function(*arguments, block_id=block_id[: axes.start] + block_id[axes.stop :])

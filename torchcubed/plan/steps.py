@@ -1,18 +1,21 @@
 """A Cubed plan in torchcubed's own terms: arrays, the operations between them, and steps."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
+from torchcubed.plan.declared import Traits, positions_of
 from torchcubed.plan.grid import Coords, Grid
 from torchcubed.plan.options import Options
+from torchcubed.plan.reads import Axis, Read
 
 Key = tuple[str, Coords]
 # The chunks that tasks compute, along each axis: all of them, or those in a region of a target.
@@ -36,6 +39,8 @@ class Variable:
     dtype: np.dtype[Any]
     grid: Grid  # as it is read
     role: Role
+    # Whether reading a part of a chunk costs only that part, as with uncompressed local chunks.
+    is_sliceable: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,77 +55,81 @@ class Variable:
         return math.prod(self.grid.largest) * self.dtype.itemsize
 
 
-class Fold(NamedTuple):
-    """A reduction over a stream of chunks, taken apart so that several can share the stream."""
+@dataclass(frozen=True)
+class Opaque:
+    """The reads of an operation that declares none: only its key function knows them."""
 
-    initial: Callable[..., Any] | None
-    combine: Callable[..., Any]
-    axis: tuple[int, ...]
-    ignores_chunking: bool  # it gives the same for chunks that were joined first
-
-    def add(self, total: Any, chunk: Any) -> Any:
-        """One round of Cubed's own loop. `total` is None in the first."""
-        initial, combine, axis, _ = self
-        result = combine(initial(chunk) if initial else chunk, axis=axis, keepdims=True)
-        if total is None:
-            return result
-        if isinstance(total, dict):
-            both: Any = {key: np.concat([total[key], result[key]], axis=axis[0]) for key in total}
-        else:
-            both = np.concat([total, result], axis=axis[0])
-        return combine(both, axis=axis, keepdims=True)
-
-
-@dataclass(frozen=True, eq=False)
-class Op:
-    """One of Cubed's operations: which chunks it reads for each task, and what it does to them."""
-
-    name: str
-    label: str  # as the user knows it, such as "mean"
-    line: str  # the user's line that built it
-    function: Callable[..., Any]
     key_function: Callable[[ChunkKey], FunctionArgs[Any]]
-    # The key function's name for each input, and the array that stands for it.
-    inputs: tuple[tuple[str, str], ...]
-    outputs: tuple[str, ...]
-    grids: tuple[Grid, ...]  # of the outputs, as they are written
-    tasks: Tasks
-    devices: tuple[str, ...]
-    fold: Fold | None = None
-    loads: bool = False  # it only reads an array that Cubed was given
-    trusted: bool = False  # it is Cubed's or NumPy's own, and so has no side effects
-    returns_stores: bool = False
-    weight_bytes: int = 0  # of the models in its function
-    # What each task selects from the first input, if reading just that is cheaper than its chunks.
-    selection: Callable[[ChunkKey], tuple[Any, ...]] | None = None
-    pointwise: bool = False
-
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        return dict(self.inputs)
-
-    @cached_property
-    def fan_in(self) -> int:
-        """How many chunks its first task reads."""
-        return len(list(self.reads(tuple(axis.start for axis in self.tasks))))
+    arrays: dict[str, str]  # the key function's name for each input, and the array behind it
+    most_chunks: int  # that a task reads of one input, as Cubed states it
 
     def arguments(self, coords: Coords) -> tuple[Any, ...]:
         """Chunk keys, alone or in lists and iterators."""
         return self.key_function(ChunkKey("out", coords)).args
 
-    def reads(self, coords: Coords, *, at_once: bool = False) -> Iterator[Key]:
-        """The chunks of one task in order, or only as many of a stream as it holds `at_once`."""
+    def keys(self, coords: Coords) -> Iterator[tuple[Key, bool]]:
+        """Each chunk of one task in order, and whether it comes through an iterator."""
 
-        def walk(argument: Any) -> Iterator[Key]:
+        def walk(argument: Any, is_streamed: bool) -> Iterator[tuple[Key, bool]]:
             if isinstance(argument, ChunkKey):
-                yield self.sources[argument.name], argument.coords
+                yield (self.arrays[argument.name], argument.coords), is_streamed
                 return
             for each in argument.args if isinstance(argument, FunctionArgs) else argument:
-                yield from walk(each)
-                if at_once and isinstance(argument, Iterator):
-                    return
+                yield from walk(each, is_streamed or isinstance(argument, Iterator))
 
-        return walk(self.arguments(coords))
+        return walk(self.arguments(coords), False)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation: which chunks it reads for each chunk of its outputs, and what it does."""
+
+    name: str
+    label: str  # as the user knows it, such as "mean"
+    line: str  # the user's line that built it
+    function: Any  # a chunk function, or a `Reduction`
+    reads: tuple[Read, ...]
+    outputs: tuple[str, ...]
+    grids: tuple[Grid, ...]  # of the outputs, as they are written
+    tasks: Tasks
+    devices: tuple[str, ...]
+    traits: Traits
+    task_bytes: int  # the data that a task holds if it runs this operation alone
+    takes_block_id: bool = False
+    loops: tuple[Axis, ...] = ()  # of a reduction
+    split_every: int | None = None
+    opaque: Opaque | None = None  # in place of `reads`
+    loads: bool = False  # it only reads an array that Cubed was given
+    side_inputs: tuple[str, ...] = ()  # arrays that its function opens for itself
+    fuses_with_inputs: bool = True
+    fuses_with_readers: bool = True
+    returns_stores: bool = False
+    weight_bytes: int = 0  # of the models in its function
+    origin: str = ""  # the operation of Cubed's DAG that it came from
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The array behind each operand."""
+        if self.opaque:
+            return tuple(self.opaque.arrays.values())
+        return tuple(read.name for read in self.reads)
+
+    @cached_property
+    def run_length(self) -> int:
+        """The most positions that it goes through for one chunk of its output."""
+        return math.prod(loop.longest for loop in self.loops)
+
+    @cached_property
+    def is_looping(self) -> bool:
+        return any(not loop.shortest == loop.longest == 1 for loop in self.loops)
+
+    def keys(self, coords: Coords) -> Iterator[list[Key]]:
+        """The chunks that it reads for one chunk of its output, position by position."""
+        if self.opaque:
+            yield [key for key, _ in self.opaque.keys(coords)]
+            return
+        for position in positions_of(self.loops, coords):
+            yield [(read.name, at) for read in self.reads for at in read.chunks(position)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +145,8 @@ class Step:
     task_bytes: int  # the data that a task may hold at once
     # For each stored or loaded input, how many times the step reads each chunk on average.
     rereads: dict[str, float] = field(default_factory=dict)
-    # For each fold's output, all the folds that walk their streams in step with it.
-    lockstep: dict[str, tuple[Op, ...]] = field(default_factory=dict)
+    # For each reduction's output, all the reductions that share its pass over the chunks.
+    passes: dict[str, tuple[Op, ...]] = field(default_factory=dict)
     # Why each output is not fused into whatever reads it.
     reasons: dict[str, str] = field(default_factory=dict)
     join_limit: int = 1  # how many small chunks a task may work on at once
@@ -159,12 +168,12 @@ class Step:
 
     @cached_property
     def uses(self) -> Counter[str]:
-        return Counter([*self.outputs, *(name for op in self.ops for _, name in op.inputs)])
+        return Counter([*self.outputs, *(name for op in self.ops for name in op.inputs)])
 
     @cached_property
-    def stream_length(self) -> int:
+    def run_length(self) -> int:
         """How many chunks in a row a task reduces."""
-        return max((self.producers[name].fan_in for name in self.lockstep), default=1)
+        return max(op.run_length for op in self.ops)
 
     def grid_of(self, output: str) -> Grid:
         op = self.producers[output]
@@ -179,11 +188,10 @@ class Step:
                 op = self.producers.get(key[0])
                 seen[key] = op.loads if op else self.variables[key[0]].role is not Role.VIRTUAL
                 if op:
-                    streams = [list(each.reads(key[1])) for each in self.lockstep.get(key[0], [op])]
-                    for position in range(max(map(len, streams))):
-                        for stream in streams:
-                            if position < len(stream):
-                                visit(stream[position])
+                    sharing = [each.keys(key[1]) for each in self.passes.get(key[0], [op])]
+                    for at_one_position in zip(*sharing, strict=True):
+                        for source in itertools.chain(*at_one_position):
+                            visit(source)
 
         for output in self.outputs:
             visit((output, coords))

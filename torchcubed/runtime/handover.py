@@ -6,6 +6,7 @@ from typing import Any
 
 from torchcubed.models.function import TensorFunction
 from torchcubed.models.tensors import taken_tensor
+from torchcubed.plan.declared import PURE
 from torchcubed.plan.steps import Step
 
 
@@ -16,7 +17,7 @@ def handing_over(step: Step) -> Step:
         return step
     pairs = zip(step.ops, functions, strict=True)
     # Like Cubed's own functions, it takes our arrays, and needs no second try with NumPy's.
-    ops = (replace(op, function=f, trusted=True) if f else op for op, f in pairs)
+    ops = (replace(op, function=f, traits=PURE) if f else op for op, f in pairs)
     return replace(step, ops=tuple(ops))
 
 

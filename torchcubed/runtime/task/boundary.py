@@ -43,7 +43,7 @@ class Stream(NamedTuple):
 
 def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
     """Call a chunk function. A user's that refuses our arrays is called again with NumPy's."""
-    if op.trusted:
+    if op.traits.pure:
         arguments = _converted(inputs, op, to_argument)
         inputs.clear()  # a model can take a chunk that nothing else holds without copying it
         return _finished(function(*arguments))
@@ -135,7 +135,7 @@ def to_value(result: Any, op: Op, dtype: np.dtype[Any] | None) -> Any:
     if dtype is not None and (dtype.fields is None or array.dtype.fields is not None):
         array = array.astype(dtype, copy=False)
     # A user's function may go on to change the array that it returned.
-    return values.from_host(array, record.default_device(), copy=not op.trusted)
+    return values.from_host(array, record.default_device(), copy=not op.traits.pure)
 
 
 def fitted(value: Any, shape: tuple[int, ...], op: Op) -> Value:

@@ -114,7 +114,7 @@ def new_task(step: Step, device: torch.device, tasks_ahead: float) -> Task:
         step.options.debug,
         # The rest of the task's memory is for evaluating what is pending.
         pending_limit=max(step.task_bytes * 2 // 3, _SMALLEST_PENDING_LIMIT),
-        repeats_ahead=tasks_ahead * step.stream_length,
+        repeats_ahead=tasks_ahead * step.run_length,
     )
 
 

@@ -1,25 +1,31 @@
 """Running a step's operations for one task, each as its result is asked for."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
 from torchcubed._task import current_task
+from torchcubed.array_api.array import Array, node_of, wrap
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.compat.functions import unchanged
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.torch_internals import tree_leaves
 from torchcubed.kernels.evaluate import evaluate
+from torchcubed.kernels.node import Node
 from torchcubed.kernels.record import concat, default_device
-from torchcubed.plan.grid import Coords
-from torchcubed.plan.steps import Key, Op, Step, Variable
+from torchcubed.plan.declared import Source, assemble, positions_of
+from torchcubed.plan.grid import Coords, Grid
+from torchcubed.plan.reads import Form, Read
+from torchcubed.plan.reduction import Reduction
+from torchcubed.plan.steps import Key, Op, Role, Step, Variable
 from torchcubed.runtime.task import boundary
-from torchcubed.runtime.task.joins import Join, Joined, join_of_streams, stretches
-from torchcubed.runtime.task.selections import selected_block
+from torchcubed.runtime.task.joins import Join, Joined, join_of_run, stretches
 
 # The chunks that have been computed or read, and how many more uses each awaits.
 Scope = dict[Key, list[Any]]
@@ -50,12 +56,13 @@ class Evaluation:
         results = self._joined(join)
         evaluate(results)
         return {
-            name: np.split(values.to_host(result), len(places), axis)
-            for (name, places, axis), result in zip(join.wanted, results, strict=True)
+            joined.name: np.split(values.to_host(result), join.count, joined.axis)
+            for joined, result in zip(join.wanted, results, strict=True)
+            if isinstance(joined, Joined)
         }
 
     def _joined(self, join: Join) -> list[Any]:
-        count = len(join.wanted[0].places)
+        count = join.count
         if task := current_task():
             task.repeats_ahead = self._repeats_ahead / count
         found: dict[Joined | Key, Any] = {source: [] for source in join.sources}
@@ -65,10 +72,9 @@ class Evaluation:
         for source in join.sources:
             found[source] = concat(found[source], source.axis)
             evaluate([found[source]])
+        for key in join.broadcast:
+            found[key] = self._pull(key, {})
         for joined, (op, operands) in join.calls.items():
-            for operand in operands:
-                if operand not in found:
-                    found[operand] = self._pull(operand, {})  # type: ignore[arg-type]
             with self._blaming(op):
                 result = boundary.call(op, op.function, [found[each] for each in operands])
                 result = boundary.to_value(result, op, self._step.variables[joined.name].dtype)
@@ -85,8 +91,8 @@ class Evaluation:
                 found = {
                     name: self._fetch(self._step.variables[name], coords, self._loader(op, coords))
                 }
-            elif name in self._step.lockstep:
-                found = self._fold(self._step.lockstep[name], coords)
+            elif isinstance(op.function, Reduction):
+                found = self._reduce(self._step.passes.get(name, (op,)), coords, scope)
             else:
                 found = self._apply(op, coords, scope)
             for each, value in found.items():
@@ -101,10 +107,7 @@ class Evaluation:
         return lambda: self._apply(op, coords, {})[op.outputs[0]]
 
     def _apply(self, op: Op, coords: Coords, scope: Scope) -> dict[str, Any]:
-        function, inputs = self._read_selection(op, coords) or (op.function, [])
-        if not inputs:
-            for keys in op.arguments(coords):  # not a comprehension, which would deepen the stack
-                inputs.append(self._input(keys, op, scope))
+        function, inputs = _at(op, op.function, coords), self._operands(op, coords, scope)
         with self._blaming(op):
             results = boundary.call(op, function, inputs)
             is_fused = op.outputs[0] not in self._step.outputs and len(op.outputs) == 1
@@ -116,68 +119,96 @@ class Evaluation:
                 name: boundary.to_value(result, op, self._step.variables[name].dtype)
                 for name, result in zip(op.outputs, results, strict=False)
             }
-        if is_fused and not op.trusted:
+        if is_fused and not op.traits.pure:
             # As if it had been stored. What could not have been is left to its reader.
             with suppress(TypeError, ValueError):
                 return boundary.fitted(found, op.grids[0].shape(coords), op)  # type: ignore[return-value]
         return found
 
-    def _read_selection(self, op: Op, coords: Coords) -> tuple[Any, list[Any]] | None:
-        # An accelerator keeps whole chunks, so that it uploads each just once.
-        if op.selection is None or default_device() != CPU:
-            return None
-        source, offsets = (self._step.variables[name] for _, name in op.inputs)
-        if (found := selected_block(op, coords, source)) is None:
-            return None
-        block, function = found
-        chunk = self._fetch(block, (0,) * len(source.shape), None)
-        return function, [boundary.Stream([chunk], unchanged), self._fetch(offsets, coords, None)]
+    def _operands(self, op: Op, position: Coords, scope: Scope) -> list[Any]:
+        operands = []  # filled by loops, as a comprehension would deepen the stack
+        for keys in op.opaque.arguments(position) if op.opaque else ():
+            operands.append(self._opaque_operand(keys, op, scope))
+        for read in op.reads:
+            if read.form is Form.CHUNK:
+                operands.append(self._pull((read.name, next(read.chunks(position))), scope))
+            elif read.form is Form.STREAM:
+                operands.append(self._stream(read, position, scope))
+            else:
+                operands.append(self._block(op, read, position, scope))
+        return operands
 
-    def _input(self, keys: Any, op: Op, scope: Scope) -> Any:
-        if isinstance(keys, ChunkKey):
-            return self._pull((op.sources[keys.name], keys.coords), scope)
-        if isinstance(keys, FunctionArgs):  # fused by Cubed
-            parts = [self._input(each, op, scope) for each in keys.args]
-            return FunctionArgs(*parts, output_name=keys.output_name)
-        if not isinstance(keys, Iterator):
-            return [self._input(each, op, scope) for each in keys]
-        listed = list(keys)
-        if len(listed) == 1:
-            return boundary.Stream([self._input(listed[0], op, scope)], unchanged)
+    def _stream(self, read: Read, position: Coords, scope: Scope) -> boundary.Stream:
+        keys = [(read.name, coords) for coords in read.chunks(position)]
+        if not read.is_streamed:
+            return boundary.Stream([self._pull(keys[0], scope)], unchanged)
         # Each chunk of a stream has a scope of its own, so that nothing outlives its turn.
-        return boundary.Stream(listed, lambda each: self._input(each, op, {}))
+        return boundary.Stream(keys, lambda key: self._pull(key, {}))
 
-    def _fold(self, folds: tuple[Op, ...], coords: Coords) -> dict[str, Any]:
-        """Reduce several streams side by side, so that they share what they read."""
-        totals: dict[Op, Any] = {}
+    def _block(self, op: Op, read: Read, position: Coords, scope: Scope) -> Any:
+        variable = self._step.variables[read.name]
+        # An accelerator keeps whole chunks, so that it uploads each just once.
+        if variable.is_sliceable and default_device() == CPU and self._reads_apart(read):
+            region = read.region(position, variable.grid)
+            role = Role.VIRTUAL if variable.role is Role.VIRTUAL else Role.BLOCK
+            block = replace(
+                variable, grid=Grid(tuple((r.start, r.stop) for r in region)), role=role
+            )
+            return self._fetch(block, (0,) * len(region), None)
+        keys, value_of = self._stream(read, position, scope)
+        chunks = (values.map_fields(_as_array, value_of(key)) for key in keys)
+        block = assemble(read, Source(variable.grid, variable.dtype), position, chunks)
+        return values.map_fields(_as_value, block)
+
+    def _reads_apart(self, read: Read) -> bool:
+        """Whether no other operand of the task could have shared the chunks of this one."""
+        return read.is_streamed or self._step.uses[read.name] == 1
+
+    def _opaque_operand(self, keys: Any, op: Op, scope: Scope) -> Any:
+        assert op.opaque is not None
+        if isinstance(keys, ChunkKey):
+            return self._pull((op.opaque.arrays[keys.name], keys.coords), scope)
+        if isinstance(keys, FunctionArgs):  # fused by Cubed
+            parts = [self._opaque_operand(each, op, scope) for each in keys.args]
+            return FunctionArgs(*parts, output_name=keys.output_name)
+        if isinstance(keys, Iterator):
+            return boundary.Stream(list(keys), lambda each: self._opaque_operand(each, op, {}))
+        return [self._opaque_operand(each, op, scope) for each in keys]
+
+    def _reduce(self, ops: tuple[Op, ...], coords: Coords, outer: Scope) -> dict[str, Any]:
+        """Go through the positions once for all of these reductions, which share what they read."""
+        states: dict[Op, Any] = {}
 
         def settle() -> None:
-            evaluate(node for total in totals.values() for node in values.nodes_of(total))
-
-        rounds = list(itertools.zip_longest(*(op.arguments(coords)[0] for op in folds)))
-        for stretch in stretches(rounds, self._step.join_limit):
-            if default_device() == CPU and (join := join_of_streams(self._step, folds, stretch)):
-                settle()
-                for op, chunk in zip(folds, self._joined(join), strict=True):
-                    totals[op] = self._add(op, totals.get(op), chunk)
-                continue
-            for keys in stretch:
-                settle()
-                scope = Scope()
-                for op, key in zip(folds, keys, strict=True):
-                    if key is not None:
-                        totals[op] = self._add(op, totals.get(op), self._input(key, op, scope))
-        return {
-            op.outputs[0]: boundary.to_value(
-                boundary.to_argument(total, op), op, self._step.variables[op.outputs[0]].dtype
+            evaluate(
+                node_of(part) for part in tree_leaves([*states.values()]) if isinstance(part, Array)
             )
-            for op, total in totals.items()
-        }
 
-    def _add(self, op: Op, total: Any, chunk: Any) -> Any:
-        assert op.fold is not None
-        with self._blaming(op):
-            return boundary.to_value(boundary.call(op, op.fold.add, [total, chunk]), op, None)
+        def add(op: Op, position: Coords, operands: list[Any]) -> None:
+            with self._blaming(op):
+                added = _at(op, partial(op.function.added, states.pop(op, None)), position)
+                states[op] = boundary.call(op, added, operands)
+
+        positions = list(positions_of(ops[0].loops, coords))
+        for run in stretches(positions, self._step.join_limit):
+            if default_device() == CPU and (join := join_of_run(self._step, ops, run)):
+                settle()
+                found = self._joined(join)
+                for op in ops:
+                    add(op, run[0], [found.pop(0) for _ in op.reads])
+                continue
+            for position in run:
+                settle()
+                scope = Scope() if ops[0].is_looping else outer
+                for op in ops:
+                    add(op, position, self._operands(op, position, scope))
+        results = {}
+        for op in ops:
+            with self._blaming(op):
+                state = (op.function.finish or unchanged)(states.pop(op))
+                dtype = self._step.variables[op.outputs[0]].dtype
+                results[op.outputs[0]] = boundary.to_value(state, op, dtype)
+        return results
 
     @contextmanager
     def _blaming(self, op: Op) -> Iterator[None]:
@@ -186,3 +217,15 @@ class Evaluation:
         except Exception:
             self.failed = self.failed or op
             raise
+
+
+def _at(op: Op, function: Callable[..., Any], position: Coords) -> Callable[..., Any]:
+    return partial(function, block_id=position) if op.takes_block_id else function
+
+
+def _as_array(part: Any) -> Any:
+    return wrap(part) if isinstance(part, Node) else part
+
+
+def _as_value(part: Any) -> Any:
+    return node_of(part) if isinstance(part, Array) else part

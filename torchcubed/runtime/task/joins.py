@@ -3,15 +3,15 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from cubed.primitive.blockwise import ChunkKey
 from cubed.storage.virtual import VirtualInMemoryArray
 
 from torchcubed.chunks.regions import Shape
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.plan.grid import Coords
+from torchcubed.plan.reads import Form
 from torchcubed.plan.steps import Key, Op, Role, Step
 
 T = TypeVar("T")
@@ -28,10 +28,12 @@ class Joined(NamedTuple):
 class Join(NamedTuple):
     """How to compute some joined chunks."""
 
-    wanted: list[Joined]
+    count: int  # of the chunks in each
+    wanted: list[Joined | Key]
+    broadcast: set[Key]  # single chunks that serve all the places
     shapes: dict[Joined, Shape]
     sources: list[Joined]  # whose chunks are fetched one by one
-    # Each after its operands. A plain key is a chunk that is broadcast to all the places.
+    # Each after its operands.
     calls: dict[Joined, tuple[Op, list[Joined | Key]]]
 
 
@@ -49,30 +51,46 @@ def join_of_tasks(step: Step, places: Sequence[Coords]) -> Join | None:
     shapes = [step.grid_of(name).shape(places[0]) for name in step.outputs]
     for axis, lengths in enumerate(zip(*shapes, strict=False)):
         # An axis of length one that grew would need another kernel than a lone task does.
-        wanted = [Joined(name, tuple(places), axis) for name in step.outputs]
-        if min(lengths) > 1 and (join := _plan(step, wanted)):
+        wanted: list[Joined | Key] = [Joined(name, tuple(places), axis) for name in step.outputs]
+        if min(lengths) > 1 and (join := _plan(step, len(places), wanted)):
             return join
     return None
 
 
-def join_of_streams(step: Step, folds: Sequence[Op], rounds: Sequence[Any]) -> Join | None:
-    """For reductions that walk their streams side by side. Each round has a key for each."""
-    wanted = []
-    for op, keys in zip(folds, zip(*rounds, strict=True), strict=True):
-        if len(keys) < 2 or None in keys or not (op.fold and op.fold.ignores_chunking):
+def join_of_run(step: Step, ops: Sequence[Op], positions: Sequence[Coords]) -> Join | None:
+    """For reductions that share a pass, at these positions. Each of their operands is wanted."""
+    if len(positions) < 2 or not all(map(_ignores_chunking, ops)):
+        return None
+    loops = range(-len(ops[0].loops), 0)
+    loop = next((each for each in loops if positions[0][each] != positions[-1][each]), -1)
+    wanted: list[Joined | Key] = []
+    for read in (read for op in ops for read in op.reads):
+        places = tuple(next(read.chunks(position)) for position in positions)
+        along = [index for index, axis in enumerate(read.axes) if axis.follows == loop]
+        if len(along) == 1:
+            wanted.append(Joined(read.name, places, along[0]))
+        elif len(set(places)) == 1:
+            wanted.append((read.name, places[0]))
+        else:
             return None
-        places = tuple(key.coords for key in keys)
-        wanted.append(Joined(op.sources[keys[0].name], places, op.fold.axis[0]))
-    return _plan(step, wanted)
+    return _plan(step, len(positions), wanted)
 
 
-def _plan(step: Step, wanted: list[Joined]) -> Join | None:
+def _ignores_chunking(op: Op) -> bool:
+    plain = not op.takes_block_id and all(read.form is Form.CHUNK for read in op.reads)
+    return plain and op.function.ignores_chunking
+
+
+def _plan(step: Step, count: int, wanted: list[Joined | Key]) -> Join | None:
     """None unless all that lies between the step's inputs and `wanted` is pointwise."""
-    join = Join(wanted, {}, [], {})
+    join = Join(count, wanted, set(), {}, [], {})
     return join if all(_add(join, step, each) for each in wanted) else None
 
 
-def _add(join: Join, step: Step, joined: Joined) -> bool:
+def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
+    if not isinstance(joined, Joined):
+        join.broadcast.add(joined)
+        return True
     if joined in join.shapes:
         return True
     name, places, axis = joined
@@ -87,11 +105,11 @@ def _add(join: Join, step: Step, joined: Joined) -> bool:
         join.sources.append(joined)
         has_data = isinstance(variable.target, VirtualInMemoryArray)
         return has_data or variable.role is not Role.VIRTUAL
-    operands = _operands(step, op, joined, shapes) if op.pointwise else None
+    operands = _operands(step, op, joined, shapes) if op.traits.pointwise else None
     if operands is None:
         return False
     for operand in operands:  # not `all`, which would deepen the stack
-        if isinstance(operand, Joined) and not _add(join, step, operand):
+        if not _add(join, step, operand):
             return False
     join.calls[joined] = op, operands
     return True
@@ -102,10 +120,10 @@ def _operands(step: Step, op: Op, result: Joined, shapes: list[Shape]) -> list[J
     first_shapes = []
     from_end = result.axis - len(shapes[0])  # broadcasting lines up the last axes
     lengths = [shape[from_end] for shape in shapes]
-    for keys in zip(*map(op.arguments, result.places), strict=True):
-        if not all(isinstance(key, ChunkKey) and key.name == keys[0].name for key in keys):
-            return None
-        name, places = op.sources[keys[0].name], tuple(key.coords for key in keys)
+    if op.opaque or op.takes_block_id or any(read.form is not Form.CHUNK for read in op.reads):
+        return None
+    for read in op.reads:
+        name, places = read.name, tuple(next(read.chunks(place)) for place in result.places)
         found = _shapes(step, name, places)
         first_shapes.append(found[0])
         axis = len(found[0]) + from_end

@@ -1,0 +1,42 @@
+"""Leaving out the chunks of an intermediate array that nothing reads."""
+
+from dataclasses import replace
+
+from torchcubed.plan.dataflow import Dataflow
+from torchcubed.plan.steps import Op, Role, Variable
+from torchcubed.plan.usage import Usage, usages
+
+Box = list[tuple[int, int]]  # a range of elements along each axis
+
+
+def cull(flow: Dataflow) -> Dataflow:
+    """Each operation keeps the smallest box of tasks that holds all that is read of it."""
+    wanted: dict[str, list[Box]] = {}
+    ops = []
+    for op in reversed(flow.ops):
+        if all(flow.variables[name].role is Role.INTERMEDIATE for name in op.outputs):
+            op = _within(op, wanted)
+        ops.append(op)
+        for name, usage in zip(op.inputs, usages(op), strict=True):
+            if usage.most:
+                wanted.setdefault(name, []).append(_box(flow.variables[name], usage))
+    return replace(flow, ops=ops[::-1])
+
+
+def _box(variable: Variable, usage: Usage) -> Box:
+    if usage.bounds is None:
+        return [(0, length) for length in variable.shape]
+    pairs = zip(variable.grid.edges, usage.bounds, strict=True)
+    return [(edges[chunks.start], edges[chunks.stop]) for edges, chunks in pairs]
+
+
+def _within(op: Op, wanted: dict[str, list[Box]]) -> Op:
+    tasks = []
+    for axis, every in enumerate(op.tasks):
+        parts = [
+            grid.covering(axis, *box[axis]) or every
+            for name, grid in zip(op.outputs, op.grids, strict=True)
+            for box in wanted.get(name, ())
+        ] or [every[:1]]
+        tasks.append(range(min(part.start for part in parts), max(part.stop for part in parts)))
+    return op if tuple(tasks) == op.tasks else replace(op, tasks=tuple(tasks))

@@ -1,0 +1,74 @@
+"""Which chunks of an array each task of a step needs, as the read maps that lead there."""
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from torchcubed.plan.grid import Grid
+from torchcubed.plan.reads import Axis, Table
+from torchcubed.plan.steps import Op
+from torchcubed.plan.usage import Usage
+
+# From an axis of the task, or from none, through each table on the way.
+Chain = tuple[int | None, tuple[Table, ...]]
+# A task shares a chunk among its readers within one scope. Its own is the empty one. Each position
+# of a reduction's loops and each chunk of a stream has a scope inside that of its operation.
+Scope = tuple[Hashable, ...]
+
+
+class Need(NamedTuple):
+    """Readers with equal needs want the same chunks at the same time, so one copy serves them."""
+
+    scope: Scope
+    axes: tuple[Hashable, ...]
+    # Chains that end before they reach the array, but decide whether a task gets this far.
+    gates: frozenset[Hashable] = frozenset()
+
+    @classmethod
+    def own(cls, grid: Grid) -> "Need":
+        """The chunk that has the task's own coordinates."""
+        return cls((), tuple((axis if n > 1 else None, ()) for axis, n in enumerate(grid.counts)))
+
+
+ONCE = Usage(1, 1, 1, 1, None)
+
+
+def loop_scope(op: Op, need: Need) -> Scope:
+    """Equal for reductions that go through the same positions for the same chunks."""
+    return (*need.scope, (need.axes, need.gates, op.loops)) if op.is_looping else need.scope
+
+
+def needs_of_inputs(op: Op, need: Need, ndims: list[int]) -> Iterator[Need]:
+    """One for each of `op.inputs`, whose numbers of axes are `ndims`."""
+    if op.opaque:
+        for index, ndim in enumerate(ndims):
+            unique = (op.name, index, need.axes)
+            yield Need(need.scope, ((unique, ()),) * ndim, need.gates | {unique})
+        return
+    position: list[Chain] = list(need.axes)  # type: ignore[arg-type]
+
+    def chain(axis: Axis) -> Chain:
+        start, tables = (None, ()) if axis.follows is None else position[axis.follows]
+        return start, tables if axis.table is None else (*tables, axis.table)
+
+    # A loop starts chains of its own, as two loops over equal ranges are not in step.
+    position += [
+        (index, (chain(loop),)) if op.is_looping else chain(loop)  # type: ignore[misc]
+        for index, loop in enumerate(op.loops, -len(op.loops))
+    ]
+    scope = loop_scope(op, need)
+    for index, read in enumerate(op.reads):
+        followed = {axis.follows for axis in read.axes}
+        ended = {each for axis, each in enumerate(need.axes) if axis not in followed and each[1]}  # type: ignore[index]
+        inner = (*scope, (op.name, index)) if read.is_streamed else scope
+        yield Need(inner, tuple(map(chain, read.axes)), need.gates | ended)
+
+
+def combined(outer: Usage, inner: Usage) -> Usage:
+    """The usage of an input, given that of its reader's output."""
+    return Usage(
+        outer.most and inner.most and outer.most * inner.most,
+        outer.mean * inner.mean,
+        outer.for_each * inner.for_each,
+        outer.at_once * inner.at_once,
+        None,
+    )
