@@ -12,6 +12,7 @@ from torchcubed.compat.loading import import_cubed as _import_cubed
 
 _import_cubed()
 
+from torchcubed import lazy
 from torchcubed.diagnostics.explanation import explain
 from torchcubed.diagnostics.rehearsal import precompile
 from torchcubed.diagnostics.report import Report
@@ -19,7 +20,7 @@ from torchcubed.hooks.installation import install as _install
 from torchcubed.models.function import tensor_function
 
 __version__ = "0.1.0"
-__all__ = ["Report", "array", "explain", "precompile", "tensor_function"]
+__all__ = ["Report", "array", "explain", "lazy", "precompile", "tensor_function"]
 __all__ += _standard
 
 _install()

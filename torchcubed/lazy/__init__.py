@@ -1,6 +1,11 @@
 """The namespace of lazy arrays: the Array API, all of `cubed`, and what NumPy and xarray call."""
 
 # ruff: noqa: F403
+import typing as _typing
+
+import cubed as _cubed
+
+from torchcubed.lazy import algebra, elements, groups, reductions, shapes, storing, windows
 from torchcubed.lazy.algebra import *
 from torchcubed.lazy.elements import *
 from torchcubed.lazy.groups import *
@@ -8,3 +13,18 @@ from torchcubed.lazy.reductions import *
 from torchcubed.lazy.shapes import *
 from torchcubed.lazy.storing import *
 from torchcubed.lazy.windows import *
+
+_FAMILIES = (algebra, elements, groups, reductions, shapes, storing, windows)
+_OWN = {name for family in _FAMILIES for name in family.__all__}
+_CUBEDS = {
+    name: getattr(module, name)
+    for module in (_cubed.array_api, _cubed)
+    for name in module.__all__
+    if name not in _OWN
+}
+globals().update(_CUBEDS)
+__all__ = [*_OWN, *_CUBEDS]
+
+if _typing.TYPE_CHECKING:  # for the functions that are made from tables
+
+    def __getattr__(name: str) -> _typing.Any: ...

@@ -1,5 +1,6 @@
 """Making lazy arrays of whatever a user passes as an operand."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,17 +17,41 @@ from torchcubed._task import running
 from torchcubed.array_api.array import Array
 from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
+from torchcubed.plan.options import Options, options_of
 
 # Cubed keeps an array up to this size inside the plan.
 _LARGEST_INLINE = 10**6
 # A task holds several chunks, and beyond this size the cores have too few to share.
 _CHUNKS_IN_A_TASK, _LARGEST_CHUNK = 16, 32 << 20
+# By the id of a plain configured Spec: that Spec, which keeps the id in use, and its twin.
+_TWINS: dict[int, tuple[Spec, Spec]] = {}
 
 
 def spec_of(*operands: Any) -> Spec:
     """The Spec that the lazy ones among the operands share, or else the configured one."""
     arrays = [x for x in operands if isinstance(x, CoreArray)]
-    return check_array_specs(arrays) if arrays else spec_from_config(config)
+    return check_array_specs(arrays) if arrays else unchosen_spec()
+
+
+def configured_spec() -> Spec:
+    return spec_from_config(config)
+
+
+def unchosen_spec() -> Spec:
+    """The Spec of what `torchcubed.lazy` makes with none: the configured one, for torchcubed."""
+    spec: Any = configured_spec()
+    if options_of(spec):
+        return spec
+    if id(spec) not in _TWINS:
+        twin = copy.copy(spec)
+        twin._torchcubed, twin._is_unchosen = Options.parse(), True
+        _TWINS[id(spec)] = spec, twin
+    return _TWINS[id(spec)][1]
+
+
+def is_unchosen(spec: Spec) -> bool:
+    """Whether nobody asked for this Spec, so that its arrays take the one that they meet."""
+    return hasattr(spec, "_is_unchosen") or spec is configured_spec()
 
 
 def on_host(data: Any) -> Any:

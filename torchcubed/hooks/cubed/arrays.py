@@ -1,62 +1,39 @@
-"""What changes about a Cubed array that has a torchcubed Spec: its device, inputs and result."""
+"""What changes about a Cubed array that has a torchcubed Spec: its class, inputs and result."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from cubed.array_api import Array, creation_functions
+from cubed.core import ops
 from cubed.core.array import CoreArray
-from cubed.core.ops import map_blocks
 from cubed.storage.virtual import VirtualArray
 
 from torchcubed.array_api.array import adopt
 from torchcubed.chunks import values
-from torchcubed.compat.functions import Move
 from torchcubed.devices.dtypes import from_numpy, native, torch_holds
-from torchcubed.devices.names import Device, parse_devices, resolve_devices
+from torchcubed.hooks.replacing import replace_function, replace_method
+from torchcubed.lazy.lazy_array import LazyArray
 from torchcubed.lazy.operands import on_host
-from torchcubed.plan.dataflow import array_devices
 from torchcubed.plan.options import options_of
 from torchcubed.runtime.task.storage import Storage
 
 
+def install() -> None:
+    replace_function(creation_functions.asarray, taking_tensors)
+    replace_function(ops.from_array, taking_tensors)
+    replace_method(CoreArray, "__init__", init)
+    replace_method(CoreArray, "_read_stored", read_result)
+
+
 def init(original: Callable[..., None], array: CoreArray, *args: Any, **kwargs: Any) -> None:
     original(array, *args, **kwargs)
+    if options_of(array.spec) and type(array) is Array:
+        array.__class__ = LazyArray
     # Chunks are read in native byte order, and Cubed does no arithmetic on any other.
     if options_of(array.spec) and isinstance(array.dtype, np.dtype) and not array.dtype.fields:
         array._dtype = native(array.dtype)
-
-
-def device(original: Callable[..., Any], array: CoreArray) -> Any:
-    options = options_of(array.spec)
-    if options is None:
-        return original(array)
-    names = array_devices(array._plan.dag, options)[array.name]
-    try:
-        return Device(",".join(map(str, resolve_devices(names))))
-    except ValueError:  # the workers may have it though this machine does not
-        return Device(",".join(names))
-
-
-def to_device(array: CoreArray, device: Any, /, *, stream: Any = None) -> CoreArray:
-    """The same array, with its chunks computed on `device`. Nothing moves until it is computed."""
-    if stream is not None:
-        raise ValueError("to_device takes no stream: torchcubed chooses the streams of its tasks")
-    return map_blocks(
-        Move(parse_devices(device)),
-        array,
-        dtype=array.dtype,
-        fusable_with_predecessors=False,
-    )
-
-
-def to_device_method(array: CoreArray) -> Callable[..., CoreArray]:
-    if options_of(array.spec) is None:
-        raise AttributeError(
-            "'Array' object has no attribute 'to_device': it needs a Spec with "
-            "array_namespace=torchcubed"
-        )
-    return to_device.__get__(array)
 
 
 def taking_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,11 @@
 """What Cubed's modules call `nxp`: torchcubed inside one of its tasks, and otherwise as before."""
 
 import importlib
+import sys
 from types import ModuleType
 from typing import Any
+
+from cubed.core import ops
 
 from torchcubed import array_api
 from torchcubed._task import current_task
@@ -10,6 +13,15 @@ from torchcubed.array_api.creation import array
 from torchcubed.devices.names import Device
 
 _INSIDE = {name: getattr(array_api, name) for name in array_api.__all__} | {"array": array}
+
+
+def install() -> None:
+    outside = ops.nxp
+    namespace = TaskNamespace(outside)
+    for name, module in list(sys.modules.items()):
+        is_cubeds = name.startswith("cubed.") and not name.startswith("cubed.tests")
+        if is_cubeds and getattr(module, "nxp", None) is outside:
+            module.nxp = namespace  # type: ignore[attr-defined]
 
 
 class TaskNamespace:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
-from cubed import config
-from cubed.spec import Spec, spec_from_config
+from cubed.spec import Spec
 
 from torchcubed.compat.loading import is_default_backend
+from torchcubed.lazy.operands import is_unchosen
 from torchcubed.plan.options import Options, names_torchcubed, options_of, parse_bytes
 
 _OPTIONS = tuple(each.name for each in fields(Options))
@@ -71,8 +71,9 @@ def common_spec(original: Callable[..., Spec], arrays: Sequence[Any]) -> Spec:
     """Cubed's check that arrays have one Spec, in which an array made with none has no say."""
     specs = [array.spec for array in arrays if hasattr(array, "spec")]
     if any(map(options_of, specs)) and any(spec is not specs[0] for spec in specs):
-        default = spec_from_config(config)
-        chosen = [array for array in arrays if getattr(array, "spec", default) is not default]
-        if chosen and options_of(chosen[0].spec):
+        arrays = [array for array in arrays if hasattr(array, "spec")]
+        chosen = [array for array in arrays if not is_unchosen(array.spec)]
+        chosen = chosen or [array for array in arrays if options_of(array.spec)][:1]
+        if options_of(chosen[0].spec):
             return original(chosen)
     return original(arrays)

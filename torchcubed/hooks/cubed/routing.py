@@ -1,0 +1,65 @@
+"""On torchcubed's Specs, each of Cubed's functions is its namesake in `torchcubed.lazy`."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import cubed
+from cubed.array_api import linalg
+from cubed.core import indexing
+
+from torchcubed import lazy
+from torchcubed.hooks.replacing import replace_function
+from torchcubed.lazy.dispatch.binding import Function, bound, lazy_function
+from torchcubed.lazy.dispatch.results import detached, lazies_in
+from torchcubed.lazy.operands import configured_spec
+from torchcubed.plan.options import options_of
+
+# Cubed's own functions get these from torchcubed too. For the rest they rely on each other's ways.
+_FOR_CUBED_TOO = ("index", "rechunk")
+
+
+def install() -> None:
+    for theirs, ours in dict(namesakes()).items():
+        makes_arrays = "spec" in inspect.signature(theirs).parameters
+        replace_function(theirs, partial(_route, ours, theirs.__name__, makes_arrays))
+
+
+def namesakes() -> Iterator[tuple[Function, Function]]:
+    """Each function of Cubed that torchcubed has its own of, with that one."""
+    if hasattr(lazy.shapes, "get_item"):
+        yield indexing.index, lazy.shapes.get_item
+    for module, chapter in ((linalg, "linalg"), (cubed.array_api, ""), (cubed, "")):
+        for name, theirs in vars(module).items():
+            ours = lazy_function(name, chapter)
+            is_cubeds = inspect.isfunction(theirs) and theirs.__module__.startswith("cubed.")
+            if is_cubeds and ours is not None and ours is not theirs:
+                yield theirs, ours
+
+
+def _route(
+    ours: Function,
+    name: str,
+    makes_arrays: bool,
+    original: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    caller = sys._getframe(2).f_globals.get("__name__") or ""
+    is_cubed = caller.startswith("cubed.") and not caller.startswith("cubed.tests")
+    is_inner = caller.startswith("torchcubed.") or (is_cubed and name not in _FOR_CUBED_TOO)
+    is_served = not is_inner and _is_ours(args, kwargs, makes_arrays)
+    if (call := bound(ours, args, kwargs) if is_served else None) is None:
+        return original(*args, **kwargs)
+    keeps_identity = name == "asarray" or kwargs.get("copy") is False
+    return call() if keeps_identity else detached(call(), args)
+
+
+def _is_ours(args: Any, kwargs: dict[str, Any], makes_arrays: bool) -> bool:
+    if makes_arrays and kwargs.get("spec") is not None:
+        return options_of(kwargs["spec"]) is not None
+    specs = [x.spec for x in lazies_in((args, kwargs))]
+    return any(map(options_of, specs or ([configured_spec()] if makes_arrays else [])))

@@ -1,0 +1,209 @@
+"""The operators of a lazy array, and the methods that it shares with `numpy.ndarray`."""
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchcubed import lazy
+from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.dispatch.binding import bound, lazy_function
+from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
+from torchcubed.lazy.dispatch.results import call_on_values, detached, rebind
+from torchcubed.lazy.dispatch.torch_calls import call_torch
+from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
+from torchcubed.lazy.elements.applying import elementwise
+
+Method = Callable[..., Any]
+
+_UNARY = {"abs": np.absolute, "invert": np.invert, "neg": np.negative, "pos": np.positive}
+_COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+_ARITHMETIC = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
+    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "matmul": np.matmul},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    **{"lshift": np.left_shift, "rshift": np.right_shift},
+}
+# `x.name(...)` is `np.name(x, ...)`.
+_LIKE_FUNCTIONS = """
+    all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min
+    nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
+"""
+# These need the values in memory.
+_ON_VALUES = "dump dumps getfield tobytes tofile"
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether it is an array of a library such as xarray, which has its own say in an operation."""
+    kind = type(value)
+    return hasattr(kind, "__array_ufunc__") and not (is_plain(kind) or issubclass(kind, np.ndarray))
+
+
+def all_plain(values: Any) -> bool:
+    return all(is_plain(type(x)) for x in values if isinstance(x, np.ndarray))
+
+
+def _unary(ufunc: np.ufunc) -> Method:
+    return lambda self, /: call_ufunc(ufunc, "__call__", (self,), {})
+
+
+def _binary(ufunc: np.ufunc, reflected: bool = False) -> Method:
+    def method(self: Lazy, other: Any, /) -> Any:
+        if is_foreign(other):
+            return NotImplemented
+        operands = (other, self) if reflected else (self, other)
+        return call_ufunc(ufunc, "__call__", operands, {}, all_plain(operands))
+
+    return method
+
+
+def _augmented(ufunc: np.ufunc) -> Method:
+    """`x += y` keeps the dtype as in NumPy. As in Cubed, other names for `x` keep its old value."""
+    forward = _binary(ufunc)
+
+    def method(self: Lazy, other: Any, /) -> Any:
+        result = forward(self, other)
+        keeps = result is not NotImplemented and np.can_cast(result.dtype, self.dtype, "same_kind")
+        return result.astype(self.dtype, copy=False) if keeps else result
+
+    return method
+
+
+def _equality(ufunc: np.ufunc) -> Method:
+    compare = _binary(ufunc)
+
+    def method(self: Lazy, other: Any, /) -> Any:
+        is_unlike = isinstance(other, str | bytes | None) and self.dtype.kind in "biufc"
+        if is_unlike:
+            return lazy.full_like(self, ufunc is np.not_equal, dtype=bool)
+        return compare(self, other)
+
+    return method
+
+
+def _like_function(name: str) -> Method:
+    function = getattr(np, name)
+
+    def method(self: Lazy, /, *args: Any, **kwargs: Any) -> Any:
+        if "dim" in kwargs or "keepdim" in kwargs:
+            return call_torch(getattr(torch, name), (self, *args), kwargs)
+        if bound(function, (self, *args), kwargs) is None:
+            # NumPy lacks one of the arguments, such as Cubed's `split_every`.
+            return detached((lazy_function(name) or function)(self, *args, **kwargs), self)
+        return call_function(function, (self, *args), kwargs)
+
+    method.__doc__ = f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def _on_values(name: str) -> Method:
+    def method(self: Lazy, /, *args: Any, **kwargs: Any) -> Any:
+        return call_on_values(f"ndarray.{name}", getattr(np.ndarray, name), (self, *args), kwargs)
+
+    method.__doc__ = f"Computes the array, and calls `numpy.ndarray.{name}`."
+    return method
+
+
+def _in_place(name: str) -> Method:
+    def method(self: Lazy, /, *args: Any, **kwargs: Any) -> None:
+        result = call_function(getattr(np, name), (self, *args), kwargs)
+        rebind(self, lazy.asarray(result, spec=self.spec))
+
+    method.__doc__ = f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def _astype(self: Lazy, dtype: Any, *args: Any, **kwargs: Any) -> Lazy:
+    return lazy.astype(self, dtype, *args, **kwargs)
+
+
+def _clip(self: Lazy, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+    return call_function(np.clip, (self, min, max, out), options)
+
+
+def _compress(self: Lazy, condition: Any, axis: int | None = None, out: Any = None) -> Any:
+    return call_function(np.compress, (condition, self, axis, out), {})
+
+
+def _conjugate(self: Lazy) -> Lazy:
+    return lazy.conj(self) if self.dtype.kind == "c" else copy.copy(self)
+
+
+def _copy(self: Lazy, order: str = "C") -> Lazy:
+    return copy.copy(self)
+
+
+def _fill(self: Lazy, value: Any) -> None:
+    if np.ndim(value):
+        raise ValueError("setting an array element with a sequence.")
+    rebind(self, lazy.full_like(self, value))
+
+
+def _item(self: Lazy, *position: Any) -> Any:
+    position = position[0] if position and isinstance(position[0], tuple) else position
+    if len(position) == 1:
+        position = np.unravel_index(range(self.size)[operator.index(position[0])], self.shape)
+    chosen = self[tuple(map(int, position))] if position else self
+    if chosen.size != 1:
+        raise ValueError("can only convert an array of size 1 to a Python scalar")
+    return np.asarray(chosen).item()
+
+
+def _tolist(self: Lazy) -> Any:
+    return np.asarray(self).tolist()
+
+
+def _reshape(self: Lazy, *shape: Any, **options: Any) -> Any:
+    return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
+
+
+def _transpose(self: Lazy, *axes: Any) -> Any:
+    is_one_sequence = len(axes) == 1 and not isinstance(axes[0], int | np.integer)
+    return call_function(np.transpose, (self, axes[0] if is_one_sequence else axes or None), {})
+
+
+def _view(self: Lazy, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    is_class = isinstance(dtype, type) and issubclass(dtype, np.ndarray)
+    if not (is_class or args or kwargs):
+        wanted = self.dtype if dtype is None else lazy.result_type(dtype)
+        if wanted == self.dtype:
+            return copy.copy(self)
+        if wanted.itemsize == self.dtype.itemsize and np.dtype(wanted).isnative:
+            return elementwise("view", _viewed, self, dtype=wanted)
+    given = args if dtype is None else (dtype, *args)
+    return call_on_values("ndarray.view", np.ndarray.view, (self, *given), kwargs)
+
+
+def _viewed(chunk: Any, dtype: np.dtype[Any]) -> Any:
+    return chunk.view(dtype)
+
+
+METHODS: dict[str, Method] = {
+    **{f"__{name}__": _unary(ufunc) for name, ufunc in _UNARY.items()},
+    **{f"__{name}__": _binary(ufunc) for name, ufunc in (_COMPARISONS | _ARITHMETIC).items()},
+    **{f"__r{name}__": _binary(ufunc, reflected=True) for name, ufunc in _ARITHMETIC.items()},
+    **{f"__i{name}__": _augmented(ufunc) for name, ufunc in _ARITHMETIC.items()},
+    **{name: _like_function(name) for name in _LIKE_FUNCTIONS.split()},
+    **{name: _on_values(name) for name in _ON_VALUES.split()},
+    **{name: _in_place(name) for name in ("partition", "sort")},
+    "__divmod__": _binary(np.divmod),
+    "__rdivmod__": _binary(np.divmod, reflected=True),
+    "__eq__": _equality(np.equal),
+    "__ne__": _equality(np.not_equal),
+    "astype": _astype,
+    "clip": _clip,
+    "compress": _compress,
+    "conj": _conjugate,
+    "conjugate": _conjugate,
+    "copy": _copy,
+    "fill": _fill,
+    "flatten": _like_function("ravel"),
+    "item": _item,
+    "reshape": _reshape,
+    "tolist": _tolist,
+    "transpose": _transpose,
+    "view": _view,
+}

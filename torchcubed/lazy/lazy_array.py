@@ -1,0 +1,215 @@
+"""The class of every array that has a torchcubed Spec."""
+
+import operator
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import cubed
+import numpy as np
+import torch
+from cubed.utils import memory_repr
+
+from torchcubed import array_api, lazy
+from torchcubed.array_api.array import API_VERSIONS
+from torchcubed.compat.chains import whole_dag
+from torchcubed.devices.names import Device
+from torchcubed.lazy import placement
+from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
+from torchcubed.lazy.dispatch.binding import Function
+from torchcubed.lazy.dispatch.methods import METHODS, all_plain, is_foreign
+from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
+from torchcubed.lazy.dispatch.results import as_numpy, as_numpy_gives, detached, rebind
+from torchcubed.lazy.dispatch.torch_calls import call_torch
+from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
+
+_SVG_SIZE = 120
+
+
+class LazyArray(cubed.Array):
+    """A Cubed array that behaves like NumPy's, and stays lazy in NumPy's and torch's calls.
+
+    >>> x = cubed.arange(4, chunks=2, spec=spec)
+    >>> (np.sqrt(x * x) / 2 + torch.ones(4)).tolist()
+    [1.0, 1.5, 2.0, 2.5]
+    """
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"api_version={api_version!r} is not one of {API_VERSIONS}")
+        return lazy
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        operands = (*args, *kwargs.get("out", ()))
+        if any(map(is_foreign, operands)):
+            return NotImplemented
+        result = call_ufunc(ufunc, method, args, kwargs, all_plain(operands))
+        return result if "out" in kwargs else as_numpy_gives(result, args, sys._getframe(1))
+
+    def __array_function__(
+        self, function: Function, types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if not all(is_plain(kind) or issubclass(kind, np.ndarray) for kind in types):
+            return NotImplemented
+        result = call_function(function, args, kwargs, all(map(is_plain, types)))
+        if result is kwargs.get("out"):
+            return result
+        return as_numpy_gives(result, (args, kwargs), sys._getframe(1))
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return call_torch(function, args, kwargs or {})
+
+    def __getitem__(self, key: Any, /) -> Lazy:
+        if not hasattr(lazy.shapes, "get_item"):
+            return super().__getitem__(key)
+        return detached(lazy.shapes.get_item(self, key), self)
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        rebind(self, lazy.shapes.set_item(self, key, value))
+
+    def __copy__(self) -> "LazyArray":
+        twin = object.__new__(type(self))
+        rebind(twin, self)
+        return twin
+
+    def __deepcopy__(self, memo: Any) -> "LazyArray":
+        return self.__copy__()  # nothing in a plan ever changes
+
+    def rechunk(self, *args: Any, **kwargs: Any) -> Lazy:
+        """The same values in other chunks."""
+        return detached(lazy.rechunk(self, *args, **kwargs), self)
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Lazy:
+        """The same array, with its chunks computed on `device`."""
+        return placement.to_device(self, device, stream=stream)
+
+    @property
+    def device(self) -> Device:
+        return placement.device_of(self)
+
+    @property
+    def chunksize(self) -> tuple[int, ...]:
+        return chunk_shape(self) if self.size else super().chunksize
+
+    @property
+    def T(self) -> Lazy:
+        return detached(lazy.permute_dims(self, tuple(reversed(range(self.ndim)))), self)
+
+    @property
+    def mT(self) -> Lazy:
+        return lazy.matrix_transpose(self)
+
+    @property
+    def real(self) -> Lazy:
+        return lazy.real(self)
+
+    @property
+    def imag(self) -> Lazy:
+        return lazy.imag(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Lazy]:
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d array")
+        return (self[index] for index in range(len(self)))
+
+    # What follows computes the array.
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return array_api.asarray(self.compute()).tensor
+
+    @property
+    def flat(self) -> Any:
+        values = np.asarray(self)
+        values.flags.writeable = False  # a write to the computed copy would be lost
+        return values.flat
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError(
+                "a lazy array must be computed to become NumPy's: leave out copy=False"
+            )
+        return np.asarray(as_numpy(self.compute()), dtype)
+
+    def __dlpack__(self, /, **options: Any) -> Any:
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[Any, int]:
+        return torch.empty(0).__dlpack_device__()
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(lazy.any(self == value))
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"The truth value of an array with {self.size} elements is ambiguous. "
+                "Use any() or all()"
+            )
+        return bool(self._scalar())
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return operator.index(self._scalar())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if self.ndim:
+            return lazy.round(self, digits or 0)
+        return round(np.asarray(self)[()], digits)
+
+    def __format__(self, spec: str) -> str:
+        if spec and self.ndim:
+            raise TypeError("only an array with no dimensions takes a format such as " + repr(spec))
+        return format(np.asarray(self)[()], spec) if spec else str(self)
+
+    def _scalar(self) -> Any:
+        if self.size != 1:
+            raise TypeError("only arrays with one element can be converted to Python scalars")
+        return np.asarray(self).item()
+
+    # These do not.
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, device={self.device}>"
+
+    def _repr_html_(self) -> str:
+        from cubed.diagnostics.widgets import get_template  # needs the optional jinja2
+
+        kinds = [kind for _, kind in whole_dag([self._plan]).nodes(data="type")]
+        return get_template("array.html.j2").render(
+            array=self,
+            grid=self.to_svg(size=_SVG_SIZE) if self.ndim and self.size else "",
+            nbytes=memory_repr(self.nbytes),
+            cbytes=memory_repr(chunk_bytes(self)),
+            arrs_in_plan=f"{kinds.count('array')} arrays in Plan",
+            arrtype=f"torchcubed.Array on {self.device}",
+        )
+
+    if TYPE_CHECKING:  # what `METHODS` adds
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+for _name, _method in METHODS.items():
+    setattr(LazyArray, _name, _method)
