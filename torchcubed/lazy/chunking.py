@@ -22,6 +22,7 @@ from torchcubed.lazy.build import (
     task_memory,
 )
 from torchcubed.lazy.operands import shrunk
+from torchcubed.lazy.recipes import rebuilt
 from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Grid
 
@@ -29,6 +30,7 @@ from torchcubed.plan.grid import Grid
 _MOST_REREADS = 2.5
 # Chunks that are cut for an operation's sake are no smaller than this, if memory allows.
 _SMALLEST_CUT = 4 << 20
+_CHUNKS_IN_A_TASK, _LARGEST_CHUNK = 16, 32 << 20
 
 
 def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Lazy:
@@ -36,7 +38,9 @@ def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Laz
     chunks = fitted_chunks(chunks, x.shape)
     if Grid.of(chunks, x.shape) == grid_of(x):
         return x
-    if not x.size or isinstance(x._zarray, VirtualArray) or _rereads(x, chunks) <= _MOST_REREADS:
+    if (again := rebuilt(x, chunks)) is not None:
+        return again
+    if not x.size or can_read_in(x, chunks):
         return _copied(x, chunks, chunks)
     for copied, stored in rechunk_stages(x, chunks, min_mem):
         x = _copied(x, fitted_chunks(copied, x.shape), fitted_chunks(stored, x.shape))
@@ -71,13 +75,23 @@ def with_whole_axes(
     return rechunked(x, whole_axes_chunks(label, x, axes, bytes_per_element))
 
 
-def _rereads(x: Lazy, chunks: Shape) -> float:
-    old, new = grid_of(x), Grid.of(chunks, x.shape)
-    return math.prod(
-        (len(np.union1d(old.edges_along(axis), new.edges_along(axis))) - 1) / old.counts[axis]
-        for axis in range(x.ndim)
-        if old.edges[axis] != new.edges[axis]
-    )
+def can_read_in(x: Lazy, chunks: Sequence[int]) -> bool:
+    """Whether blocks of these lengths can be read from `x` without decoding its chunks often."""
+    pairs = zip(chunk_shape(x), chunks, strict=True)
+    rereads = math.prod(old / new for old, new in pairs if new < old)
+    return isinstance(x._zarray, VirtualArray) or rereads <= _MOST_REREADS
+
+
+def chunk_room(x: Lazy) -> int:
+    """How many elements a chunk that is made from those of `x` may hold."""
+    roomy = min(task_memory(x) // _CHUNKS_IN_A_TASK, _LARGEST_CHUNK)
+    return max(math.prod(chunk_shape(x)), roomy // max(x.dtype.itemsize, 1))
+
+
+def grown_room(x: Lazy) -> int:
+    """How many elements to put in a chunk of a result that is larger than `x`."""
+    worthwhile = _SMALLEST_CUT // max(x.dtype.itemsize, 1)
+    return max(math.prod(chunk_shape(x)), min(chunk_room(x), worthwhile))
 
 
 def _copied(x: Lazy, copied: Shape, stored: Shape) -> Lazy:
@@ -101,3 +115,14 @@ def _copied(x: Lazy, copied: Shape, stored: Shape) -> Lazy:
             {} if copied == stored else {"target_chunks_": stored, "fusable_with_successors": False}
         ),
     )
+
+
+def consolidated(
+    chunks: Sequence[int], limits: Sequence[int], room: int, axes: Sequence[int]
+) -> Shape:
+    """Chunks grown by whole multiples along `axes`, inner ones first, up to `room` elements."""
+    lengths = list(chunks)
+    for axis in sorted(axes, reverse=True):
+        times = max(1, room // max(1, math.prod(lengths)))
+        lengths[axis] = max(lengths[axis], min(lengths[axis] * times, limits[axis]))
+    return tuple(lengths)

@@ -1,3 +1,80 @@
-"""Indexing, and the functions that rearrange an array."""
+"""Indexing, and the operations that change an array's shape or chunks."""
 
-__all__: list[str] = []
+from torchcubed.lazy.shapes.axes import (
+    atleast_1d,
+    atleast_2d,
+    atleast_3d,
+    expand_dims,
+    flip,
+    fliplr,
+    flipud,
+    matrix_transpose,
+    moveaxis,
+    ndim,
+    permute_dims,
+    rollaxis,
+    rot90,
+    shape,
+    size,
+    squeeze,
+    swapaxes,
+    transpose,
+)
+from torchcubed.lazy.shapes.broadcasting import (
+    broadcast_arrays,
+    broadcast_shapes,
+    broadcast_to,
+    meshgrid,
+)
+from torchcubed.lazy.shapes.indexing import get_item
+from torchcubed.lazy.shapes.rechunking import rechunk
+from torchcubed.lazy.shapes.reshaping import ravel, reshape
+from torchcubed.lazy.shapes.stacking import (
+    append,
+    block,
+    column_stack,
+    concat,
+    concatenate,
+    dstack,
+    hstack,
+    stack,
+    vstack,
+)
+
+__all__ = [
+    "append",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+    "block",
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "column_stack",
+    "concat",
+    "concatenate",
+    "dstack",
+    "expand_dims",
+    "flip",
+    "fliplr",
+    "flipud",
+    "get_item",
+    "hstack",
+    "matrix_transpose",
+    "meshgrid",
+    "moveaxis",
+    "ndim",
+    "permute_dims",
+    "ravel",
+    "rechunk",
+    "reshape",
+    "rollaxis",
+    "rot90",
+    "shape",
+    "size",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "transpose",
+    "vstack",
+]

@@ -1,0 +1,105 @@
+"""`x[key]`, for every key that NumPy takes."""
+
+import math
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from torchcubed.lazy.blockwise import pointwise
+from torchcubed.lazy.build import Lazy, Shape
+from torchcubed.lazy.shapes.gathering import gathered
+from torchcubed.lazy.shapes.keys import (
+    Dim,
+    Key,
+    counting_axes,
+    independent_points,
+    index_shape,
+    parse,
+)
+from torchcubed.lazy.shapes.lookups import looked_up
+from torchcubed.lazy.shapes.masks import masked, true_positions
+from torchcubed.lazy.shapes.moves import INDEX, is_lazy, lazy, replaced, without_elements
+from torchcubed.lazy.shapes.reshaping import reshape
+from torchcubed.lazy.shapes.views import rearranged, viewed
+
+# The positions of a mask take many times its own memory, so a larger one is used as it is.
+_LARGEST_LISTED_MASK = 1 << 20
+
+
+def get_item(x: Any, key: Any) -> Lazy:
+    """`x[key]`. A lazy mask is counted now, since that gives the shape; all else stays lazy.
+
+    >>> x = cubed.arange(6, chunks=4, spec=spec)
+    >>> x[::-2].tolist(), x[[4, 0, 4]].tolist(), x[x > 3].tolist()
+    ([5, 3, 1], [4, 0, 4], [4, 5])
+    """
+    x = lazy(x, *(key if isinstance(key, tuple) else (key,)))
+    key = parse(key, x.shape)
+    if ... not in key.layout:
+        return viewed("index", x, key.ranges, key.layout)
+    names: list[Hashable]
+    if found := unlisted_mask(key):
+        axis, mask = found
+        x = masked(viewed("index", x, key.ranges), axis, mask)
+        names = list(replaced(range(len(key.ranges)), axis, Dim(0), count=mask.ndim))
+        shape = (x.shape[axis],)
+    else:
+        key = without_masks(key)
+        shape = index_shape(key)
+        if 0 in shape:
+            return without_elements(x, key.result_shape(shape))
+        x, names = _selected(viewed("index", x, key.ranges), key.arrays, shape)
+    layout = [names.index(name) if name in names else None for name in key.names(len(shape))]
+    return rearranged("index", x, layout)
+
+
+def unlisted_mask(key: Key) -> tuple[int, Any] | None:
+    """The key's only array and its first axis, if that is a mask whose positions are not listed."""
+    found = key.sole_mask
+    return found if found and (is_lazy(found[1]) or found[1].size > _LARGEST_LISTED_MASK) else None
+
+
+def without_masks(key: Key) -> Key:
+    arrays: dict[int, Any] = {}
+    for axis, array in key.arrays.items():
+        arrays |= enumerate(positions_of(array) if array.dtype == bool else [array], axis)
+    return key._replace(arrays=arrays)
+
+
+def positions_of(mask: Any) -> tuple[Any, ...]:
+    """Where a mask is true, along each of its axes."""
+    if not is_lazy(mask):
+        return np.nonzero(mask)
+    flat, positions = true_positions(mask), []
+    for length in mask.shape[:0:-1]:
+        positions.append(pointwise("nonzero", operator.mod, flat, length or 1, dtype=INDEX))
+        flat = pointwise("nonzero", operator.floordiv, flat, length or 1, dtype=INDEX)
+    return (flat, *positions[::-1])
+
+
+def _selected(x: Lazy, arrays: dict[int, Any], shape: Shape) -> tuple[Lazy, list[Hashable]]:
+    """What the integer arrays select, and the names of its axes."""
+    counting = counting_axes(arrays, shape, x.shape)
+    others = {axis: array for axis, array in arrays.items() if axis not in counting}
+    # As in `take_along_axis`, where listing each point's coordinates would take too much memory.
+    lines_up = len(shape) > 1 and counting and any(a.shape == shape for a in others.values())
+    if x.size and (lines_up or any(map(is_lazy, arrays.values()))):
+        return looked_up(x, others, counting, shape)
+    if not x.size:  # no task will look at a lazy index, so any position stands for it
+        arrays = {a: np.zeros(1, INDEX) if is_lazy(i) else i for a, i in arrays.items()}
+    found = independent_points(arrays, shape, x.shape)
+    names: list[Hashable] = list(range(x.ndim))
+    if not x.size:
+        rest = [axis for axis in range(x.ndim) if axis not in arrays]
+        empty = without_elements(x, (*shape, *(x.shape[axis] for axis in rest)))
+        return empty, [*map(Dim, range(len(shape))), *rest]
+    # What shrinks the array most goes first.
+    found.sort(key=lambda each: len(each.positions[0]) / math.prod(x.shape[a] for a in each.axes))
+    for axes, dims, positions in found:
+        places, lengths = list(map(names.index, axes)), [shape[dim.number] for dim in dims]
+        x = gathered(x, places, positions, row=math.prod(lengths[1:]))
+        x = reshape(x, replaced(x.shape, places[0], *lengths))
+        names = list(replaced([n for n in names if n not in axes[1:]], places[0], *dims))
+    return x, names

@@ -1,0 +1,143 @@
+"""Selecting by index arrays whose values are not known until a task has them.
+
+A task goes through every chunk along the indexed axes. So if many tasks would, those axes are
+first put into as few chunks as fit.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchcubed.array_api.array import Array, node_of
+from torchcubed.kernels.evaluate import evaluate
+from torchcubed.lazy.blockwise import aligned
+from torchcubed.lazy.build import Chunk, Lazy, Shape, Stream, chunk_shape, task_memory
+from torchcubed.lazy.chunking import chunk_room, consolidated, grown_room, rechunked
+from torchcubed.lazy.operands import shrunk
+from torchcubed.lazy.shapes.keys import Dim, dims_of, from_zero
+from torchcubed.lazy.shapes.moves import is_lazy, moved
+from torchcubed.plan.declared import PURE
+
+# What a task holds for each element of each index array, with its offsets and masks.
+LOOKUP_BYTES = 40
+
+
+class Indexed(NamedTuple):
+    """An axis that an array indexes."""
+
+    axis: int
+    length: int
+    step: int  # the length of its chunks
+
+
+def looked_up(
+    x: Lazy, arrays: dict[int, Any], counting: dict[int, Dim], shape: Shape
+) -> tuple[Lazy, list[Hashable]]:
+    """The selection and the names of its axes: the broadcast ones, and then the rest of `x`.
+
+    `arrays` broadcast to `shape`, and each axis in `counting` lines up with a broadcast one.
+    """
+    dims = list(map(Dim, range(len(shape))))
+    names: list[Hashable] = [counting.get(axis, axis) for axis in range(x.ndim)]
+    rest = [axis for axis in range(x.ndim) if axis not in arrays and axis not in counting]
+    free = [dim.number for dim in dims if dim not in names]
+    steps = _index_chunks(x, arrays, counting, shape, rest)
+    tasks = math.prod(-(-shape[d] // steps[d]) for d in free)
+    if tasks > 2 and any(chunk_shape(x)[axis] < x.shape[axis] for axis in arrays):
+        x = rechunked(x, _fewest_chunks(x, list(arrays)))
+        steps = _index_chunks(x, arrays, counting, shape, rest)
+    own = chunk_shape(x)
+    wanted = {**dict(enumerate(own)), **dict(zip(dims, steps, strict=True))}
+    named = [(array, dims_of(array, len(dims))) for array in arrays.values()]
+    ((x, _), *indices), _, _ = aligned([(x, names), *named], wanted)
+    out = [*dims, *rest]
+    chunks = (*steps, *(own[axis] for axis in rest))
+    indexed = tuple(Indexed(axis, x.shape[axis], own[axis]) for axis in arrays)
+    result = moved(
+        "take",
+        partial(_look_up, indexed, tuple(counting.items()), len(dims)),
+        Stream(x, [out.index(name) if name in out else None for name in names]),
+        *(Chunk(array, [out.index(name) for name in its]) for array, its in indices),
+        shape=(*shape, *(x.shape[axis] for axis in rest)),
+        chunks=chunks,
+        traits=PURE,
+        extra_bytes=math.prod(steps) * LOOKUP_BYTES * len(arrays)
+        + 2 * math.prod(chunks) * x.dtype.itemsize,
+    )
+    return result, out
+
+
+def _index_chunks(
+    x: Lazy, arrays: dict[int, Any], counting: dict[int, Dim], shape: Shape, rest: list[int]
+) -> Shape:
+    """Chunks for the broadcast axes: those of `x` or of an index, as large as is worth while."""
+    own = chunk_shape(x)
+    steps = dict(enumerate(shape))
+    for array in filter(is_lazy, arrays.values()):
+        named = zip(dims_of(array, len(shape)), array.shape, chunk_shape(array), strict=True)
+        steps |= {dim.number: step for dim, length, step in named if length > 1}
+    shared = {dim.number: own[axis] for axis, dim in counting.items()}
+    room = min(
+        grown_room(x) // math.prod(own[axis] for axis in rest),
+        task_memory(x) // (3 * LOOKUP_BYTES * len(arrays)),
+    )
+    lengths = shrunk(shrunk(list((steps | shared).values()), room, keep=list(shared)), room)
+    return consolidated(lengths, shape, room, [d for d in steps if d not in shared])
+
+
+def _fewest_chunks(x: Lazy, axes: list[int]) -> Shape:
+    whole = [n if a in axes else c for a, (n, c) in enumerate(zip(x.shape, chunk_shape(x)))]  # noqa: B905
+    return shrunk(shrunk(whole, chunk_room(x), keep=axes), chunk_room(x))
+
+
+def counted(length: int, dim: Dim, dims: int) -> np.ndarray:
+    """An index that counts along one broadcast axis."""
+    return np.arange(length).reshape([-1 if d == dim.number else 1 for d in range(dims)])
+
+
+def within(
+    indexed: Sequence[Indexed], indices: Sequence[Any], coords: Shape, shape: Shape
+) -> tuple[list[Any], Any]:
+    """Indices from the start of the chunk of this `shape` at `coords`, and which lie in it."""
+    offsets, inside = [], True
+    for (axis, _, step), index, coord in zip(indexed, indices, coords, strict=True):
+        offset = index - coord * step
+        inside = (offset >= 0) & (offset < shape[axis]) & inside
+        offsets.append(np.clip(offset, 0, shape[axis] - 1))
+    return offsets, inside
+
+
+def _look_up(
+    indexed: Sequence[Indexed],
+    counting: Sequence[tuple[int, Dim]],
+    dims: int,
+    chunks: Iterator[Any],
+    *given: Any,
+) -> Any:
+    indices = [from_zero(i, each.axis, each.length) for i, each in zip(given, indexed, strict=True)]
+    axes = [*(each.axis for each in indexed), *(axis for axis, _ in counting)]
+    result = None
+    for coords in itertools.product(*(range(-(-n // step)) for _, n, step in indexed)):
+        chunk = next(chunks)
+        offsets, inside = within(indexed, indices, coords, chunk.shape)
+        counts = [counted(chunk.shape[axis], dim, dims) for axis, dim in counting]
+        part = np.moveaxis(chunk, axes, range(len(axes)))[(*offsets, *counts, ...)]
+        part = part.reshape((1,) * (dims + chunk.ndim - len(axes) - part.ndim) + part.shape)
+        if result is None:
+            result = part
+        else:
+            inside = inside[(..., *[None] * (chunk.ndim - len(axes)))]
+            result = evaluated(np.where(inside, part, result))
+        del chunk, part
+    return result
+
+
+def evaluated(chunk: Any) -> Any:
+    """The chunk with what was recorded for it run, which lets go of the operands."""
+    if isinstance(chunk, Array):
+        evaluate([node_of(chunk)])
+    return chunk

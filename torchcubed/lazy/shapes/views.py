@@ -1,0 +1,82 @@
+"""The one operation behind slices, flips, transposes, and axes that come and go."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torchcubed.lazy.build import Along, Block, Lazy, Shape, Spans, chunk_ranges, chunk_shape
+from torchcubed.lazy.chunking import can_read_in, chunk_room, rechunked
+from torchcubed.lazy.recipes import has_recipe, snapshot, with_recipe
+from torchcubed.lazy.shapes.moves import moved, without_elements
+
+# For each axis of a result, the axis of the source that it is, or None for a new one of length one.
+Layout = Sequence[int | None]
+
+
+def rearranged(label: str, x: Lazy, layout: Layout) -> Lazy:
+    """`x` with its axes as `layout` says. Those that it leaves out have length one."""
+    return viewed(label, x, [range(n) for n in x.shape], layout)
+
+
+def viewed(label: str, x: Lazy, ranges: Sequence[range], layout: Layout | None = None) -> Lazy:
+    """A range of each axis of `x`, rearranged."""
+    x, layout = snapshot(x), tuple(range(x.ndim) if layout is None else layout)
+    ranges = [range(r[0], r[0] + 1) if len(r) == 1 else r for r in ranges]
+    if not all(ranges):
+        return without_elements(x, _laid_out(list(map(len, ranges)), layout))
+    is_whole = ranges == [range(n) for n in x.shape]
+    if is_whole and layout == tuple(range(x.ndim)):
+        return x
+    lengths = [-(-n // abs(r.step)) for n, r in zip(chunk_shape(x), ranges, strict=True)]
+
+    def rebuild(chunks: Shape) -> Lazy | None:
+        wanted = [chunks[layout.index(a)] if a in layout else 1 for a in range(x.ndim)]
+        if is_whole and has_recipe(x):
+            return _view(label, rechunked(x, wanted), ranges, layout, wanted)
+        spans = [n * abs(r.step) for n, r in zip(wanted, ranges, strict=True)]
+        # An axis that stays in one chunk is read just once, however little of it is selected.
+        read = [n if len(r) > w else s for n, r, w, s in zip(spans, ranges, wanted, x.shape)]  # noqa: B905
+        fits = math.prod(spans) <= chunk_room(x) and can_read_in(x, read)
+        return _view(label, x, ranges, layout, wanted) if fits else None
+
+    result = _view(label, x, ranges, layout, lengths)
+    if is_whole and not has_recipe(x):
+        return result
+    return with_recipe(result, rebuild, *([x] if is_whole else []))
+
+
+def _view(
+    label: str, x: Lazy, ranges: Sequence[range], layout: Layout, lengths: Sequence[int]
+) -> Lazy:
+    """`lengths` are those of the result's chunks, for each axis of `x`."""
+    reads: list[Along] = []
+    for axis, (chosen, length, own) in enumerate(zip(ranges, lengths, chunk_shape(x), strict=True)):
+        follows = layout.index(axis) if axis in layout else None
+        if chosen == range(x.shape[axis]) and length == own:
+            reads.append(follows)
+            continue
+        starts, stops = chunk_ranges(len(chosen), length)
+        ends = chosen.start + chosen.step * np.stack([starts, stops - 1])
+        reads.append(Spans(follows, ends.min(0), ends.max(0) + 1))
+    return moved(
+        label,
+        partial(_view_of_block, tuple(r.step for r in ranges), tuple(layout)),
+        Block(x, reads),
+        shape=_laid_out(list(map(len, ranges)), layout),
+        chunks=_laid_out(lengths, layout),
+    )
+
+
+def _laid_out(lengths: Sequence[int], layout: Layout) -> Shape:
+    return tuple(1 if axis is None else lengths[axis] for axis in layout)
+
+
+def _view_of_block(steps: Shape, layout: Layout, block: Any) -> Any:
+    if any(step != 1 for step in steps):
+        block = block[tuple(slice(None, None, step) for step in steps)]
+    kept = [axis for axis in layout if axis is not None]
+    order = kept + [axis for axis in range(block.ndim) if axis not in kept]
+    return block.transpose(order).reshape(_laid_out(block.shape, layout))
