@@ -1,0 +1,203 @@
+"""The window: each chunk of a result is made from a block of the input, with a halo of any depth.
+
+Where a block reaches past an end of the array, a boundary rule supplies the elements.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from cubed.primitive.memory import get_buffer_copies
+from cubed.utils import memory_repr
+
+from torchcubed.compat.functions import unchanged
+from torchcubed.lazy.build import (
+    Block,
+    Chunk,
+    Lazy,
+    Shape,
+    chunk_shape,
+    grid_of,
+    operation,
+    task_memory,
+)
+from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.operands import as_lazy, shrunk
+from torchcubed.lazy.windows.boundaries import Boundary, Extent, Fill
+from torchcubed.plan.declared import COPY, PURE
+
+# Chunks that are made longer for a deep halo may grow to this many elements.
+_ROOMY_CHUNK = 1 << 20
+
+
+class Reach(NamedTuple):
+    """Element `i` of a result of this `length` reads the input along one axis.
+
+    It reads from `i * stride - before` up to `(i + 1) * stride + after`.
+    """
+
+    length: int
+    before: int = 0
+    after: int = 0
+    boundary: Boundary = "edge"
+    stride: int = 1
+
+
+def windowed(
+    label: str,
+    function: Callable[..., Any],
+    x: Lazy,
+    reaches: Mapping[int, Reach],
+    *,
+    dtype: Any,
+    beside: Sequence[Any] = (),
+    new_axes: Shape = (),
+    placed: bool = False,
+    work_bytes: int = 0,
+) -> Lazy:
+    """Apply a pure function to the block that each chunk of the result reads.
+
+    Args:
+        beside: More operands: arrays that broadcast against the result, or `Chunk`s as they are.
+        new_axes: The lengths of the axes that the function adds at the end.
+        placed: Whether the function takes `places=`: for each axis in `reaches`, the range of the
+            result that it makes.
+        work_bytes: What the function holds for each element of its block.
+    """
+    result_bytes = np.dtype(dtype).itemsize * math.prod(new_axes)
+    x = rechunked(x, _fitting_chunks(label, x, reaches, work_bytes, result_bytes))
+    extents = _extents(x, chunk_shape(x), reaches)
+    shape = tuple(extents[a].length if a in extents else n for a, n in enumerate(x.shape))
+    chunks = tuple(extents[a].step if a in extents else n for a, n in enumerate(chunk_shape(x)))
+    others = [
+        each
+        if isinstance(each, Chunk)
+        else Chunk(rechunked(as_lazy(each, x.spec, chunks), chunks), range(x.ndim))
+        for each in beside
+    ]
+    options = {"shape": shape + new_axes, "chunks": chunks + new_axes, "dtype": dtype}
+    return _over_blocks(label, function, x, extents, others, placed, work_bytes, **options)
+
+
+def haloed(
+    label: str, x: Lazy, depths: Mapping[int, tuple[int, int]], boundaries: Mapping[int, Boundary]
+) -> Lazy:
+    """An array whose chunks are those of `x`, each with its own halo."""
+    shape, chunks, extents = list(x.shape), list(chunk_shape(x)), {}
+    for axis, depth in sorted(depths.items()):
+        if any(depth):
+            size, step = shape[axis], max(chunks[axis], 1)
+            extents[axis] = Extent(size, step, size, *depth, boundaries[axis], 1)
+            shape[axis] += grid_of(x).counts[axis] * sum(depth)
+            chunks[axis] += sum(depth)
+    if not extents:
+        return x
+    options = {"shape": tuple(shape), "chunks": tuple(chunks), "dtype": x.dtype}
+    return _over_blocks(label, unchanged, x, extents, [], False, 0, **options)
+
+
+def _extents(x: Lazy, chunks: Sequence[int], reaches: Mapping[int, Reach]) -> dict[int, Extent]:
+    extents = {}
+    for axis, reach in sorted(reaches.items()):
+        size, step = x.shape[axis], chunks[axis] // reach.stride
+        if chunks[axis] >= size:  # an axis in one chunk stays so, unless it grows by much
+            across = math.prod(max(n, 1) for n in chunks) // max(chunks[axis], 1)
+            step = max(2 * size, min(_ROOMY_CHUNK, task_memory(x) >> 10) // across)
+        extents[axis] = Extent(size, max(1, min(step, reach.length)), *reach)
+    return extents
+
+
+def _fitting_chunks(
+    label: str, x: Lazy, reaches: Mapping[int, Reach], work_bytes: int, result_bytes: int
+) -> Sequence[int]:
+    """Chunks of the input that are long beside the halo, and small enough for a task."""
+    old = [max(n, 1) for n in chunk_shape(x)]
+    chunks = list(old)
+    for axis, reach in reaches.items():
+        if (halo := reach.before + reach.after) > 2 * old[axis]:
+            chunks[axis] = min(-(-halo // old[axis]) * old[axis], max(x.shape[axis], 1))
+    chunks = list(shrunk(chunks, max(math.prod(old), _ROOMY_CHUNK), keep=list(reaches)))
+    itemsize, copies = np.dtype(x.dtype).itemsize, get_buffer_copies(x.spec)
+    room = 0.9 * task_memory(x)  # the rest is for the operands beside the block
+    while True:
+        extents = _extents(x, chunks, reaches)
+        block = math.prod(extents[a].longest if a in extents else n for a, n in enumerate(chunks))
+        made = math.prod(extents[a].step if a in extents else n for a, n in enumerate(chunks))
+        needed = (1 + copies.read) * math.prod(chunks) * itemsize
+        needed += block * (2 * itemsize + work_bytes) + (1 + copies.write) * made * result_bytes
+        if needed <= room:
+            return chunks
+        # Cutting across the windows adds no halo, so those axes go first.
+        cuttable = [axis for axis, n in enumerate(chunks) if n > 1]
+        if not cuttable:
+            raise ValueError(
+                f"{label} needs a window of {block:,} elements at once. That takes "
+                f"{memory_repr(needed)}, which exceeds allowed_mem "
+                f"({memory_repr(task_memory(x))}). About {int(block * room / needed):,} "
+                "would fit: use a smaller window, or allow more memory"
+            )
+        axis = min(cuttable, key=lambda a: (a in reaches, -chunks[a] * (a in reaches)))
+        chunks[axis] = -(-chunks[axis] // 2)
+
+
+def _over_blocks(
+    label: str,
+    function: Callable[..., Any],
+    x: Lazy,
+    extents: dict[int, Extent],
+    others: Sequence[Chunk],
+    placed: bool,
+    work_bytes: int,
+    **result: Any,
+) -> Lazy:
+    own = chunk_shape(x)
+    choices = [extents[a].reads(a, n) if a in extents else [a] for a, n in enumerate(own)]
+    blocks = [Block(x, axes) for axes in itertools.product(*choices)]
+    elements = math.prod(extents[a].longest if a in extents else n for a, n in enumerate(own))
+    itemsize, reading = np.dtype(x.dtype).itemsize, 1 + get_buffer_copies(x.spec).read
+    held = (reading * math.prod(own) + elements) * itemsize
+    held += sum(reading * each.array.chunkmem for each in others)
+    pieces = tuple(len(choices[axis]) for axis in extents)
+    return operation(
+        label,
+        partial(_on_block, function, tuple(extents.items()), pieces, placed),
+        *blocks,
+        *others,
+        traits=COPY if function is unchanged else PURE,
+        block_id=any(each.step < each.length for each in extents.values()),
+        operand_bytes=held,
+        # Completing a block at a boundary copies it, and a plain copy is then the result itself.
+        extra_bytes=elements * (work_bytes + itemsize * (function is not unchanged)),
+        **result,
+    )
+
+
+def _on_block(
+    function: Callable[..., Any],
+    extents: tuple[tuple[int, Extent], ...],
+    pieces: tuple[int, ...],
+    placed: bool,
+    *operands: Any,
+    block_id: Shape | None = None,
+) -> Any:
+    parts, others = list(operands[: math.prod(pieces)]), operands[math.prod(pieces) :]
+    for (axis, _), count in zip(reversed(extents), reversed(pieces), strict=True):
+        if count > 1:
+            parts = [
+                np.concatenate(parts[i : i + count], axis) for i in range(0, len(parts), count)
+            ]
+    block, places = parts.pop(), {}
+    for axis, extent in extents:
+        index = block_id[axis] if block_id else 0
+        block, places[axis] = extent.completed(block, axis, index), extent.place(index)
+    return function(block, *others, **({"places": places} if placed else {}))
+
+
+def filled_with(before: Any, after: Any, dtype: Any) -> Fill:
+    """The boundary of two constants, cast as assignment to an array casts them."""
+    values = np.empty(2, dtype)
+    values[0], values[1] = before, after
+    return Fill(*values)
