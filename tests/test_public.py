@@ -7,7 +7,7 @@ import pytest
 
 import torchcubed
 
-OURS = {"Array", "Report", "array", "explain", "lazy", "precompile", "tensor_function"}
+OURS = {"Array", "Report", "array", "explain", "lazy", "persist", "precompile", "tensor_function"}
 NAMESPACE = """
     __array_api_version__ __array_namespace_info__ abs acos acosh add all any arange argmax
     argmin argsort asarray asin asinh astype atan atan2 atanh bfloat16 bitwise_and

@@ -17,10 +17,11 @@ from torchcubed.diagnostics.explanation import explain
 from torchcubed.diagnostics.rehearsal import precompile
 from torchcubed.diagnostics.report import Report
 from torchcubed.hooks.installation import install as _install
+from torchcubed.lazy.storing.persisting import persist
 from torchcubed.models.function import tensor_function
 
 __version__ = "0.1.0"
-__all__ = ["Report", "array", "explain", "lazy", "precompile", "tensor_function"]
+__all__ = ["Report", "array", "explain", "lazy", "persist", "precompile", "tensor_function"]
 __all__ += _standard
 
 _install()

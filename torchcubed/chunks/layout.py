@@ -42,6 +42,12 @@ def stored_chunks(array: zarr.Array) -> Shape | None:
     return getattr(array.metadata.chunk_grid, "chunk_shape", None)
 
 
+def stored_lengths(array: Any) -> Any:
+    """`stored_chunks`, or for an irregular grid the length of each along every axis."""
+    chunks = stored_chunks(array)
+    return array.write_chunk_sizes if chunks is None else chunks
+
+
 def config_of(array: zarr.Array) -> Any:
     inner: Any = array._async_array
     return inner.config if hasattr(inner, "config") else inner._config  # private in early 3.1

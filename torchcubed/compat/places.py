@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import zarr.storage as stores
 
-FILES = "files"
+FILES, ICECHUNK = "files", "icechunk"
 _BUCKET_SERVICES = {
     **dict.fromkeys(("s3", "s3a"), "s3"),
     **dict.fromkeys(("gs", "gcs"), "gs"),
@@ -29,10 +29,13 @@ class Place(NamedTuple):
     is_remote: bool = False
 
 
-def places_of(store: Any, path: str) -> list[Place] | None:
-    """All that `path` in a store, or in what zarr takes for one, can mean. None if unknown."""
+def places_of(store: Any, path: str, *, likeliest: bool = False) -> list[Place] | None:
+    """All that `path` in a store, or in what zarr takes for one, can mean. None if unknown.
+
+    With `likeliest`, a subclass of a store is taken to keep its keys where its base class does.
+    """
     if isinstance(store, stores.StorePath):
-        return places_of(store.store, f"{store.path}/{path}")
+        return places_of(store.store, f"{store.path}/{path}", likeliest=likeliest)
     if isinstance(store, str | os.PathLike):
         return _of_url(str(store), path)
     if type(store) is dict:
@@ -41,14 +44,16 @@ def places_of(store: Any, path: str) -> list[Place] | None:
         return _of_file_system(store.fs, store.root, path)
     if type(store).__name__ == "IcechunkStore":
         # A session doesn't name its repository, and a virtual chunk may lie in any other store.
-        is_virtual = store.session.config.virtual_chunk_containers
-        return None if is_virtual else [Place("icechunk", _split(path))]
-    if vars(stores).get(type(store).__name__) is not type(store):
+        # The snapshot that a read-only session sees is never the array that is written.
+        session = store.session
+        is_unknown = session.read_only if likeliest else session.config.virtual_chunk_containers
+        return None if is_unknown else [Place(ICECHUNK, _split(path))]
+    if not likeliest and vars(stores).get(type(store).__name__) is not type(store):
         path = ""  # a subclass may rename keys, so the array may be anywhere in its store
     if isinstance(store, stores.WrapperStore):
-        return places_of(store._store, path)
+        return places_of(store._store, path, likeliest=likeliest)
     if isinstance(store, stores.MemoryStore):
-        return places_of(store._store_dict, "" if hasattr(store, "path") else path)
+        return places_of(store._store_dict, f"{getattr(store, 'path', '')}/{path}")
     if isinstance(store, stores.LocalStore):
         return _of_files(store.root, path)
     if isinstance(store, stores.ZipStore):

@@ -1,13 +1,18 @@
 """Where Cubed's arrays are stored, and whether two of them may be the same."""
 
 import os
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import Any
 
 import cubed
 import numpy as np
 import zarr
 from cubed.core.plan import intermediate_store
+from cubed.storage.stores import zarr_python_v3
 from cubed.storage.zarr import LazyZarrArray
+from cubed.utils import is_cloud_storage_path
+from zarr.storage import FsspecStore, ObjectStore
 
 from torchcubed.compat.places import FILES, Place, places_of
 
@@ -17,6 +22,24 @@ _NOT_ZARR = {"cubed", "h5netcdf", "h5py", "netCDF4", "pandas", "torch", "torchcu
 
 def is_local(target: LazyZarrArray) -> bool:
     return isinstance(target.store, str | os.PathLike) and "://" not in os.fspath(target.store)
+
+
+class SlottedArray(LazyZarrArray):
+    """Holds chunks of uneven sizes, each at the start of a stored chunk that no other shares."""
+
+    def __init__(self, like: LazyZarrArray, edges: Sequence[Sequence[int]]) -> None:
+        shape = tuple((len(axis) - 1) * n for axis, n in zip(edges, like.chunks, strict=True))
+        super().__init__(like.store, shape, like.dtype, like.chunks, like.path, **like.kwargs)
+        self.edges = edges
+
+    def slot_of(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
+        """Where a region that lies within one of the uneven chunks is stored."""
+        slot = []
+        for part, edges, length in zip(region, self.edges, self.chunks, strict=True):
+            index = bisect_right(edges, part.start) - 1
+            shift = index * length - edges[index]
+            slot.append(slice(part.start + shift, part.stop + shift))
+        return tuple(slot)
 
 
 def work_array(spec: Any, name: str, shape: Any, dtype: Any, chunks: Any) -> LazyZarrArray:
@@ -40,11 +63,30 @@ def may_share_storage(a: Any, b: Any) -> bool:
     return any(_overlap(one, other) for one in first for other in second)
 
 
-def _places(array: Any) -> list[Place] | None:
+def address_of(array: Any) -> Place | None:
+    """Where an array most likely is, if it is Zarr's. Different addresses prove nothing."""
+    return next(iter(_places(array, likeliest=True) or ()), None)
+
+
+def zarr_store(store: Any, storage_options: dict[str, Any] | None = None) -> Any:
+    """What zarr must be given to reach a store as Cubed does, which from 0.28 prefers obstore."""
+    if storage_options:
+        if not (isinstance(store, str) and "://" in store):
+            raise ValueError(f"storage_options are for a store that is a URL, which {store} is not")
+        return FsspecStore.from_url(store, storage_options=storage_options)
+    if isinstance(store, str) and store.startswith("file://"):  # fsspec would make no directories
+        return os.path.expanduser(store.removeprefix("file://"))
+    obstore = getattr(zarr_python_v3, "obstore", None)
+    if obstore and isinstance(store, str) and is_cloud_storage_path(store):
+        return ObjectStore(obstore.store.from_url(store))
+    return store
+
+
+def _places(array: Any, *, likeliest: bool = False) -> list[Place] | None:
     if isinstance(array, LazyZarrArray | zarr.Array | zarr.Group):
-        return places_of(array.store, array.path or "")
+        return places_of(array.store, array.path or "", likeliest=likeliest)
     if isinstance(array, dict):
-        fields = [_places(field) for field in array.values()]
+        fields = [_places(field, likeliest=likeliest) for field in array.values()]
         return None if None in fields else [place for each in fields for place in each or ()]
     if array is None or isinstance(array, np.ndarray | np.generic):
         return []
@@ -52,7 +94,7 @@ def _places(array: Any) -> list[Place] | None:
     if package == "xarray":
         for name in ("_variable", "_data", "_array", "array"):
             if (inner := getattr(array, name, None)) is not None:
-                return _places(inner)
+                return _places(inner, likeliest=likeliest)
     return [] if package in _NOT_ZARR else None
 
 

@@ -27,7 +27,6 @@ def install() -> None:
     replace_function(core_array.check_array_specs, specs.common_spec)
 
     arrays.install()
-    replace_function(ops._store_array, targets.store_array)
 
     plans.install()
     replace_method(zarr.Array, "__getitem__", direct_reads.getitem)
@@ -40,5 +39,6 @@ def install() -> None:
     xarray.install()
 
     namespace.install()
-    routing.install()  # last, as it looks at the frame of its caller
+    routing.install()  # late, as it looks at the frame of its caller
+    targets.install()
     eager.install()

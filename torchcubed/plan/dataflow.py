@@ -16,7 +16,7 @@ from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat import functions
-from torchcubed.compat.stores import work_array
+from torchcubed.compat.stores import SlottedArray, work_array
 from torchcubed.devices.dtypes import native
 from torchcubed.plan.grid import Grid
 from torchcubed.plan.operations import function_of, read_op
@@ -35,6 +35,8 @@ class Dataflow:
         """A new intermediate array, for a pass that puts an operation of its own in the plan."""
         shape = tuple(edges[-1] for edges in grid.edges)
         target = work_array(self.spec, name, shape, dtype, grid.largest)
+        if grid != Grid.of(grid.largest, shape):  # as when a region begins inside a chunk
+            target = SlottedArray(target, grid.edges)
         self.variables[name] = Variable(name, target, dtype, grid, Role.INTERMEDIATE)
         return self.variables[name]
 

@@ -1,10 +1,15 @@
 """Which steps a resumed computation must run."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
+import numpy as np
 import zarr
 from cubed.storage.zarr import open_if_lazy_zarr_array
 
+from torchcubed.chunks.inventory import has_chunks
+from torchcubed.chunks.layout import stored_lengths
+from torchcubed.compat.stores import SlottedArray
+from torchcubed.plan.grid import Grid
 from torchcubed.plan.steps import Role, Step
 from torchcubed.runtime.schedule import Schedule
 
@@ -26,16 +31,28 @@ def unfinished_steps(schedule: Schedule, resident: Container[str]) -> dict[str, 
 
 
 def _is_complete(step: Step, name: str) -> bool:
-    variable = step.variables[name]
-    # Where tasks share a stored chunk, its being there does not mean that all have written to it.
-    if not variable.grid.refines(step.grid_of(name)):
+    target = step.variables[name].target
+    if isinstance(target, SlottedArray):  # its keys don't follow the grid that tasks write
         return False
     try:
-        opened = open_if_lazy_zarr_array(variable.target)
+        opened = open_if_lazy_zarr_array(target)
     except (FileNotFoundError, KeyError):  # not created, or not all of its fields
         return False
-    arrays = list(opened.values()) if isinstance(opened, dict) else [opened]
+    arrays = opened.values() if isinstance(opened, dict) else [opened]
     return all(
-        isinstance(array, zarr.Array) and array.ndim and array.nchunks_initialized == array.nchunks
+        isinstance(array, zarr.Array) and _is_written(array, step.grid_of(name), step.tasks)
         for array in arrays
     )
+
+
+def _is_written(array: zarr.Array, blocks: Grid, tasks: Sequence[range]) -> bool:
+    if not array.size:
+        return True
+    stored, wanted = Grid.of(stored_lengths(array), array.shape), []
+    for axis, indices in zip(range(array.ndim), tasks, strict=False):
+        edges = blocks.edges_along(axis)[indices.start : indices.stop + 1]
+        # A chunk of which a task writes only a part may be there without that part.
+        if not np.isin(edges, stored.edges_along(axis)).all():
+            return False
+        wanted.append(stored.covering(axis, int(edges[0]), int(edges[-1])))
+    return has_chunks(array, wanted)

@@ -1,3 +1,5 @@
 """Writing to Zarr, and keeping a result for later."""
 
-__all__: list[str] = []
+from torchcubed.lazy.storing.saving import to_zarr
+
+__all__ = ["to_zarr"]

@@ -1,5 +1,6 @@
 """Cubed's stored arrays, opened once for a computation and read and written by region."""
 
+import copy
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ from zarr.errors import ContainsArrayError
 
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.stored import StoredArray
-from torchcubed.compat.stores import is_local
+from torchcubed.compat.stores import SlottedArray, is_local
 from torchcubed.devices.buffers import host_array
 from torchcubed.plan.grid import Region
 
@@ -21,6 +22,7 @@ class Storage:
 
     def __init__(self, target: Any) -> None:
         self.array = open_if_lazy_zarr_array(target)
+        self._slots = target if isinstance(target, SlottedArray) else None
         self.is_group = isinstance(self.array, dict)
         arrays = dict(self.array.items()) if self.is_group else {None: self.array}
         self.fields: dict[Any, Any] = {
@@ -31,10 +33,18 @@ class Storage:
         self.compressed = any(each.compressed for each in self.fields.values())
 
     def read(self, region: Region, allocate: Allocate = host_array) -> Any:
+        region = self._placed(region)
         parts = {field: each.read(region, allocate) for field, each in self.fields.items()}
         return parts if self.is_group else parts[None]
 
+    async def read_async(self, region: Region, allocate: Allocate) -> Any:
+        """`read`, for zarr's event loop. Every field must be a `StoredArray`."""
+        region, fields = self._placed(region), self.fields.items()
+        parts = {field: await each.read_async(region, allocate) for field, each in fields}
+        return parts if self.is_group else parts[None]
+
     def write(self, region: Region, data: Any) -> None:
+        region = self._placed(region)
         if self.is_group:
             for field, each in self.fields.items():
                 each.write(region, data[field])
@@ -45,6 +55,9 @@ class Storage:
                 records[field] = part
             data = records
         self.fields[None].write(region, data)
+
+    def _placed(self, region: Region) -> Region:
+        return region if self._slots is None else self._slots.slot_of(region)
 
 
 class _Foreign:
@@ -68,20 +81,25 @@ def create(target: LazyZarrArray, *, scratch: bool) -> None:
     A `scratch` array is read once or twice and thrown away. On a local disk, compressing it would
     cost more than it saves, so that is done only if the Spec names a compressor.
     """
+    # One field at a time, since Cubed stops at the first that an interrupted try has left.
+    for field, (dtype, *_) in (target.dtype.fields or {}).items():
+        part = copy.copy(target)
+        part.dtype, part.path = dtype, f"{target.path or ''}/{field}"
+        create(part, scratch=scratch)
+    if target.dtype.fields:
+        return
     compressor = target.kwargs.get("compressors", target.kwargs.get("compressor"))
     is_plain = scratch and is_local(target) and get_storage_name() == "zarr-python-v3"
     # The array may be there from an earlier computation, or from an earlier try of this task.
-    if not (is_plain and compressor in ("auto", "default", None)):
-        with suppress(ContainsArrayError):
-            target.create(mode="a")
-        return
-    for field, (dtype, *_) in (target.dtype.fields or {"": (target.dtype,)}).items():
-        with suppress(ContainsArrayError):
+    with suppress(ContainsArrayError):
+        if is_plain and compressor in ("auto", "default", None):
             zarr.create_array(
                 target.store,
-                name=f"{target.path}/{field}",
+                name=target.path,
                 shape=target.shape,
-                dtype=dtype,
+                dtype=target.dtype,
                 chunks=target.chunks,
                 compressors=None,
             )
+        else:
+            target.create(mode="a")

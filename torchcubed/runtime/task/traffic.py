@@ -12,18 +12,16 @@ from typing import Any
 import torch
 
 from torchcubed._task import Task, running
-from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.chunks.values import Value
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
-from torchcubed.plan.grid import Coords, Region
+from torchcubed.plan.grid import Coords
 from torchcubed.plan.steps import Key, Step, Variable
 from torchcubed.runtime.computation import Computation
 from torchcubed.runtime.task.evaluation import Evaluation
 from torchcubed.runtime.task.exchange import is_lazy
 from torchcubed.runtime.task.read_ahead import Window
-from torchcubed.runtime.task.storage import Storage
 from torchcubed.runtime.task.virtual import virtual_chunk
 
 # A smaller chunk of a local store is decoded sooner than it is handed to another thread.
@@ -116,7 +114,7 @@ class Traffic:
         source, region = computation.exchange.source_of(variable), variable.grid.region(coords)
         allocate = driver(self._device.type).staging_array
         if not source.direct and all(type(each) is StoredArray for each in source.fields.values()):
-            return computation.background.schedule(_read_async(source, region, allocate))
+            return computation.background.schedule(source.read_async(region, allocate))
         return computation.background.call(partial(source.read, region, allocate))
 
     def _load(self, variable: Variable, coords: Coords) -> Value:
@@ -138,8 +136,3 @@ class Traffic:
             write()
         finally:
             self._computation.writing.give_back(nbytes)
-
-
-async def _read_async(source: Storage, region: Region, allocate: Allocate) -> Any:
-    parts = {name: await each.read_async(region, allocate) for name, each in source.fields.items()}
-    return parts if source.is_group else parts[None]

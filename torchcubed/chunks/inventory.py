@@ -1,0 +1,69 @@
+"""Whether every chunk of a region is in the store."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+
+from torchcubed.chunks.layout import codecs_of, directory_of
+from torchcubed.chunks.shards import ABSENT
+
+_NUMBER = re.compile("[0-9]+")
+_INDEX_ENTRY, _CHECKSUM = 16, 4
+
+
+def has_chunks(array: zarr.Array, wanted: Sequence[range]) -> bool:
+    """Whether the chunks or shards at these indices are all there, each shard with all its chunks.
+
+    Keys are looked at one by one, since a count would include stray files.
+    """
+    return sync(_count(array, wanted)) == math.prod(map(len, wanted))
+
+
+async def _count(array: zarr.Array, wanted: Sequence[range]) -> int:
+    prefix, directory = f"{array.path}/".lstrip("/"), directory_of(array)
+    name, config = codecs_of(array)[0]
+    sharding = config if name == "sharding_indexed" else None
+    count = 0
+    async for path in array.store.list_prefix(prefix):
+        key = path.removeprefix(prefix)
+        coords = tuple(map(int, _NUMBER.findall(key)))[: array.ndim]
+        if len(coords) < array.ndim or array.metadata.encode_chunk_key(coords) != key:
+            continue
+        if not all(index in axis for index, axis in zip(coords, wanted, strict=True)):
+            continue
+        if directory and not os.path.getsize(directory + key):  # as a loss of power leaves it
+            continue
+        count += sharding is None or await _is_full(array, key, coords, sharding)
+    return count
+
+
+async def _is_full(
+    array: zarr.Array, key: str, coords: tuple[int, ...], sharding: dict[str, Any]
+) -> bool:
+    """False also where the shard's index can't be made out: writing it again does no harm."""
+    shard = getattr(array.metadata.chunk_grid, "chunk_shape", None)
+    chunk, codecs = sharding["chunk_shape"], [each["name"] for each in sharding["index_codecs"]]
+    if shard is None or codecs not in (["bytes"], ["bytes", "crc32c"]):
+        return False
+    counts = [outer // inner for outer, inner in zip(shard, chunk, strict=True)]
+    size = _INDEX_ENTRY * math.prod(counts) + _CHECKSUM * (len(codecs) - 1)
+    is_first = sharding["index_location"] == "start"
+    request = RangeByteRequest(0, size) if is_first else SuffixByteRequest(size)
+    encoded = await (array.store_path / key).get(default_buffer_prototype(), request)
+    if encoded is None or len(encoded) != size:
+        return False
+    index = np.frombuffer(encoded.to_bytes(), np.uint64, 2 * math.prod(counts)).reshape(*counts, 2)
+    # A shard at the array's edge has no chunks beyond it.
+    within = [
+        slice(math.ceil((length - at * outer) / inner))
+        for length, at, outer, inner in zip(array.shape, coords, shard, chunk, strict=True)
+    ]
+    return bool((index[tuple(within)] != ABSENT).all())

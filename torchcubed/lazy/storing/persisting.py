@@ -1,0 +1,125 @@
+"""Computing lazy arrays now, and keeping their values in the work directory."""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cubed
+from cubed.core.array import CoreArray
+from cubed.storage.zarr import LazyZarrArray
+
+from torchcubed.chunks.regions import whole
+from torchcubed.compat.stores import is_local
+from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
+from torchcubed.lazy.storing.leases import Lease, own_directory
+from torchcubed.lazy.storing.targets import Fields
+from torchcubed.lazy.storing.writing import Write, written
+from torchcubed.runtime.task import storage
+
+
+def persist(*arrays: Any) -> Any:
+    """Compute lazy arrays now, and return lazy arrays that read the results.
+
+    >>> x = cubed.from_array(np.arange(4), chunks=2, spec=spec)
+    >>> squares = torchcubed.persist(x * x)
+    >>> (squares + 1).compute().tolist()
+    [1, 2, 5, 10]
+
+    All are computed together. It returns one result for one argument, and a tuple for several.
+    An xarray object gives a copy whose lazy variables are persisted, and anything that is not lazy
+    is returned as it is. The values stay in the Spec's `work_dir` until the last array that reads
+    them is gone, or the process ends.
+    """
+    results = persisted(arrays)
+    return results[0] if len(results) == 1 else results
+
+
+def persisted(objects: Sequence[Any], **options: Any) -> tuple[Any, ...]:
+    """`persist` with options for `compute`, and always a tuple."""
+    return _persist(objects, options)[0]
+
+
+@contextmanager
+def set_aside(objects: Sequence[Any], options: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+    """Persist objects while their own source is replaced. If that fails, the copies are kept."""
+    results, leases = _persist(objects, options)
+    try:
+        yield results
+    except BaseException as error:
+        for lease in leases:
+            lease.keep_forever()
+            error.add_note(f"The values that were to be written are kept in {lease.name}")
+        raise
+    for lease in leases:
+        lease.end()
+
+
+def _persist(
+    objects: Sequence[Any], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], list[Lease]]:
+    copies = [each.copy(deep=False) if _is_xarrays(each) else each for each in objects]
+    variables = [each for copy in copies for each in _lazy_variables(copy)]
+    arrays = [*(x for x in copies if isinstance(x, CoreArray)), *(v.data for v in variables)]
+    arrays = list({x.name: x for x in arrays}.values())
+    leases: list[Lease] = []
+    try:
+        targets = [_leased_array(x, leases) for x in arrays]
+        pairs = list(zip(arrays, targets, strict=True))
+        if writes := [written(x, Write(target, whole(x.shape))) for x, target in pairs]:
+            cubed.compute(*writes, _return_in_memory_array=False, **options)
+    except BaseException:
+        for lease in leases:
+            lease.end()
+        raise
+    readers = {x.name: cubed.from_array(target, spec=x.spec) for x, target in pairs}
+    for variable in variables:
+        variable.data = readers[variable.data.name]
+    return tuple(readers[x.name] if isinstance(x, CoreArray) else x for x in copies), leases
+
+
+def _leased_array(x: Lazy, leases: list[Lease]) -> Any:
+    """A new Zarr array for the values of `x`. Its lease is added to `leases`."""
+    spec, name = x.spec, f"persisted-{uuid.uuid4().hex}"
+    is_shared = spec.intermediate_store is not None
+    # Not in Cubed's directory for this process, which is removed even if the values are to be kept.
+    work_dir = str(spec.work_dir or tempfile.gettempdir()).removeprefix("file://").rstrip("/")
+    target = LazyZarrArray(
+        spec.intermediate_store if is_shared else f"{work_dir}/{name}",
+        x.shape,
+        x.dtype,
+        fitted_chunks(chunk_shape(x), x.shape),
+        path=name if is_shared else "values",
+        storage_options=spec.storage_options,
+        compressors=spec.zarr_compressor,
+    )
+    if is_local(target):
+        target.store = os.path.abspath(str(target.store))
+    leases.append(Lease(target, own_directory(target, is_shared=is_shared)))
+    storage.create(target, scratch=True)
+    array = Fields(target.open()) if x.dtype.fields else target.open()
+    vars(array)["_torchcubed_lease"] = leases[-1]
+    return array
+
+
+def _is_xarrays(value: Any) -> bool:
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return "xarray" in packages and hasattr(value, "chunksizes")
+
+
+def _lazy_variables(value: Any) -> list[Any]:
+    if not _is_xarrays(value):
+        return []
+    if hasattr(type(value), "subtree"):  # a DataTree
+        variables = [each for node in value.subtree for each in node.variables.values()]
+    elif hasattr(type(value), "data_vars"):  # a Dataset
+        variables = list(value.variables.values())
+    elif hasattr(type(value), "coords"):  # a DataArray
+        variables = [value.variable, *value.coords.variables.values()]
+    else:
+        variables = [value]
+    # Asking a variable that has no chunks for its data would load it.
+    lazy = (v for v in variables if v.chunks is not None and isinstance(v.data, CoreArray))
+    return list({id(each): each for each in lazy}.values())

@@ -1,0 +1,186 @@
+"""The array that a source is written to: one that is there already, or one still to be made."""
+
+from typing import Any
+
+import numpy as np
+import zarr
+from cubed.storage.store import is_storage_array
+from cubed.storage.stores.zarr_python_v3 import ZarrV3ArrayGroup
+from cubed.storage.types import ArrayMetadata
+from cubed.storage.zarr import LazyZarrArray
+from zarr.storage import MemoryStore
+
+from torchcubed.chunks.layout import stored_lengths
+from torchcubed.compat.stores import zarr_store
+from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
+
+# The arguments of `zarr.create_array` that say how the values are stored.
+LAYOUT_OPTIONS = (
+    "chunk_key_encoding",
+    "chunks",
+    "compressors",
+    "dimension_names",
+    "fill_value",
+    "filters",
+    "order",
+    "serializer",
+    "shards",
+    "zarr_format",
+)
+ZARR_OPTIONS = (*LAYOUT_OPTIONS, "attributes", "config", "storage_options")
+REPLACE = "Pass overwrite=True to torchcubed.lazy.to_zarr to replace it, or choose another path"
+
+
+class NewArray(LazyZarrArray):
+    """An array that the computation creates, with zarr's own `options`."""
+
+    def __init__(self, x: Lazy, store: Any, path: str | None, options: dict[str, Any]) -> None:
+        self.options = dict(options)
+        chunks = _chunks_for(x, self.options.pop("chunks", None), options.get("shards"))
+        # Made in memory, so that zarr checks the options before anything is written.
+        dtype = next(iter(x.dtype.fields.values()))[0] if x.dtype.fields else x.dtype
+        self.example = zarr.create_array(
+            MemoryStore(), shape=x.shape, dtype=dtype, chunks=chunks, **self.options
+        )
+        super().__init__(store, x.shape, x.dtype, _read_lengths(self.example), path=path)
+        self._zarrs_chunks = chunks
+        self._needs_zarr = bool(options)
+
+    def create(self, mode: Any = "w-") -> Any:
+        if not self._needs_zarr:
+            return super().create(mode)
+        return zarr.create_array(
+            self.store,
+            name=self.path,
+            shape=self.shape,
+            dtype=self.dtype,
+            chunks=self._zarrs_chunks,
+            **self.options,
+        )
+
+    def open(self) -> Any:
+        if self._needs_zarr and not self.dtype.fields:
+            return configured(zarr.open_array(self.store, path=self.path or ""), self.options)
+        return super().open()
+
+
+class Rectilinear(LazyZarrArray):
+    """Shows Cubed an existing array whose chunks differ in size, and so has no `chunks`."""
+
+    def __init__(self, array: zarr.Array) -> None:
+        super().__init__(array.store, array.shape, array.dtype, _read_lengths(array), array.path)
+        self._array = array
+
+    def create(self, mode: Any = "w-") -> zarr.Array:
+        return self._array
+
+    def open(self) -> zarr.Array:
+        return self._array
+
+
+class Fields(ZarrV3ArrayGroup, ArrayMetadata):
+    """An existing structured array, with the sizes that Cubed's plans ask of it."""
+
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        first = next(iter(arrays.values()))
+        dtype = np.dtype([(field, each.dtype) for field, each in arrays.items()])
+        super().__init__(first.shape, dtype, first.chunks)
+        self.update(arrays)
+
+
+def is_array(target: Any) -> bool:
+    return isinstance(target, zarr.Array) or is_storage_array(target)
+
+
+def arrays_in(target: Any) -> list[Any]:
+    """The array itself, or one for each field of a structured one."""
+    return list(target.values()) if isinstance(target, dict) else [target]
+
+
+def stored_as(target: Any) -> Any:
+    """The lengths of what one key holds, be it a chunk or a shard, as `Grid.of` takes them."""
+    first = target.example if isinstance(target, NewArray) else arrays_in(target)[0]
+    return stored_lengths(first) if isinstance(first, zarr.Array) else first.chunks
+
+
+def name_of(target: Any) -> str:
+    first = arrays_in(target)[0]
+    return f"{getattr(first, 'store', first)}/{getattr(first, 'path', '') or ''}".rstrip("/")
+
+
+def found_at(store: Any, path: str | None) -> Any:
+    """The array, or the group of a structured array's fields, that is there. None for nothing."""
+    try:
+        node = zarr.open(zarr_store(store), mode="r+", path=path)
+    except FileNotFoundError:
+        return None
+    if isinstance(node, zarr.Array):
+        return node
+    # Consolidated metadata may be older than the members.
+    return zarr.open_group(node.store_path, mode="r+", use_consolidated=False)
+
+
+def as_array(found: Any, dtype: np.dtype[Any]) -> Any:
+    """What `found_at` gave, as an array. None for a group that lacks some of the dtype's fields."""
+    if not isinstance(found, zarr.Group):
+        return found
+    members: dict[str, Any] = dict(found.members())
+    names = dtype.names or ()
+    are_fields = all(key in names and isinstance(each, zarr.Array) for key, each in members.items())
+    if not (names and are_fields) or len({(a.shape, a.chunks) for a in members.values()}) > 1:
+        raise ValueError(
+            f"{name_of(found)} holds a Zarr group, which an array never replaces. "
+            "Name an array inside the group with path=, or choose another place"
+        )
+    if len(members) < len(names):  # its creation was interrupted
+        return None
+    return Fields({field: members[field] for field in names})
+
+
+def check_layout(found: Any, wanted: NewArray, options: Any) -> None:
+    """An existing array must be stored as those of the `options` ask that concern its layout."""
+    array = arrays_in(found)[0]
+    for option in LAYOUT_OPTIONS:
+        if option in options:
+            has, asked = _setting(array, option), _setting(wanted.example, option)
+            if has != asked:
+                raise ValueError(
+                    f"{name_of(found)} holds an array with {option}={has}, not {asked}. {REPLACE}"
+                )
+
+
+def configured(array: Any, options: dict[str, Any]) -> Any:
+    if options.get("config") is None or not isinstance(array, zarr.Array):
+        return array
+    return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, options["config"]))
+
+
+def _setting(array: zarr.Array, option: str) -> str:
+    if option == "chunks":
+        return str(_read_lengths(array))
+    return str(getattr(array, option, getattr(array.metadata, option, None)))
+
+
+def _read_lengths(array: Any) -> Any:
+    try:
+        return array.chunks
+    except NotImplementedError:  # a rectilinear grid
+        return array.read_chunk_sizes
+
+
+def _chunks_for(x: Lazy, chunks: Any, shards: Any) -> Any:
+    """The source's own, unless others are asked for or its own don't divide the shards."""
+    if chunks is None:
+        own = fitted_chunks(chunk_shape(x), x.shape)
+        if isinstance(shards, tuple | list) and all(isinstance(each, int) for each in shards):
+            pairs = zip(own, shards, strict=False)
+            return tuple(shard if shard % ours else ours for ours, shard in pairs)
+        return own
+    if isinstance(chunks, int):
+        chunks = (chunks,) * x.ndim
+    if isinstance(chunks, str):
+        return chunks
+    if len(chunks) != x.ndim:
+        raise ValueError(f"chunks={chunks} needs one length for each axis of shape {x.shape}")
+    pairs = zip(chunks, x.shape, strict=True)
+    return tuple(max(length, 1) if each in (-1, None) else each for each, length in pairs)
