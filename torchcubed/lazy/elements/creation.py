@@ -61,17 +61,19 @@ def asarray(
         obj = obj.data
     if _holds_lazy(obj):
         obj = lazy.stack([asarray(each, spec=spec) for each in obj])
-    elif copy is False and not (isinstance(obj, CoreArray) and dtype in (None, obj.dtype)):
+    is_array = isinstance(obj, CoreArray | np.ndarray | array_api.Array)
+    if copy is False and not (is_array and (dtype is None or dtype == obj.dtype)):
         raise ValueError("Unable to avoid a copy while creating a lazy array as requested")
     if isinstance(obj, CoreArray):
         return astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
     spec = spec or spec_of()
-    if hasattr(obj, "chunks") and hasattr(
-        obj, "dtype"
-    ):  # in a store, and perhaps too large to load
+    # An array in a store may be too large to load.
+    if hasattr(obj, "chunks") and hasattr(obj, "dtype"):
         return asarray(from_array(obj, chunks, spec=spec), dtype, device=device)
     values = np.asarray(on_host(obj), dtype)
     lengths = chosen_chunks(chunks, values.shape, values.dtype, spec)
+    if copy is False:
+        return placed(from_array(values, lengths, spec=spec), device)
     return placed(as_lazy(values, spec, lengths), device)
 
 
