@@ -20,11 +20,11 @@ OWN_PYTHON := $(shell $(PYTHON) -c 'import torch, cubed' 2>/dev/null && echo $(P
 endif
 GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(OWN_PYTHON),$(BIN)/python)
 
-.PHONY: help setup demo test lint test-long test-cubed conformance test-xla test-gpu \
+.PHONY: help setup demo test lint test-long test-cubed conformance conformance-lazy test-xla test-gpu \
 	bench bench-memory bench-gpu notebooks require-gpu
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
 
 setup: $(INSTALLED) ## build .venv; TORCH_VERSION=... picks another torch
 
@@ -48,6 +48,9 @@ test-cubed: setup ## Cubed's own tests, with torchcubed as the backend
 
 conformance: setup ## the official Array API tests, from the checkout in ARRAY_API_TESTS_DIR
 	$(BIN)/python -m tests.conformance.run $(ARGS)
+
+conformance-lazy: setup ## the same tests, on torchcubed.lazy
+	$(BIN)/python -m tests.conformance.run --lazy $(ARGS)
 
 test-xla: $(XLA_INSTALLED) ## the tests on torch-xla's CPU plugin, in a conda-forge environment
 	PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 \

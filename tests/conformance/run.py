@@ -1,6 +1,6 @@
 """Run the official array-api-tests, from the checkout named in ARRAY_API_TESTS_DIR.
 
-Arguments go to pytest, which runs in the checkout:
+With `--lazy` first they test `torchcubed.lazy`. Other arguments go to pytest, in the checkout:
 
     python -m tests.conformance.run array_api_tests/test_fft.py --max-examples 20
 """
@@ -12,6 +12,14 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+# Each element that a test looks at is a computation of its own, so there are few examples.
+LAZY_EXAMPLES = 5
+LAZY_VARIABLES = {
+    "ARRAY_API_TESTS_MODULE": "torchcubed.lazy",
+    "CUBED_SPEC__ARRAY_NAMESPACE": "torchcubed",
+    "CUBED_SPEC__COMPILE": "False",
+    "CUBED_SPEC__EXECUTOR_NAME": "single-threaded",
+}
 
 
 def checkout():
@@ -44,6 +52,13 @@ def main(arguments):
         "--override-ini=xfail_strict=true",
         "--override-ini=testpaths=array_api_tests",
     ]
+    if arguments[:1] == ["--lazy"]:
+        arguments, environment = arguments[1:], environment | LAZY_VARIABLES
+        options += [
+            f"--max-examples={LAZY_EXAMPLES}",
+            "--hypothesis-derandomize",
+            f"--xfails-file={HERE / 'expected_failures_lazy.txt'}",
+        ]
     command = [sys.executable, "-m", "pytest", *options, *arguments]
     return subprocess.run(command, cwd=suite, env=environment, check=False).returncode
 

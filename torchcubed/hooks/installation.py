@@ -4,9 +4,8 @@ Each replacement takes the function that it replaces as its first argument.
 """
 
 import zarr
-from cubed.array_api import creation_functions, dtypes
 from cubed.core import array as core_array
-from cubed.core import groupby, indexing, ops
+from cubed.core import groupby, ops
 from cubed.spec import Spec
 
 from torchcubed.hooks import xarray
@@ -31,9 +30,6 @@ def install() -> None:
     plans.install()
     replace_method(zarr.Array, "__getitem__", direct_reads.getitem)
 
-    replace_function(indexing.index, mends.index)
-    replace_function(creation_functions._arange, mends.arange)
-    replace_function(dtypes._promote_scalars, mends.promote_scalars)
     replace_function(groupby.groupby_reduction, mends.groupby_reduction)
     when_imported("flox.cubed", mends.mend_flox)
     xarray.install()

@@ -66,8 +66,6 @@ class LazyArray(cubed.Array):
         return call_torch(function, args, kwargs or {})
 
     def __getitem__(self, key: Any, /) -> Lazy:
-        if not hasattr(lazy.shapes, "get_item"):
-            return super().__getitem__(key)
         return detached(lazy.shapes.get_item(self, key), self)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:

@@ -6,9 +6,7 @@ import warnings
 import cubed
 import numpy as np
 import pytest
-import scipy.special
 import torch
-import torch.nn.functional as F
 import xarray as xr
 
 import torchcubed
@@ -111,7 +109,10 @@ def test_torchs_lines_stay_lazy_with_torchs_meaning(line, x):
 
 def test_computed_results_as_operands(x):
     mean = x.mean(0).compute()
-    check((x - mean, mean - x, np.maximum(mean, x)), (V - V.mean(0), V.mean(0) - V, np.maximum(V, mean)))
+    check(
+        (x - mean, mean - x, np.maximum(mean, x)),
+        (V - V.mean(0), V.mean(0) - V, np.maximum(V, mean)),
+    )
 
 
 def test_an_operand_is_taken_as_it_was(x):
@@ -213,7 +214,12 @@ def test_a_reduction_of_more_than_fits_is_within_the_bound(lazy_spec, monkeypatc
 def test_xarrays_calls_of_numpy_stay_lazy(x):
     da = xr.DataArray(x, dims=("t", "y"))
     with cubed.raise_if_computes():
-        results = da.reduce(np.mean), np.exp(da), x + da, xr.apply_ufunc(np.add, da, ROW, dask="allowed")
+        results = (
+            da.reduce(np.mean),
+            np.exp(da),
+            x + da,
+            xr.apply_ufunc(np.add, da, ROW, dask="allowed"),
+        )
     check(tuple(each.data for each in results), (V.mean(), np.exp(V), V + V, V + ROW))
 
 

@@ -29,8 +29,7 @@ def install() -> None:
 
 def namesakes() -> Iterator[tuple[Function, Function]]:
     """Each function of Cubed that torchcubed has its own of, with that one."""
-    if hasattr(lazy.shapes, "get_item"):
-        yield indexing.index, lazy.shapes.get_item
+    yield indexing.index, lazy.shapes.get_item
     for module, chapter in ((linalg, "linalg"), (cubed.array_api, ""), (cubed, "")):
         for name, theirs in vars(module).items():
             ours = lazy_function(name, chapter)

@@ -22,7 +22,6 @@ _REDUCTIONS = {
     np.logical_and: "all",
     np.logical_or: "any",
 }
-_SCANS = {np.add: "cumsum", np.multiply: "cumprod"}
 # NumPy lets these reduce several axes at once, because the order does not matter to them.
 _REORDERABLE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_xor, np.fmax, np.fmin}
 _REORDERABLE |= {np.gcd, np.hypot, np.logaddexp, np.logaddexp2}
@@ -60,8 +59,10 @@ def _lazy_call(ufunc: np.ufunc, method: str, args: Any, options: dict[str, Any])
     options = {"axis": 0} | {k: v for k, v in options.items() if k != "dtype" or v is not None}
     if method == "reduce" and ufunc in _REORDERABLE and args[0].size and args[0].ndim:
         return bound(_reduce, (ufunc, *args), options)
-    name = {"reduce": _REDUCTIONS, "accumulate": _SCANS}.get(method, {}).get(ufunc)
-    return bound(name and lazy_function(name), args, options)  # type: ignore[arg-type]
+    if method == "reduce" and ufunc in _REDUCTIONS:
+        return bound(lazy_function(_REDUCTIONS[ufunc]), args, options)
+    is_scan = method == "accumulate" and is_numpys(ufunc)
+    return bound(lazy_function("accumulate") if is_scan else None, (ufunc, *args), options)
 
 
 def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Lazy:
