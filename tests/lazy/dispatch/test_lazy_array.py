@@ -56,9 +56,9 @@ def test_the_namespace_has_all_of_cubed_and_of_the_standard():
 
 
 NUMPY_LINES = """
-    abs(x).astype("uint8") / 255; (x > .5) * x; x.astype("float16") * 2; 2 ** x; -x // 2; 7 % (x + 9)
+    abs(x).astype("uint8") / 255; (x > .5) * x; x.astype("float16") * 2; 2 ** x; -x // 2
     x * np.float32(2); np.float64(2) * x; x - ROW; ROW - x; x + [1, 2, 3]; x @ ROW; V.T @ x
-    ~(x > 0) | (x == 2); x.astype(int) << 2; divmod(x, 2); x == "a"; x != None; ROW < x
+    ~(x > 0) | (x == 2); x.astype(int) << 2; divmod(x, 2); x == "a"; x != None; ROW < x; 7 % x.T[:1]
     np.exp(x); np.add(x, 1, dtype="float64"); np.modf(x); np.add.outer(x[0], ROW)
     np.add.reduce(x); np.maximum.reduce(x, 1, keepdims=True); np.add.accumulate(x, axis=1)
     np.bitwise_or.reduce(x.astype(int), axis=0); np.fmax.reduce(x, axis=(0, 1), keepdims=True)
@@ -196,9 +196,7 @@ def test_what_released_programs_got_at_once_still_is(x):
         assert type(result) is np.float32
         assert result == pytest.approx(expected)
     assert np.allclose(x, V) is np.True_
-    report = torchcubed.Report()
-    with report:
-        results = torchcubed.mean(x, axis=0), torchcubed.linalg.vector_norm(x, axis=0)
+    results = torchcubed.mean(x, axis=0), torchcubed.linalg.vector_norm(x, axis=0)
     assert all(type(each) is torchcubed.Array for each in results)
     np.testing.assert_allclose(results, [V.mean(0), np.linalg.norm(V, axis=0)], 1e-6)
 

@@ -5,6 +5,7 @@ import zlib
 import cubed
 import numpy as np
 import pytest
+import torch
 
 import torchcubed
 from tests.support import LONG
@@ -136,8 +137,6 @@ def test_it_is_lazy_and_equals_numpy(name, lazy_spec):
 
 
 def test_the_functions_on_dtypes_take_arrays_and_torchs_dtypes(lazy_spec):
-    import torch
-
     x = cubed.ones(2, dtype="uint8", spec=lazy_spec())
     assert lazy.result_type(x, torch.int8) == np.int16
     assert lazy.result_type(x, 1.5) == np.float64
@@ -169,7 +168,8 @@ def test_dates_and_strings(lazy_spec):
         lambda d, w: np.full_like(d, dates[2]),
         lambda d, w: np.zeros_like(w),
     ):
-        assert type(result := call(d, w)) is LazyArray
+        result = call(d, w)
+        assert type(result) is LazyArray
         np.testing.assert_array_equal(np.asarray(result), call(dates, words), strict=True)
 
 
