@@ -16,7 +16,7 @@ from torchcubed.array_api.operands import (
     operand,
     promoted,
 )
-from torchcubed.array_api.sorting import sort_order
+from torchcubed.array_api.sorting import sort_order, sorted_tensor
 from torchcubed.kernels import record
 
 
@@ -37,15 +37,26 @@ class UniqueInverseResult(NamedTuple):
     inverse_indices: Array
 
 
+def _stretches(ordered: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Of the stretches of equal values: a mask of their starts, the starts, and their lengths."""
+    is_first = torch.ones_like(ordered, dtype=torch.bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    starts = is_first.nonzero()[:, 0]
+    return is_first, starts, starts.diff(append=starts.new_full((1,), len(ordered)))
+
+
+def _counted(tensor: torch.Tensor, dtype: DType) -> tuple[torch.Tensor, torch.Tensor]:
+    ordered = sorted_tensor(tensor.reshape(-1), dtype, 0)
+    _, starts, counts = _stretches(ordered)
+    return ordered[starts], counts
+
+
 def _unique(tensor: torch.Tensor, dtype: DType) -> tuple[torch.Tensor, ...]:
     flat = tensor.reshape(-1)
     order = sort_order(flat, dtype, 0)
     ordered = flat[order]
-    is_first = torch.ones_like(ordered, dtype=torch.bool)
-    is_first[1:] = ordered[1:] != ordered[:-1]
-    starts = is_first.nonzero()[:, 0]
+    is_first, starts, counts = _stretches(ordered)
     inverse = torch.empty_like(order).scatter_(0, order, is_first.long().cumsum(0) - 1)
-    counts = starts.diff(append=starts.new_full((1,), len(flat)))
     return ordered[starts], order[starts], inverse.reshape(tensor.shape), counts
 
 
@@ -59,8 +70,9 @@ def unique_all(x: Any, /) -> UniqueAllResult:
 
 @numpy_fallback
 def unique_counts(x: Any, /) -> UniqueCountsResult:
-    found = unique_all(operand(x))
-    return UniqueCountsResult(found.values, found.counts)
+    node = operand(x)
+    tensors = record.run_now("unique", lambda t: _counted(t, node.dtype), [node])
+    return UniqueCountsResult(*map(wrap, map(record.leaf, tensors, (node.dtype, INDEX))))
 
 
 @numpy_fallback
@@ -71,7 +83,7 @@ def unique_inverse(x: Any, /) -> UniqueInverseResult:
 
 @numpy_fallback
 def unique_values(x: Any, /) -> Array:
-    return unique_all(operand(x)).values
+    return unique_counts(operand(x)).values
 
 
 @numpy_fallback

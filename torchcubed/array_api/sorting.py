@@ -1,7 +1,12 @@
-"""Sorting functions, and the order that searching and the set functions share with them."""
+"""Sorting functions, and the order that searching and the set functions share with them.
 
+On the CPU, NumPy sorts the tensor's memory: its vectorised sort is many times quicker than torch's.
+"""
+
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -9,9 +14,16 @@ from torchcubed.array_api.array import Array, wrap
 from torchcubed.array_api.keys import INDEX
 from torchcubed.array_api.manipulation import reshape
 from torchcubed.array_api.operands import DType, computed, numpy_fallback, operand
+from torchcubed.array_api.order_keys import order_keys
+from torchcubed.devices.buffers import host_array
+from torchcubed.devices.driver import CPU
+from torchcubed.devices.dtypes import from_numpy, to_numpy
 from torchcubed.kernels.node import Node
 from torchcubed.kernels.operations.families import families
 from torchcubed.kernels.operations.integers import flip_order
+
+# Lanes are copied and sorted this many bytes at a time, so that they stay in the cache in between.
+_CACHED_BYTES = 1 << 18
 
 
 def comparable(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -25,13 +37,68 @@ def sort_order(
     tensor: torch.Tensor, dtype: DType, axis: int, descending: bool = False
 ) -> torch.Tensor:
     """A stable `argsort` of a storage tensor. NaN is larger than any number."""
+    if _numpy_sorts(tensor, dtype):
+        return torch.from_numpy(host_order(to_numpy(tensor, dtype), axis, descending))
     if dtype.kind != "c":
-        return comparable(tensor, dtype).argsort(dim=axis, descending=descending, stable=True)
-    order = tensor.imag.argsort(dim=axis, descending=descending, stable=True)
+        return _torch_order(comparable(tensor, dtype), axis, descending)
+    order = _torch_order(tensor.imag, axis, descending)
     for key in (tensor.real, 2 * tensor.real.isnan() + tensor.imag.isnan()):
-        again = key.gather(axis, order).argsort(dim=axis, descending=descending, stable=True)
-        order = order.gather(axis, again)
+        order = order.gather(axis, _torch_order(key.gather(axis, order), axis, descending))
     return order
+
+
+def sorted_tensor(
+    tensor: torch.Tensor, dtype: DType, axis: int, descending: bool = False
+) -> torch.Tensor:
+    if not _numpy_sorts(tensor, dtype):
+        return tensor.gather(axis, sort_order(tensor, dtype, axis, descending))
+    ordered = from_numpy(_host_sorted(to_numpy(tensor, dtype), axis))
+    return ordered.flip(axis) if descending else ordered
+
+
+def host_order(values: np.ndarray, axis: int, descending: bool) -> np.ndarray:
+    """A stable `argsort` of a NumPy array, in either direction."""
+    length = values.shape[axis]
+    if values.dtype.kind in "iuf" and values.itemsize == 4 and length <= 1 << 32:
+        # NumPy's stable sort is not vectorised. A key with its position below it has no equals.
+        with np.errstate(invalid="ignore"):
+            keys = order_keys(values + 0)  # -0.0 becomes 0.0
+        packed = (~keys if descending else keys).astype(np.int64, order="C")
+        packed <<= 32
+        packed |= np.arange(length).reshape(-1, *[1] * (values.ndim - 1 - axis))
+        packed.sort(axis)
+        packed &= (1 << 32) - 1
+        return packed
+    if not descending:
+        return np.argsort(values, axis, kind="stable")
+    return length - 1 - np.flip(np.argsort(np.flip(values, axis), axis, kind="stable"), axis)
+
+
+def _numpy_sorts(tensor: torch.Tensor, dtype: DType) -> bool:
+    return tensor.device == CPU and tensor.numel() > 0 and "half" not in families(dtype)
+
+
+def _host_sorted(values: np.ndarray, axis: int) -> np.ndarray:
+    kind: Any = "stable" if values.itemsize == 1 else None  # a counting sort
+    ordered = host_array(values.shape, values.dtype)
+    if axis < values.ndim - 1:
+        ordered[...] = values
+        ordered.sort(axis, kind)
+        return ordered
+    lanes, sources = (each.reshape(-1, values.shape[-1]) for each in (ordered, values))
+    step = max(1, _CACHED_BYTES // lanes[0].nbytes)
+    for start in range(0, len(lanes), step):
+        part = lanes[start : start + step]
+        part[...] = sources[start : start + step]
+        part.sort(-1, kind)
+    return ordered
+
+
+def _torch_order(keys: torch.Tensor, axis: int, descending: bool) -> torch.Tensor:
+    if keys.is_floating_point():
+        # CUDA's radix sort goes by the bits, and so puts a NaN whose sign bit is set first.
+        keys = torch.where(keys.isnan(), math.nan, keys.masked_fill(keys == 0, 0))
+    return keys.argsort(dim=axis, descending=descending, stable=True)
 
 
 def _along(x: Any, axis: int | None) -> tuple[Node, int]:
@@ -54,8 +121,8 @@ def sort(
     x: Any, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True
 ) -> Array:
     node, dim = _along(x, axis)
-
-    def ordered(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.gather(dim, sort_order(tensor, node.dtype, dim, descending))
-
-    return wrap(computed("sort", ordered, [node], node.dtype))
+    return wrap(
+        computed(
+            "sort", lambda t: sorted_tensor(t, node.dtype, dim, descending), [node], node.dtype
+        )
+    )

@@ -140,7 +140,7 @@ FALLBACKS = {
     "np.add(a, b, casting='no')": "numpy.add",
     "np.sum(a, 0, None, None, True)": "numpy.sum",
     "np.pad(a, 2, 'reflect', reflect_type='odd')": "numpy.pad",
-    "np.quantile(a, 0.3, method='hazen')": "numpy.quantile",
+    "np.quantile(a, 0.3, method='inverted_cdf', weights=a * 0 + 1)": "numpy.quantile",
     "np.linalg.matrix_rank(v)": "numpy.linalg.matrix_rank",
     "np.unique(a, axis=0)": "numpy.unique",
     "np.broadcast_to(v, (2, 5)).ravel('K')": "numpy.ravel",

@@ -13,14 +13,13 @@ import torch
 import torchcubed.array_api as api
 from torchcubed.array_api.array import Array, node_of, wrap
 from torchcubed.array_api.interop.fallback import on_host
-from torchcubed.array_api.interop.reductions import has_nan
+from torchcubed.array_api.interop.reductions import count_true, has_nan
 from torchcubed.array_api.operands import Axis, NeedsNumpy, as_array, axes_of, computed
+from torchcubed.array_api.ranks import Quantiles
 
 Function = Callable[..., Any]
 
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
-# The methods of `quantile` that pick an element, and how each rounds the position.
-_ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 
 
 def _sorting(name: str) -> Function:
@@ -32,24 +31,24 @@ def _sorting(name: str) -> Function:
     return function
 
 
-def _sorted_rows(a: Any, axis: Axis, skip_nan: bool) -> tuple[Array, Array]:
-    """The reduced axes as one sorted last axis, and the last position in it that counts."""
+def _statistics(a: Any, axis: Axis, wanted: Quantiles) -> Array:
+    """The quantiles along the last axis, after the axes that are not reduced."""
     a = as_array(a)
     if not a.size:
         raise NeedsNumpy("the array is empty")
     axes = axes_of(axis, a.ndim)
-    moved = api.moveaxis(a, axes, range(a.ndim - len(axes), a.ndim))
-    rows = api.sort(api.reshape(moved, (*moved.shape[: a.ndim - len(axes)], -1)))
-    if skip_nan and has_nan(a):
-        return rows, api.maximum(api.count_nonzero(rows == rows, axis=-1, keepdims=True) - 1, 0)
-    return rows, api.full_like(rows[..., :1], rows.shape[-1] - 1, dtype="int64")
-
-
-def _spoilt(result: Array, rows: Array, skip_nan: bool) -> Array:
-    """NaN is sorted last, and makes the statistics of its row NaN."""
-    if skip_nan or not has_nan(rows):
-        return result
-    return api.where(api.isnan(rows[..., -1:]), rows[..., -1:], result)
+    rows = api.moveaxis(a, axes, range(a.ndim - len(axes), a.ndim))
+    if len(axes) != 1:
+        rows = api.reshape(rows, (*rows.shape[: a.ndim - len(axes)], -1))
+    rows = api.sort(rows)
+    length = rows.shape[-1]
+    if not has_nan(a):
+        numbers = api.asarray([length], device=a.device).reshape([1] * rows.ndim)
+    elif wanted.skips_nan:
+        numbers = length - count_true(api.isnan(rows), -1, keepdims=True)
+    else:  # NaN is sorted last, and leaves its row no quantiles
+        numbers = length * ~api.isnan(rows[..., -1:])
+    return wanted.from_ranked(api.take_along_axis(rows, wanted.ranks(numbers)), numbers)
 
 
 def _kept_shape(a: Any, axis: Axis, keepdims: bool) -> list[int]:
@@ -60,10 +59,7 @@ def _kept_shape(a: Any, axis: Axis, keepdims: bool) -> list[int]:
 def _median(skip_nan: bool, a: Any, axis: Axis = None, *, keepdims: bool = False) -> Array:
     if not np.size(a):
         return api.mean(a, axis=axis, keepdims=keepdims)
-    rows, last = _sorted_rows(a, axis, skip_nan)
-    middle = api.take_along_axis(rows, api.concat([last // 2, (last + 1) // 2], axis=-1))
-    mean = api.mean(middle, axis=-1, keepdims=True)
-    median = _spoilt(api.where(last % 2 == 0, middle[..., :1], mean), rows, skip_nan)
+    median = _statistics(a, axis, Quantiles.median(as_array(a).dtype, skip_nan))
     return wrap(node_of(api.reshape(median, _kept_shape(a, axis, keepdims))))
 
 
@@ -76,26 +72,9 @@ def _quantile(
     method: str = "linear",
     keepdims: bool = False,
 ) -> Array:
-    if method not in ("linear", "midpoint", *_ROUNDINGS):
-        raise NeedsNumpy(f"torchcubed lacks the method {method!r}")
-    skip_nan, q = function.__name__.startswith("nan"), on_host(q)
-    rows, last = _sorted_rows(a, axis, skip_nan)
-    # NumPy checks q, and says what dtype it leads to: that depends on its version.
-    dtype = function(np.ones(2, rows.dtype), q, method=method).dtype
-    fractions = np.ravel(q) / (100 if "percentile" in function.__name__ else 1)
-    position = last * fractions.astype("float64")
-
-    def at(places: Any) -> Array:
-        return api.astype(api.take_along_axis(rows, api.astype(places, "int64")), dtype)
-
-    if method in _ROUNDINGS:
-        result = at(_ROUNDINGS[method](position))
-    else:
-        low, high = at(position // 1), at(api.minimum(position // 1 + 1, last))
-        weight = position % 1 if method == "linear" else api.ceil(position % 1) / 2
-        weight, gap = api.astype(weight, dtype), high - low
-        result = api.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
-    result = api.moveaxis(_spoilt(result, rows, skip_nan), -1, 0)
+    q = on_host(q)
+    wanted = Quantiles.asked_of(function, as_array(a).dtype, q, method)
+    result = api.moveaxis(_statistics(a, axis, wanted), -1, 0)
     return wrap(node_of(api.reshape(result, (*np.shape(q), *_kept_shape(a, axis, keepdims)))))
 
 
@@ -104,7 +83,11 @@ def _unique(
 ) -> Any:
     if as_array(ar).dtype.kind == "c":
         raise NeedsNumpy("torchcubed lacks this function for complex numbers")
-    values, indices, inverse, counts = api.unique_all(ar)
+    if return_index or return_inverse:
+        values, indices, inverse, counts = api.unique_all(ar)
+    else:  # sorting the values is quicker than finding their order
+        values, counts = api.unique_counts(ar)
+        indices = inverse = counts
     # Here, unlike in the standard, every NaN is the same value.
     if (numbers := int(api.count_nonzero(values == values))) < values.size:
         values, indices = values[: numbers + 1], indices[: numbers + 1]

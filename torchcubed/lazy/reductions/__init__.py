@@ -1,5 +1,13 @@
 """Reductions, and what else orders or counts values: sorts, quantiles, sets and histograms."""
 
+from torchcubed.lazy.reductions.derived import allclose, array_equal, average, ptp, trace, trapezoid
+from torchcubed.lazy.reductions.distinct import (
+    unique,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from torchcubed.lazy.reductions.functions import (
     all,
     amax,
@@ -25,29 +33,78 @@ from torchcubed.lazy.reductions.functions import (
     sum,
     var,
 )
+from torchcubed.lazy.reductions.histograms import (
+    bincount,
+    histogram,
+    histogram2d,
+    histogram_bin_edges,
+    histogramdd,
+)
+from torchcubed.lazy.reductions.largest import argtopk, topk
+from torchcubed.lazy.reductions.quantiles import (
+    median,
+    nanmedian,
+    nanpercentile,
+    nanquantile,
+    percentile,
+    quantile,
+)
+from torchcubed.lazy.reductions.searching import digitize, isin, searchsorted
+from torchcubed.lazy.reductions.sorting import argpartition, argsort, partition, sort
 
 __all__ = [
     "all",
+    "allclose",
     "amax",
     "amin",
     "any",
     "argmax",
     "argmin",
+    "argpartition",
+    "argsort",
+    "argtopk",
+    "array_equal",
+    "average",
+    "bincount",
     "count_nonzero",
+    "digitize",
+    "histogram",
+    "histogram2d",
+    "histogram_bin_edges",
+    "histogramdd",
+    "isin",
     "max",
     "mean",
+    "median",
     "min",
     "nanargmax",
     "nanargmin",
     "nanmax",
     "nanmean",
+    "nanmedian",
     "nanmin",
+    "nanpercentile",
     "nanprod",
+    "nanquantile",
     "nanstd",
     "nansum",
     "nanvar",
+    "partition",
+    "percentile",
     "prod",
+    "ptp",
+    "quantile",
+    "searchsorted",
+    "sort",
     "std",
     "sum",
+    "topk",
+    "trace",
+    "trapezoid",
+    "unique",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "var",
 ]

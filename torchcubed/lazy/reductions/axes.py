@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import cubed
 import numpy as np
 
 from torchcubed.array_api.operands import Axis, axes_of
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, task_memory
-from torchcubed.lazy.operands import as_lazy, shrunk, spec_of
+from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.operands import as_lazy, on_host, shrunk, spec_of
 from torchcubed.plan.declared import CHEAP
 
 
@@ -64,3 +66,17 @@ def with_axes_kept(label: str, result: Lazy, axes: Sequence[int], leading: int =
         new_axes=dict.fromkeys(new, 1),
         traits=CHEAP,
     )
+
+
+def within_memory(x: Lazy, bytes_per_element: float) -> Lazy:
+    """`x`, in smaller chunks if a task could not hold so much for each of their elements."""
+    return rechunked(x, shrunk(chunk_shape(x), int(task_memory(x) // bytes_per_element)))
+
+
+def chunk_size(x: Lazy) -> int:
+    return math.prod(chunk_shape(x))
+
+
+def computed_now(*arrays: Lazy) -> list[np.ndarray]:
+    """Small results on which the shape of another depends."""
+    return [np.asarray(on_host(each)) for each in cubed.compute(*arrays)]

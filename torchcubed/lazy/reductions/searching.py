@@ -1,0 +1,100 @@
+"""Looking values up in a table, which may itself be larger than memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torchcubed.lazy import shapes
+from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
+from torchcubed.lazy.build import Lazy, grid_of, task_memory
+from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.operands import on_host, shrunk
+from torchcubed.lazy.reductions.axes import chunk_size, lazy_operand, within_memory
+from torchcubed.plan.reduction import Reduction
+
+# For each element of either operand: a copy in the common dtype, and positions or a sort of both.
+_SEARCH_BYTES, _ISIN_BYTES = 32, 64
+# The table takes at most this part of a task's memory.
+_TABLE_SHARE = 4
+
+
+def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Lazy:
+    """Where each of `v` would go in the sorted `a`.
+
+    >>> a = cubed.asarray([10, 20, 30], chunks=2, spec=spec)
+    >>> torchcubed.lazy.searchsorted(a, [25, 10]).compute().tolist()
+    [2, 0]
+    """
+    table, x = lazy_operand(a, v, sorter), lazy_operand(v, a, sorter)
+    if table.ndim != 1:
+        raise ValueError(f"searchsorted needs a 1-D array to search, not shape {table.shape}")
+    np.searchsorted(np.ones(1, table.dtype), np.ones(1, x.dtype), side)
+    if sorter is not None:
+        if np.shape(sorter) != table.shape:
+            raise ValueError("sorter.size must equal a.size")
+        table = shapes.take(table, sorter, axis=0)
+    search = partial(np.searchsorted, side=side)
+    return _looked_up("searchsorted", search, np.add, table, x, "int64", _SEARCH_BYTES)
+
+
+def digitize(x: Any, bins: Any, right: bool = False) -> Lazy:
+    """The bin of each value, among edges that increase or decrease.
+
+    >>> x = cubed.asarray([0.5, 2.5, 1.0], chunks=2, spec=spec)
+    >>> torchcubed.lazy.digitize(x, [1, 2]).compute().tolist()
+    [0, 2, 1]
+    """
+    x, edges = lazy_operand(x, bins), np.asarray(on_host(bins))
+    np.digitize(np.ones(1, x.dtype), edges)
+    side = "left" if right else "right"
+    if not edges.size or not edges[0] > edges[-1]:
+        return searchsorted(edges, x, side)
+    from_the_top = searchsorted(edges[::-1], x, side)
+    return pointwise("digitize", np.subtract, len(edges), from_the_top, dtype="int64")
+
+
+def isin(
+    element: Any,
+    test_elements: Any,
+    assume_unique: bool = False,
+    invert: bool = False,
+    *,
+    kind: str | None = None,
+) -> Lazy:
+    """Whether each element is one of `test_elements`.
+
+    >>> torchcubed.lazy.isin(cubed.asarray([1, 2, 3], spec=spec), [3, 1]).compute().tolist()
+    [True, False, True]
+    """
+    x, table = lazy_operand(element, test_elements), lazy_operand(test_elements, element)
+    merge = np.logical_and if invert else np.logical_or
+    return _looked_up("isin", partial(_is_in, bool(invert)), merge, table, x, "bool", _ISIN_BYTES)
+
+
+def _is_in(invert: bool, table: Any, chunk: Any) -> Any:
+    return np.isin(chunk, table, invert=invert)
+
+
+def _looked_up(
+    label: str,
+    function: Callable[[Any, Any], Any],
+    merge: np.ufunc,
+    table: Lazy,
+    x: Lazy,
+    dtype: str,
+    scratch: int,
+) -> Lazy:
+    """Every chunk of `x` meets every chunk of the table, so those are made as large as fits."""
+    scratch += 2 * max(table.dtype.itemsize, x.dtype.itemsize)
+    longest = task_memory(x) // (_TABLE_SHARE * (scratch + 2 * table.dtype.itemsize))
+    table = rechunked(table, shrunk(table.shape, longest))
+    cost = scratch + 2 * x.dtype.itemsize + 3 * np.dtype(dtype).itemsize
+    x = within_memory(x, cost * _TABLE_SHARE / (_TABLE_SHARE - 1))
+    operands = (table, [("table", axis) for axis in range(table.ndim)]), (x, range(x.ndim))
+    extra = scratch * (chunk_size(x) + chunk_size(table))
+    if set(grid_of(table).counts) <= {1}:
+        return blockwise(label, function, range(x.ndim), *operands, dtype=dtype, extra_bytes=extra)
+    reduction = Reduction(function, merge)
+    return reduce(label, reduction, range(x.ndim), *operands, state_dtype=dtype, extra_bytes=extra)
