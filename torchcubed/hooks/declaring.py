@@ -16,7 +16,8 @@ Replacement = TypeVar("Replacement", bound=Callable[..., Any])
 
 class Hook(NamedTuple):
     target: str  # "module:function" or "module:Class.method"
-    parameters: str  # the target's, by name and in order, as in "self, dim, *args, **kwargs"
+    # The target's, by name and in order, as in "self, dim, *args". They may end with ", ...".
+    parameters: str
     replacement: Callable[..., Any]
 
 
@@ -61,6 +62,11 @@ def parameters_of(function: Callable[..., Any]) -> str:
     return ", ".join(stars.get(each.kind, "") + each.name for each in parameters)  # type: ignore[call-overload]
 
 
+def _agree(actual: str, declared: str) -> bool:
+    is_open = declared.endswith("...")
+    return f"{actual}, ".startswith(declared[:-3]) if is_open else actual == declared
+
+
 def _install(declared: Hook) -> None:
     module, _, path = declared.target.partition(":")
     *owners, name = path.split(".")
@@ -76,7 +82,7 @@ def _install(declared: Hook) -> None:
     function = found if is_method else inspect.unwrap(getattr(found, "fget", found))
     if not inspect.isfunction(function) or (function.__closure__ and not is_method):
         report_problem(f"{declared.target} is not a plain function")
-    elif (actual := parameters_of(function)) != declared.parameters:
+    elif not _agree(actual := parameters_of(function), declared.parameters):
         report_problem(f"{declared.target} takes ({actual}), not ({declared.parameters})")
     elif is_method:
         replace_method(owner, name, declared.replacement)

@@ -34,6 +34,8 @@ def _is_complete(step: Step, name: str) -> bool:
     target = step.variables[name].target
     if isinstance(target, SlottedArray):  # its keys don't follow the grid that tasks write
         return False
+    if np.dtype(target.dtype).kind == "O":  # stored as text, which Cubed cannot open as objects
+        return False
     try:
         opened = open_if_lazy_zarr_array(target)
     except (FileNotFoundError, KeyError):  # not created, or not all of its fields

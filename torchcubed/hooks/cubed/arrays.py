@@ -1,6 +1,5 @@
 """What changes about a Cubed array that has a torchcubed Spec: its class, inputs and result."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -49,8 +48,6 @@ def read_result(original: Callable[..., Any], array: CoreArray) -> Any:
     if options_of(array.spec) is None:
         return original(array)
     data = _read_whole(array) if array.size else np.empty(array.shape, array.dtype)
-    if _is_called_by_xarray():
-        return data
     return values.map_fields(_as_array, data)
 
 
@@ -63,11 +60,3 @@ def _read_whole(array: CoreArray) -> Any:
     if isinstance(array._zarray, VirtualArray):
         return np.array(array._zarray[region])
     return Storage(array._zarray).read(region, np.empty)
-
-
-def _is_called_by_xarray() -> bool:
-    """xarray's chunk managers promise NumPy arrays, and pandas and its plots rely on that."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(("torchcubed.", "cubed.core.")):
-        frame = frame.f_back
-    return bool(frame) and frame.f_globals.get("__name__", "").startswith("cubed_xarray.")

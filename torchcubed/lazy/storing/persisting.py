@@ -11,12 +11,15 @@ import cubed
 from cubed.core.array import CoreArray
 from cubed.storage.zarr import LazyZarrArray
 
+from torchcubed.chunks.objects import TEXT, from_text, to_text
 from torchcubed.chunks.regions import whole
 from torchcubed.compat.stores import is_local
+from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
 from torchcubed.lazy.storing.leases import Lease, own_directory
 from torchcubed.lazy.storing.targets import Fields
 from torchcubed.lazy.storing.writing import Write, written
+from torchcubed.plan.declared import PURE
 from torchcubed.runtime.task import storage
 
 
@@ -63,7 +66,8 @@ def _persist(
     copies = [each.copy(deep=False) if _is_xarrays(each) else each for each in objects]
     variables = [each for copy in copies for each in _lazy_variables(copy)]
     arrays = [*(x for x in copies if isinstance(x, CoreArray)), *(v.data for v in variables)]
-    arrays = list({x.name: x for x in arrays}.values())
+    distinct = {x.name: x for x in arrays}
+    arrays = [_as_text(x) if x.dtype.kind == "O" else x for x in distinct.values()]
     leases: list[Lease] = []
     try:
         targets = [_leased_array(x, leases) for x in arrays]
@@ -74,10 +78,21 @@ def _persist(
         for lease in leases:
             lease.end()
         raise
-    readers = {x.name: cubed.from_array(target, spec=x.spec) for x, target in pairs}
+    readers = {name: _reader(t, x) for (name, x), t in zip(distinct.items(), targets, strict=True)}
     for variable in variables:
         variable.data = readers[variable.data.name]
     return tuple(readers[x.name] if isinstance(x, CoreArray) else x for x in copies), leases
+
+
+def _as_text(x: Lazy) -> Lazy:
+    return pointwise("persist", to_text, x, dtype=TEXT, traits=PURE)
+
+
+def _reader(target: Any, x: Lazy) -> Lazy:
+    stored = cubed.from_array(target, target.chunks, spec=x.spec)
+    if x.dtype.kind != "O":
+        return stored
+    return pointwise("persist", from_text, stored, dtype=x.dtype, traits=PURE)
 
 
 def _leased_array(x: Lazy, leases: list[Lease]) -> Any:

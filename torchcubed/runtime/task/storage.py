@@ -10,6 +10,7 @@ from cubed.storage.store import get_storage_name
 from cubed.storage.zarr import LazyZarrArray, open_if_lazy_zarr_array
 from zarr.errors import ContainsArrayError
 
+from torchcubed.chunks import objects
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat.stores import SlottedArray, is_local
@@ -21,7 +22,7 @@ class Storage:
     """A structured array is a group with an array for each field, and its chunks are dicts."""
 
     def __init__(self, target: Any) -> None:
-        self.array = open_if_lazy_zarr_array(target)
+        self.array = _Objects(target) if _holds_objects(target) else open_if_lazy_zarr_array(target)
         self._slots = target if isinstance(target, SlottedArray) else None
         self.is_group = isinstance(self.array, dict)
         arrays = dict(self.array.items()) if self.is_group else {None: self.array}
@@ -75,12 +76,36 @@ class _Foreign:
         self._array[region] = data
 
 
+class _Objects:
+    """An array of the work directory that holds Python objects."""
+
+    def __init__(self, target: LazyZarrArray) -> None:
+        self._text = _for_text(target).open()
+
+    def __getitem__(self, region: Region) -> np.ndarray:
+        return objects.from_text(self._text[region])
+
+    def __setitem__(self, region: Region, data: np.ndarray) -> None:
+        self._text[region] = objects.to_text(data)
+
+
+def _holds_objects(target: Any) -> bool:
+    return type(target) is LazyZarrArray and np.dtype(target.dtype).kind == "O"
+
+
+def _for_text(target: LazyZarrArray) -> LazyZarrArray:
+    twin = copy.copy(target)
+    twin.dtype = objects.TEXT
+    return twin
+
+
 def create(target: LazyZarrArray, *, scratch: bool) -> None:
     """Create an array unless it is there.
 
     A `scratch` array is read once or twice and thrown away. On a local disk, compressing it would
     cost more than it saves, so that is done only if the Spec names a compressor.
     """
+    target = _for_text(target) if _holds_objects(target) else target
     # One field at a time, since Cubed stops at the first that an interrupted try has left.
     for field, (dtype, *_) in (target.dtype.fields or {}).items():
         part = copy.copy(target)

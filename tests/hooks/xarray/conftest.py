@@ -1,0 +1,1 @@
+from tests.lazy.conftest import lazy_spec  # noqa: F401

@@ -1,0 +1,53 @@
+"""The places where xarray's elementwise code asks whether an array is Dask's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cubed.core.array import CoreArray
+from xarray.core.dtypes import result_type
+
+from torchcubed import lazy
+from torchcubed.hooks.declaring import hook
+from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
+
+Original = Callable[..., Any]
+
+
+@hook("xarray.core.duck_array_ops:where", "condition, x, y")
+def where(original: Original, condition: Any, x: Any, y: Any) -> Any:
+    """xarray would make a lazy array of each scalar, and an operation to cast each operand."""
+    operands = (condition, x, y)
+    is_plain = all(
+        isinstance(each, CoreArray | np.ndarray | np.generic | int | float) for each in operands
+    )
+    if not (is_plain and any(map(is_ours, operands))):
+        return original(*operands)
+    dtype = result_type(x, y, xp=np)
+    choices = (
+        each.astype(dtype, copy=False) if np.ndim(each) or is_ours(each) else _scalar(each, dtype)
+        for each in (x, y)
+    )
+    return lazy.where(condition, *choices)
+
+
+def _scalar(value: Any, dtype: np.dtype[Any]) -> Any:
+    held = np.asarray(value).astype(dtype)
+    return held if dtype.kind == "O" else held[()]
+
+
+@hook("xarray.core.duck_array_ops:lazy_array_equiv", "arr1, arr2")
+def surely_equal(original: Original, first: Any, second: Any) -> bool | None:
+    """Copies of one lazy array, such as a coordinate that two variables share, have one name."""
+    if is_ours(first) and is_ours(second) and first.name == second.name:
+        return True
+    return original(first, second)
+
+
+@hook("xarray.computation.apply_ufunc:apply_variable_ufunc", "func, *args, signature, ...")
+def apply_ufunc(original: Original, func: Original, *args: Any, **options: Any) -> Any:
+    """A core dimension may be in any chunks: the plan joins them, within the memory bound."""
+    if options.get("dask") == "parallelized" and holds_ours(args):
+        given = options.get("dask_gufunc_kwargs") or {}
+        options["dask_gufunc_kwargs"] = given | {"allow_rechunk": True}
+    return original(func, *args, **options)

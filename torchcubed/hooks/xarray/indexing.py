@@ -1,0 +1,91 @@
+"""xarray's outer and vectorised indexing, and assignment, in terms of NumPy's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.core.indexing import (
+    ArrayApiIndexingAdapter,
+    OuterIndexer,
+    VectorizedIndexer,
+    _outer_to_numpy_indexer,
+)
+from xarray.core.nputils import _advanced_indexer_subspaces
+
+from torchcubed import lazy
+from torchcubed.hooks.declaring import hook
+from torchcubed.hooks.xarray.manager import Manager
+from torchcubed.hooks.xarray.recognising import is_ours, spec_in
+from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.operands import as_lazy
+
+Original = Callable[..., Any]
+
+
+@hook("xarray.core.indexing:apply_indexer", "indexable, indexer")
+def get(original: Original, indexable: Any, indexer: Any) -> Any:
+    x, key = _lazy_array_of(indexable), indexer.tuple
+    if x is None and any(map(is_ours, key)):  # a coordinate, say, at the indices of an argmax
+        x = as_lazy(np.asarray(indexable), spec_in(key))
+    if x is None:
+        return original(indexable, indexer)
+    if isinstance(indexer, VectorizedIndexer):
+        in_numpy, in_xarray = map(tuple, _advanced_indexer_subspaces(key))
+        return x[key] if in_numpy == in_xarray else lazy.moveaxis(x[key], in_numpy, in_xarray)
+    return _outer(x, key) if isinstance(indexer, OuterIndexer) else x[key]
+
+
+def _outer(x: Lazy, key: tuple[Any, ...]) -> Lazy:
+    """Integers and slices go first, so that the index arrays work on as little as they can."""
+    x = x[tuple(part if isinstance(part, int | slice) else slice(None) for part in key)]
+    remaining = [part for part in key if not isinstance(part, int)]
+    for axis, part in reversed(list(enumerate(remaining))):
+        if not isinstance(part, slice):
+            x = x[(*[slice(None)] * axis, part)]
+    return x
+
+
+@hook("xarray.core.indexing:set_with_indexer", "indexable, indexer, value")
+def assign(original: Original, indexable: Any, indexer: Any, value: Any) -> None:
+    x, key = _lazy_array_of(indexable), indexer.tuple
+    if x is None:
+        original(indexable, indexer, value)
+    elif isinstance(indexer, VectorizedIndexer):
+        in_numpy, in_xarray = map(tuple, _advanced_indexer_subspaces(key))
+        x[key] = value if in_numpy == in_xarray else np.moveaxis(value, in_xarray, in_numpy)
+    else:
+        x[
+            _outer_to_numpy_indexer(indexer, x.shape) if isinstance(indexer, OuterIndexer) else key
+        ] = value
+
+
+def _lazy_array_of(indexable: Any) -> Lazy | None:
+    is_lazy = isinstance(indexable, ArrayApiIndexingAdapter) and is_ours(indexable.array)
+    return indexable.array if is_lazy else None
+
+
+@hook("xarray.namedarray.pycompat:is_0d_dask_array", "x")
+def is_lazy_scalar(original: Original, x: Any) -> bool:
+    """An index of which this is true removes its dimension."""
+    return x.ndim == 0 if is_ours(x) else original(x)
+
+
+@hook("xarray.core.dataset:Dataset._isel_fancy", "self, indexers, ...")
+def select(original: Original, dataset: xr.Dataset, indexers: Any, **options: Any) -> xr.Dataset:
+    """Masks along a dimension decide the result's shape, so they are computed, just once."""
+    masks = {dim: each for dim, each in indexers.items() if _is_lazy_mask(each)}
+    if masks:
+        arrays = [each if is_ours(each) else each.data for each in masks.values()]
+        computed = Manager(spec_in(arrays)).compute(*arrays)
+        indexers = dict(indexers) | {
+            dim: values if is_ours(each) else each.copy(deep=False, data=values)
+            for (dim, each), values in zip(masks.items(), computed, strict=True)
+        }
+    return original(dataset, indexers, **options)
+
+
+def _is_lazy_mask(index: Any) -> bool:
+    data = index.variable._data if isinstance(index, xr.DataArray) else index
+    data = data._data if isinstance(data, xr.Variable) else data
+    return is_ours(data) and data.dtype == bool and data.ndim == 1

@@ -1,0 +1,110 @@
+"""Correlation and covariance in one pass over the data, and weights that stay lazy."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from torchcubed.hooks.declaring import hook
+from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
+from torchcubed.lazy.blockwise import aligned, pointwise, reduce
+from torchcubed.plan.declared import PURE
+from torchcubed.plan.reduction import Reduction
+
+Original = Callable[..., Any]
+State = dict[str, Any]
+# The count of pairs, the two means, and the sums of products of deviations from those.
+_STATE = np.dtype([(field, np.float64) for field in ("n", "a", "b", "aa", "ab", "bb")])
+
+
+@hook("xarray.computation.computation:_cov_corr", "da_a, da_b, weights, dim, ddof, method")
+def covariance(
+    original: Original,
+    da_a: xr.DataArray,
+    da_b: xr.DataArray,
+    weights: Any = None,
+    dim: Any = None,
+    ddof: int = 0,
+    method: Any = None,
+) -> xr.DataArray:
+    """xarray's own result, never computed, gives the coordinates, the name and the dtype."""
+    result = original(da_a, da_b, weights, dim, ddof, method)
+    is_real = da_a.dtype.kind in "iuf" and da_b.dtype.kind in "iuf"
+    if weights is not None or not is_real or not holds_ours(da_a.variable, da_b.variable):
+        return result
+    pair = xr.align(da_a, da_b, join="inner", copy=False)
+    operands, lengths, steps = aligned([(each.data, each.dims) for each in pair])
+    if not all(lengths.values()):
+        return result
+    axes = tuple(axis for axis, name in enumerate(lengths) if name not in result.dims)
+    kept = [name for name in lengths if name in result.dims]
+    start = partial(_start, tuple(lengths), pair[0].dims, pair[1].dims, axes)
+    finish = partial(_covariance, ddof) if method == "cov" else _correlation
+    data = reduce(
+        method,
+        Reduction(start, _merge, finish, ignores_chunking=True),
+        kept,
+        *operands,
+        state_dtype=_STATE,
+        dtype=result.dtype,
+        extra_bytes=math.prod(steps.values()) * (1 + 2 * result.dtype.itemsize),
+    )
+    return result.copy(deep=False, data=xr.Variable(kept, data).transpose(*result.dims).data)
+
+
+def _start(every: Any, dims_a: Any, dims_b: Any, axes: tuple[int, ...], a: Any, b: Any) -> State:
+    a, b = _laid_out(a, dims_a, every), _laid_out(b, dims_b, every)
+    is_pair = (a == a) & (b == b)
+
+    def total(terms: Any) -> Any:
+        return np.sum(np.where(is_pair, terms, 0), axis=axes, keepdims=True, dtype=np.float64)
+
+    count = np.sum(is_pair, axis=axes, keepdims=True, dtype=np.float64)
+    mean_a, mean_b = (total(each) / np.maximum(count, 1) for each in (a, b))
+    a, b = a - mean_a, b - mean_b
+    state = (count, mean_a, mean_b, total(a * a), total(a * b), total(b * b))
+    return {f: np.squeeze(each, axes) for f, each in zip(_STATE.names or (), state, strict=True)}
+
+
+def _laid_out(chunk: Any, dims: Any, every: Any) -> Any:
+    chunk = np.transpose(chunk, [dims.index(name) for name in every if name in dims])
+    return chunk[tuple(slice(None) if name in dims else None for name in every)]
+
+
+def _merge(first: State, second: State) -> State:
+    count = first["n"] + second["n"]
+    share = second["n"] / np.maximum(count, 1)
+    gaps = {name: second[name] - first[name] for name in "ab"}
+    merged = {"n": count} | {name: first[name] + gaps[name] * share for name in "ab"}
+    for x, y in ("aa", "ab", "bb"):
+        merged[x + y] = first[x + y] + second[x + y] + gaps[x] * gaps[y] * (first["n"] * share)
+    return merged
+
+
+def _covariance(ddof: int, state: State) -> Any:
+    return np.where(state["n"] > 0, state["ab"] / (state["n"] - ddof), np.nan)
+
+
+def _correlation(state: State) -> Any:
+    return state["ab"] / (np.sqrt(state["aa"]) * np.sqrt(state["bb"]))
+
+
+@hook("xarray.computation.weighted:Weighted.__init__", "self, obj, weights")
+def weighted(original: Original, self: Any, obj: Any, weights: Any) -> None:
+    """Lazy weights are checked as they are computed."""
+    if not (isinstance(weights, xr.DataArray) and is_ours(weights.variable._data)):
+        original(self, obj, weights)
+        return
+    if weights.dtype.kind in "fc":
+        data = pointwise("weighted", _checked, weights.data, dtype=weights.dtype, traits=PURE)
+        weights = weights.copy(deep=False, data=data)
+    self.obj, self.weights = obj, weights
+
+
+def _checked(weights: Any) -> Any:
+    if np.any(np.isnan(weights)):
+        raise ValueError("`weights` cannot contain missing values: use `weights.fillna(0)`")
+    return weights
