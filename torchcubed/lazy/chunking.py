@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from cubed.primitive.memory import get_buffer_copies
 from cubed.storage.virtual import VirtualArray
 from cubed.utils import memory_repr
 
@@ -21,8 +22,9 @@ from torchcubed.lazy.build import (
     operation,
     task_memory,
 )
-from torchcubed.lazy.operands import shrunk
-from torchcubed.lazy.recipes import rebuilt
+from torchcubed.lazy.operands import as_lazy, shrunk
+from torchcubed.lazy.recipes import rebuilt, snapshot, with_recipe
+from torchcubed.lazy.rewrapping import rewrapped
 from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Grid
 
@@ -31,6 +33,10 @@ _MOST_REREADS = 2.5
 # Chunks that are cut for an operation's sake are no smaller than this, if memory allows.
 _SMALLEST_CUT = 4 << 20
 _CHUNKS_IN_A_TASK, _LARGEST_CHUNK = 16, 32 << 20
+# A copy holds a chunk and a block, each with the buffers in which it is read or written.
+_COPIES_IN_A_TASK = 5
+# Handling a piece takes about as long as copying this many bytes.
+_SMALLEST_PIECE = 256 << 10
 
 
 def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Lazy:
@@ -38,13 +44,61 @@ def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Laz
     chunks = fitted_chunks(chunks, x.shape)
     if Grid.of(chunks, x.shape) == grid_of(x):
         return x
+    if not x.size:
+        return as_lazy(np.empty(x.shape, x.dtype), x.spec, chunks)
+    # A file behind a wrapper may have chunks of its own, which the old ones are taken to follow.
+    is_too_large = _COPIES_IN_A_TASK * chunk_bytes(x) > task_memory(x)
+    if (again := rewrapped(x, chunks, is_too_large or can_read_in(x, chunks))) is not None:
+        return again
     if (again := rebuilt(x, chunks)) is not None:
         return again
-    if not x.size or can_read_in(x, chunks):
-        return _copied(x, chunks, chunks)
-    for copied, stored in rechunk_stages(x, chunks, min_mem):
-        x = _copied(x, fitted_chunks(copied, x.shape), fitted_chunks(stored, x.shape))
-    return x
+    result = source = snapshot(x)
+    for copied, stored in _stages(x, chunks, min_mem):
+        result = _copied(result, fitted_chunks(copied, x.shape), fitted_chunks(stored, x.shape))
+
+    def rebuild(wanted: Shape) -> Lazy | None:
+        return snapshot(rechunked(source, wanted)) if can_read_in(source, wanted) else None
+
+    return with_recipe(result, rebuild, source)
+
+
+def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape]]:
+    """For each stage, the block that a task copies and the chunks in which it stores that.
+
+    In the first of two stages a task cuts old chunks into pieces, and in the second it joins pieces
+    into new chunks. Blocks are single chunks unless the pieces would then be too small.
+    """
+    old, itemsize = chunk_shape(x), max(x.dtype.itemsize, 1)
+    if can_read_in(x, new):
+        return [(new, new)]
+    cut = [axis for axis in range(x.ndim) if new[axis] < old[axis]]
+    grown = [axis for axis in range(x.ndim) if new[axis] > old[axis]]
+    if not grown:
+        return [(_whole_multiples(old, new, x.shape), new)]
+    largest = task_memory(x) // (_COPIES_IN_A_TASK * itemsize)
+    smallest = min(min_mem or min(_SMALLEST_PIECE, task_memory(x) // 200), x.nbytes)
+    some, more = grown_room(x), chunk_room(x)
+    for reading, writing in [(0, 0), (0, some), (0, more), (more, more), (largest, largest)]:
+        read = consolidated(old, _whole_multiples(new, old, x.shape), reading, grown)
+        write = consolidated(new, _whole_multiples(old, new, x.shape), writing, cut)
+        piece = tuple(map(_piece, read, write, x.shape))
+        if math.prod(piece) * itemsize >= smallest:
+            return [(_whole_multiples(read, piece, x.shape), piece), (write, new)]
+    return rechunk_stages(x, new, min_mem)
+
+
+def _whole_multiples(lengths: Shape, units: Shape, shape: Shape) -> Shape:
+    """Each length rounded down to a multiple of its unit, unless it is the whole axis."""
+    triples = zip(lengths, units, shape, strict=True)
+    return tuple(n if n == whole else max(1, n // unit) * unit for n, unit, whole in triples)
+
+
+def _piece(read: int, write: int, length: int) -> int:
+    """If it can, a piece divides the block that is read, so that no chunk is decoded twice."""
+    if read <= write or read == length:
+        return min(read, write)
+    fewest = -(-read // write)
+    return next((read // n for n in range(fewest, 2 * fewest + 1) if read % n == 0), write)
 
 
 def whole_axes_chunks(
@@ -109,7 +163,8 @@ def _copied(x: Lazy, copied: Shape, stored: Shape) -> Lazy:
         chunks=copied,
         dtype=x.dtype,
         traits=COPY,
-        operand_bytes=2 * chunk_bytes(x),  # the block is the result
+        # The block is the result.
+        operand_bytes=(1 + get_buffer_copies(x.spec).read) * chunk_bytes(x),
         op_name="rechunk",
         **(
             {} if copied == stored else {"target_chunks_": stored, "fusable_with_successors": False}

@@ -1,5 +1,6 @@
 """Indexing, and the operations that change an array's shape or chunks."""
 
+from torchcubed.lazy.shapes.assignment import set_item
 from torchcubed.lazy.shapes.axes import (
     atleast_1d,
     atleast_2d,
@@ -24,11 +25,33 @@ from torchcubed.lazy.shapes.broadcasting import (
     broadcast_arrays,
     broadcast_shapes,
     broadcast_to,
-    meshgrid,
+)
+from torchcubed.lazy.shapes.diagonals import diag, diagflat, diagonal
+from torchcubed.lazy.shapes.editing import (
+    array_split,
+    delete,
+    dsplit,
+    hsplit,
+    insert,
+    split,
+    unstack,
+    vsplit,
 )
 from torchcubed.lazy.shapes.indexing import get_item
 from torchcubed.lazy.shapes.rechunking import rechunk
+from torchcubed.lazy.shapes.repeating import repeat, roll, tile
 from torchcubed.lazy.shapes.reshaping import ravel, reshape
+from torchcubed.lazy.shapes.selecting import (
+    argwhere,
+    choose,
+    compress,
+    extract,
+    flatnonzero,
+    nonzero,
+    put_along_axis,
+    take,
+    take_along_axis,
+)
 from torchcubed.lazy.shapes.stacking import (
     append,
     block,
@@ -43,6 +66,8 @@ from torchcubed.lazy.shapes.stacking import (
 
 __all__ = [
     "append",
+    "argwhere",
+    "array_split",
     "atleast_1d",
     "atleast_2d",
     "atleast_3d",
@@ -50,31 +75,52 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
+    "choose",
     "column_stack",
+    "compress",
     "concat",
     "concatenate",
+    "delete",
+    "diag",
+    "diagflat",
+    "diagonal",
+    "dsplit",
     "dstack",
     "expand_dims",
+    "extract",
+    "flatnonzero",
     "flip",
     "fliplr",
     "flipud",
     "get_item",
+    "hsplit",
     "hstack",
+    "insert",
     "matrix_transpose",
-    "meshgrid",
     "moveaxis",
     "ndim",
+    "nonzero",
     "permute_dims",
+    "put_along_axis",
     "ravel",
     "rechunk",
+    "repeat",
     "reshape",
+    "roll",
     "rollaxis",
     "rot90",
+    "set_item",
     "shape",
     "size",
+    "split",
     "squeeze",
     "stack",
     "swapaxes",
+    "take",
+    "take_along_axis",
+    "tile",
     "transpose",
+    "unstack",
+    "vsplit",
     "vstack",
 ]

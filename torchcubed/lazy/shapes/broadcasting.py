@@ -11,8 +11,6 @@ from torchcubed.lazy.operands import shrunk
 from torchcubed.lazy.recipes import snapshot, with_recipe
 from torchcubed.lazy.shapes.moves import extent, lazy, moved, stand_in
 from torchcubed.lazy.shapes.rechunking import chunk_lengths
-from torchcubed.lazy.shapes.reshaping import ravel
-from torchcubed.lazy.shapes.views import rearranged
 
 
 def broadcast_to(array: Any, shape: Any, subok: bool = False, *, chunks: Any = None) -> Lazy:
@@ -67,23 +65,3 @@ def broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Lazy, ...]:
     lazies = [lazy(x, *arrays) for x in arrays]
     shape = np.broadcast_shapes(*(x.shape for x in lazies))
     return tuple(broadcast_to(x, shape) for x in lazies)
-
-
-def meshgrid(
-    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
-) -> tuple[Lazy, ...]:
-    """The coordinates of each point of a grid, from those along each of its axes.
-
-    >>> np.meshgrid(cubed.arange(2, spec=spec), [5, 6])[1].tolist()
-    [[5, 5], [6, 6]]
-    """
-    if indexing not in ("xy", "ij"):
-        raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
-    places = list(range(len(xi)))
-    if indexing == "xy":
-        places[:2] = places[1::-1]
-    lines = tuple(
-        rearranged("meshgrid", ravel(lazy(x, *xi)), [0 if a == i else None for a in places])
-        for i, x in enumerate(xi)
-    )
-    return lines if sparse else broadcast_arrays(*lines)

@@ -46,21 +46,21 @@ def gathered(x: Lazy, axes: Sequence[int], positions: Sequence[np.ndarray], row:
     step = math.prod(chunk_shape(x)[each] for each in axes)
     if count > math.prod(x.shape[each] for each in axes):
         step = max(step, grown_room(x) // across(x, *axes))
-    step = min(step, _most_positions(x))
+    step = min(step, most_positions(x))
     if len(axes) > 1:
         x, index = _collected(x, axes, positions, step)
     else:
         (index,) = positions
         touched = len(np.unique(index // chunk_shape(x)[axis]))
         step = min(step, -(-_CHUNKS_FOR_A_TASK * count // touched))
-    if row <= min(chunk_room(x) // across(x, axis), _most_positions(x)):
+    if row <= min(chunk_room(x) // across(x, axis), most_positions(x)):
         step = max(row, step // row * row)
 
     def rebuild(chunks: Shape) -> Lazy | None:
         source = replaced(chunks, axis, chunk_shape(x)[axis])
         agree = source == chunk_shape(x)
         is_small = 2 * x.shape[axis] <= count and math.prod(source) <= chunk_room(x)
-        if not (agree or is_small) or chunks[axis] > _most_positions(x):
+        if not (agree or is_small) or chunks[axis] > most_positions(x):
             return None
         return _taken(rechunked(x, source), axis, index, chunks[axis])
 
@@ -68,7 +68,8 @@ def gathered(x: Lazy, axes: Sequence[int], positions: Sequence[np.ndarray], row:
     return result if result is x else with_recipe(result, rebuild, x)
 
 
-def _most_positions(x: Lazy) -> int:
+def most_positions(x: Lazy) -> int:
+    """How many positions a task may work with."""
     return max(1, task_memory(x) // (4 * INDEX_BYTES))
 
 
@@ -101,8 +102,8 @@ def _shuffled(x: Lazy, axis: int, index: np.ndarray, step: int) -> Lazy:
     wants from that block are then consecutive, so it reads only a piece or two.
     """
     count, others = len(index), across(x, axis)
-    block = max(1, min(chunk_room(x) // others, _most_positions(x)) // step) * step
-    block = max(block, -(-min(chunk_shape(x)[axis], _most_positions(x)) // step) * step)
+    block = max(1, min(chunk_room(x) // others, most_positions(x)) // step) * step
+    block = max(block, -(-min(chunk_shape(x)[axis], most_positions(x)) // step) * step)
     blocks = -(-count // block)
     most = max(4, min(block, block * others * x.dtype.itemsize // _SMALLEST_PIECE))
     stages = math.ceil(math.log(blocks, most))
@@ -151,7 +152,7 @@ def _take_from_chunks(
     order = np.argsort(homes, kind="stable")
     result = None
     for places in np.split(order, np.flatnonzero(np.diff(homes[order])) + 1):
-        part = _taken_from(next(chunks), axis, offsets[places])
+        part = taken_from(next(chunks), axis, offsets[places])
         if len(places) == len(wanted):
             return part
         if result is None:
@@ -161,7 +162,7 @@ def _take_from_chunks(
     return result
 
 
-def _taken_from(chunk: Any, axis: int, offsets: np.ndarray) -> Any:
+def taken_from(chunk: Any, axis: int, offsets: np.ndarray) -> Any:
     if len(offsets) > 1 and (offsets == offsets[0]).all():
         one = chunk[along(axis, as_slice(offsets[:1]))]
         return np.broadcast_to(one, replaced(chunk.shape, axis, len(offsets)))

@@ -13,6 +13,7 @@ from torchcubed.lazy.shapes.gathering import gathered
 from torchcubed.lazy.shapes.keys import (
     Dim,
     Key,
+    check_bounds,
     counting_axes,
     independent_points,
     index_shape,
@@ -22,7 +23,7 @@ from torchcubed.lazy.shapes.lookups import looked_up
 from torchcubed.lazy.shapes.masks import masked, true_positions
 from torchcubed.lazy.shapes.moves import INDEX, is_lazy, lazy, replaced, without_elements
 from torchcubed.lazy.shapes.reshaping import reshape
-from torchcubed.lazy.shapes.views import rearranged, viewed
+from torchcubed.lazy.shapes.views import in_order, viewed
 
 # The positions of a mask take many times its own memory, so a larger one is used as it is.
 _LARGEST_LISTED_MASK = 1 << 20
@@ -51,8 +52,7 @@ def get_item(x: Any, key: Any) -> Lazy:
         if 0 in shape:
             return without_elements(x, key.result_shape(shape))
         x, names = _selected(viewed("index", x, key.ranges), key.arrays, shape)
-    layout = [names.index(name) if name in names else None for name in key.names(len(shape))]
-    return rearranged("index", x, layout)
+    return in_order(x, names, key.names(len(shape)))
 
 
 def unlisted_mask(key: Key) -> tuple[int, Any] | None:
@@ -79,22 +79,31 @@ def positions_of(mask: Any) -> tuple[Any, ...]:
     return (flat, *positions[::-1])
 
 
-def _selected(x: Lazy, arrays: dict[int, Any], shape: Shape) -> tuple[Lazy, list[Hashable]]:
-    """What the integer arrays select, and the names of its axes."""
-    counting = counting_axes(arrays, shape, x.shape)
+def split_for_lookup(
+    arrays: dict[int, Any], shape: Shape, lengths: Shape
+) -> tuple[dict[int, Any], dict[int, Dim]] | None:
+    """If tasks must look at the indices: the arrays that they get, and the axes that just count."""
+    counting = counting_axes(arrays, shape, lengths)
     others = {axis: array for axis, array in arrays.items() if axis not in counting}
+    for axis, array in others.items():
+        ends = (0, 0) if is_lazy(array) else (int(array.min()), int(array.max()))
+        check_bounds(*ends, axis, lengths[axis])
     # As in `take_along_axis`, where listing each point's coordinates would take too much memory.
     lines_up = len(shape) > 1 and counting and any(a.shape == shape for a in others.values())
-    if x.size and (lines_up or any(map(is_lazy, arrays.values()))):
-        return looked_up(x, others, counting, shape)
-    if not x.size:  # no task will look at a lazy index, so any position stands for it
-        arrays = {a: np.zeros(1, INDEX) if is_lazy(i) else i for a, i in arrays.items()}
-    found = independent_points(arrays, shape, x.shape)
-    names: list[Hashable] = list(range(x.ndim))
+    return (others, counting) if lines_up or any(map(is_lazy, others.values())) else None
+
+
+def _selected(x: Lazy, arrays: dict[int, Any], shape: Shape) -> tuple[Lazy, list[Hashable]]:
+    """What the integer arrays select, and the names of its axes."""
+    lookup = split_for_lookup(arrays, shape, x.shape)
     if not x.size:
         rest = [axis for axis in range(x.ndim) if axis not in arrays]
         empty = without_elements(x, (*shape, *(x.shape[axis] for axis in rest)))
         return empty, [*map(Dim, range(len(shape))), *rest]
+    if lookup:
+        return looked_up(x, *lookup, shape)
+    found = independent_points(arrays, shape, x.shape)
+    names: list[Hashable] = list(range(x.ndim))
     # What shrinks the array most goes first.
     found.sort(key=lambda each: len(each.positions[0]) / math.prod(x.shape[a] for a in each.axes))
     for axes, dims, positions in found:

@@ -44,12 +44,7 @@ def looked_up(
     dims = list(map(Dim, range(len(shape))))
     names: list[Hashable] = [counting.get(axis, axis) for axis in range(x.ndim)]
     rest = [axis for axis in range(x.ndim) if axis not in arrays and axis not in counting]
-    free = [dim.number for dim in dims if dim not in names]
-    steps = _index_chunks(x, arrays, counting, shape, rest)
-    tasks = math.prod(-(-shape[d] // steps[d]) for d in free)
-    if tasks > 2 and any(chunk_shape(x)[axis] < x.shape[axis] for axis in arrays):
-        x = rechunked(x, _fewest_chunks(x, list(arrays)))
-        steps = _index_chunks(x, arrays, counting, shape, rest)
+    x, steps = chunked_for_lookup(x, arrays, counting, shape)
     own = chunk_shape(x)
     wanted = {**dict(enumerate(own)), **dict(zip(dims, steps, strict=True))}
     named = [(array, dims_of(array, len(dims))) for array in arrays.values()]
@@ -71,6 +66,21 @@ def looked_up(
     return result, out
 
 
+def chunked_for_lookup(
+    x: Lazy, arrays: dict[int, Any], counting: dict[int, Dim], shape: Shape
+) -> tuple[Lazy, Shape]:
+    """`x` in the chunks that the tasks read, and the chunks of the broadcast axes."""
+    rest = [axis for axis in range(x.ndim) if axis not in arrays and axis not in counting]
+    free = [d for d in range(len(shape)) if Dim(d) not in counting.values()]
+    steps = _index_chunks(x, arrays, counting, shape, rest)
+    rereads = math.prod(-(-shape[d] // steps[d]) for d in free)
+    if rereads > 2 and any(chunk_shape(x)[axis] < x.shape[axis] for axis in arrays):
+        x = rechunked(x, _fewest_chunks(x, list(arrays)))
+        steps = _index_chunks(x, arrays, counting, shape, rest)
+    shared = {axis: steps[dim.number] for axis, dim in counting.items()}
+    return rechunked(x, [shared.get(a, n) for a, n in enumerate(chunk_shape(x))]), steps
+
+
 def _index_chunks(
     x: Lazy, arrays: dict[int, Any], counting: dict[int, Dim], shape: Shape, rest: list[int]
 ) -> Shape:
@@ -90,7 +100,7 @@ def _index_chunks(
 
 
 def _fewest_chunks(x: Lazy, axes: list[int]) -> Shape:
-    whole = [n if a in axes else c for a, (n, c) in enumerate(zip(x.shape, chunk_shape(x)))]  # noqa: B905
+    whole = [x.shape[axis] if axis in axes else n for axis, n in enumerate(chunk_shape(x))]
     return shrunk(shrunk(whole, chunk_room(x), keep=axes), chunk_room(x))
 
 

@@ -30,6 +30,13 @@ def array_of(x: Any) -> Any:
     return x if is_lazy(x) else np.asarray(on_host(x))
 
 
+def cast(x: Any, dtype: np.dtype[Any]) -> Any:
+    """`x` converted as assignment converts it. What is in memory stays there."""
+    if is_lazy(x):
+        return x if x.dtype == dtype else x.astype(dtype)
+    return np.asarray(on_host(x), dtype)
+
+
 def in_memory(x: Any) -> np.ndarray:
     """The values of an argument that the shape of a result depends on."""
     return np.asarray(on_host(x.compute() if is_lazy(x) else x))

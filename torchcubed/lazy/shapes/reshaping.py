@@ -84,13 +84,10 @@ def _reshaped(x: Lazy, axis: int, count: int, new: Shape) -> Lazy:
         return _by_rows(x, axis, count, new, room)
     if count > 1:
         x = _reshaped(x, axis + 1, count - 1, (math.prod(old[1:]),))
-        x = _merged(x, axis) if count == 2 and len(new) == 1 else _reshaped_pair(x, axis)
+        is_pair = count == 2 and len(new) == 1
+        x = _merged(x, axis) if is_pair else _reshaped(x, axis, 2, (math.prod(old),))
         return _reshaped(x, axis, 1, new)
     return _reshaped(_split(x, axis, new[0], math.prod(new[1:])), axis + 1, 1, new[1:])
-
-
-def _reshaped_pair(x: Lazy, axis: int) -> Lazy:
-    return _reshaped(x, axis, 2, (x.shape[axis] * x.shape[axis + 1],))
 
 
 def _by_rows(x: Lazy, axis: int, count: int, new: Shape, room: int) -> Lazy:

@@ -1,7 +1,7 @@
 """The one operation behind slices, flips, transposes, and axes that come and go."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,12 @@ def rearranged(label: str, x: Lazy, layout: Layout) -> Lazy:
     return viewed(label, x, [range(n) for n in x.shape], layout)
 
 
+def in_order(x: Lazy, names: Sequence[Hashable], wanted: Sequence[Hashable]) -> Lazy:
+    """`x`, whose axes have these names, with those that are wanted. The rest have length one."""
+    places = {name: axis for axis, name in enumerate(names) if name is not None}
+    return rearranged("index", x, [places.get(name) for name in wanted])
+
+
 def viewed(label: str, x: Lazy, ranges: Sequence[range], layout: Layout | None = None) -> Lazy:
     """A range of each axis of `x`, rearranged."""
     x, layout = snapshot(x), tuple(range(x.ndim) if layout is None else layout)
@@ -38,7 +44,7 @@ def viewed(label: str, x: Lazy, ranges: Sequence[range], layout: Layout | None =
             return _view(label, rechunked(x, wanted), ranges, layout, wanted)
         spans = [n * abs(r.step) for n, r in zip(wanted, ranges, strict=True)]
         # An axis that stays in one chunk is read just once, however little of it is selected.
-        read = [n if len(r) > w else s for n, r, w, s in zip(spans, ranges, wanted, x.shape)]  # noqa: B905
+        read = [spans[a] if len(r) > wanted[a] else x.shape[a] for a, r in enumerate(ranges)]
         fits = math.prod(spans) <= chunk_room(x) and can_read_in(x, read)
         return _view(label, x, ranges, layout, wanted) if fits else None
 
