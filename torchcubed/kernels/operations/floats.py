@@ -82,6 +82,23 @@ def expm1(x: Tensor) -> Tensor:
     return torch.where(x.abs() < 1, near_zero, grown - 1)
 
 
+def hyperbolic(function: Function, *, traced: bool) -> Function:
+    """`sinh` or `cosh`. On the CPU, torch's overflow with `exp`, though they are half as large."""
+
+    def mended(x: Tensor) -> Tensor:
+        result = function(x)
+        if not (x.is_cpu and (traced or _may_hold_infinity(result))):
+            return result
+        root = torch.exp(x.abs() / 2)
+        return torch.where(result.isinf(), torch.copysign(root / 2 * root, result), result)
+
+    return mended
+
+
+def _may_hold_infinity(x: Tensor) -> bool:
+    return not math.isfinite(x.sum())  # one pass, and no temporary
+
+
 def arctanh(x: Tensor) -> Tensor:
     size = x.abs()
     return torch.copysign(torch.log1p(2 * size / (1 - size)) / 2, x)

@@ -52,9 +52,9 @@ def _nan_to_zero(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tens
 
 _TAKE_OUT = (_square, _is_nan, _nan_to_zero)
 _SAME_NAME = (
-    "arccosh arcsin arcsinh arctan arctan2 arctanh copysign cos cosh exp exp2 hypot "
+    "arccosh arcsin arcsinh arctan arctan2 arctanh copysign cos exp exp2 hypot "
     "log log10 log2 logical_and logical_not logical_or logical_xor "
-    "signbit sin sinh tan where"
+    "signbit sin tan where"
 )
 
 # For each operation, its implementation for each family of dtypes. A function of torch's own that
@@ -72,6 +72,7 @@ _EAGER: dict[str, dict[str, Function]] = {
     "bitwise_xor": dict(any=torch.bitwise_xor, bool=torch.logical_xor),
     "cbrt": dict(any=floats.cbrt),
     "conjugate": dict(any=unchanged, complex=torch.conj_physical),
+    "cosh": dict(any=torch.cosh, float=floats.hyperbolic(torch.cosh, traced=False)),
     "deg2rad": dict(any=lambda x: x * (math.pi / 180)),
     "divide": dict(any=torch.div),
     "equal": dict(any=torch.eq),
@@ -124,6 +125,7 @@ _EAGER: dict[str, dict[str, Function]] = {
         float=floats.sign,
         complex=complexes.sign,
     ),
+    "sinh": dict(any=torch.sinh, float=floats.hyperbolic(torch.sinh, traced=False)),
     "small_power": dict(any=torch.pow),
     "sqrt": dict(any=torch.sqrt, float=floats.sqrt),
     "square": dict(any=_square),
@@ -137,10 +139,12 @@ _TRACED: dict[str, dict[str, Any]] = {
     "arccosh": dict(any=floats.arccosh),
     "arcsinh": dict(any=floats.arcsinh),
     "arctanh": dict(any=floats.arctanh),
+    "cosh": dict(float=floats.hyperbolic(torch.cosh, traced=True)),
     "expm1": dict(any=floats.expm1),
     "logaddexp": dict(any=floats.logaddexp),
     "nan_to_zero": dict(any=lambda x: torch.where(x != x, 0, x)),
     "power": dict(integer=None, unsigned=None),
+    "sinh": dict(float=floats.hyperbolic(torch.sinh, traced=True)),
     "sqrt": dict(float=torch.sqrt),
     "square": dict(any=lambda x: x**2),
     "small_power": dict(any=integers.small_power),
