@@ -3,6 +3,7 @@
 import warnings
 from contextlib import AbstractContextManager
 
+from torchcubed.array_api.array import Array
 from torchcubed.array_api.interop import functions as functions
 from torchcubed.array_api.interop import groups, torch_calls
 from torchcubed.array_api.interop import methods as methods
@@ -16,12 +17,20 @@ def users_code() -> AbstractContextManager[None]:
     return torch_calls.modules_taking_tensors()
 
 
+class _ArrayName(str):
+    """`Array.__name__`, which tells NumPy's warnings apart from those about Dask's or zarr's."""
+
+    def __format__(self, specification: str) -> str:
+        return format("torchcubed." + self, specification)
+
+
 def _refuse_shuffling() -> None:
     """NumPy shuffles a foreign array by swapping views, which loses rows. It only warns."""
-    message = "you are shuffling a 'Array' object"
+    message = "you are shuffling a 'torchcubed.Array' object"
     first = warnings.filters[0][1] if warnings.filters else None
     if first is None or first.pattern != message:
         warnings.filterwarnings("error", message)
 
 
+Array.__name__ = _ArrayName(Array.__name__)
 _refuse_shuffling()

@@ -18,7 +18,10 @@ OTHER_LIBRARY = "an argument is an array of another library"
 
 
 def reason_for(error: Exception) -> str:
-    return str(error) if isinstance(error, NeedsNumpy) else "torchcubed lacks these arguments"
+    """Any error but `NeedsNumpy` may be a fault of torchcubed's, so the report quotes it."""
+    if isinstance(error, NeedsNumpy):
+        return str(error)
+    return f"torchcubed raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
 def on_host(value: Any) -> Any:

@@ -1,12 +1,12 @@
 """NumPy's functions on an Array: one table, and NumPy itself for whatever is not in it.
 
-An entry takes NumPy's arguments, with NumPy's defaults, but only those that it honours. So any
-other argument is a TypeError, which sends the call to NumPy.
+An entry takes NumPy's arguments, with NumPy's defaults, but only those that it honours. A call
+with any other argument goes to NumPy. So does one that an entry refuses, with the reason reported.
 """
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,16 +42,29 @@ IMPLEMENTATIONS: dict[Function, Function] = {
 def call_function(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     reason = NOT_IMPLEMENTED
     if implementation := IMPLEMENTATIONS.get(function):
+        given = dict(kwargs and _without_defaults(function, kwargs))
+        out = given.pop("out", None)
         try:
-            given = kwargs and _without_defaults(function, kwargs)
-            if "out" in given:
-                return _stored(given.pop("out"), implementation, args, given)
-            return implementation(*args, **given)
+            if not _takes(implementation, len(args), tuple(given)):
+                reason = "torchcubed lacks these arguments"
+            elif out is None:
+                return implementation(*args, **given)
+            else:
+                return _stored(out, implementation, args, given)
         except REFUSALS as error:
             reason = reason_for(error)
     # Without its dispatcher, which an Array inside an unusual container would bring back here.
     plain = getattr(function, "__wrapped__", function)
     return fall_back(_name(function), reason, plain, args, kwargs)
+
+
+@lru_cache(maxsize=4096)
+def _takes(implementation: Function, positional: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(implementation).bind(*range(positional), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _name(function: Function) -> str:
