@@ -225,15 +225,6 @@ def test_the_integer_product_for_devices_without_one(monkeypatch):
     assert torch.equal(products.blockwise_product(a, b), a @ b)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-@pytest.mark.parametrize("batch", [(), (2, 1)])
-def test_the_product_by_onednn(monkeypatch, batch):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
-    rng = np.random.default_rng(0)
-    a, b = rng.random((*batch, 260, 130), "float32"), rng.random((140, 130), "float32")
-    assert_same(xp.asarray(a)[..., ::2, :] @ xp.asarray(b).T, a[..., ::2, :] @ b.T, ulps=16)
-
-
 def test_devices():
     x = xp.ones(2, device=torch.device("cpu"))
     assert x.device == "cpu"

@@ -170,15 +170,17 @@ def test_writing_to_an_input_harms_no_other_reader(make_spec, tmp_path, source, 
 
 
 @pytest.mark.parametrize("batch_size", [None, 100])
-def test_a_chunk_that_nobody_shares_is_not_copied(make_spec, tmp_path, mocker, batch_size):
+def test_only_a_chunk_in_a_reused_buffer_is_copied(make_spec, tmp_path, mocker, batch_size):
     zarr.create_array(tmp_path / "in", data=np.ones((512, 512), "f4"), chunks=(256, 512))
     x = cubed.from_zarr(tmp_path / "in", spec=make_spec())
     copies = mocker.spy(tensors, "private_copy")
     negate = tensor_function(torch.neg, batch_size)
-    assert_computes(cubed.map_blocks(negate, x, dtype="f4"), -1)
-    assert_computes(
-        cubed.map_blocks(negate, cubed.map_blocks(negate, x + x, dtype="f4"), dtype="f4"), 2
-    )
+    once = cubed.map_blocks(negate, x, dtype="f4")
+    assert_computes(once, -1)
+    assert sum(call.args[0].numel() for call in copies.call_args_list) == x.size
+    copies.reset_mock()
+    small = cubed.from_array(np.ones((4, 4), "f4"), chunks=(2, 4), spec=x.spec)
+    assert_computes(cubed.map_blocks(negate, small + small, dtype="f4"), -2)
     assert copies.call_count == 0
 
 

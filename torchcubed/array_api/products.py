@@ -1,18 +1,20 @@
 """The matrix product of two storage tensors of one dtype, on any device."""
 
-import platform
-from functools import cache
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchcubed.devices.buffers import empty_tensor
+from torchcubed.devices.cpu import blas_threads
 from torchcubed.devices.driver import CPU
-from torchcubed.devices.torch_internals import onednn_product
 
 # Elements in the temporary of an integer product on a device that has no kernel for one.
 _BLOCK_SIZE = 1 << 22
-_SHORTEST_FOR_ONEDNN = 128
+# Fewer multiplications than this are over before another thread has started.
+_WORTH_A_THREAD = 1 << 25
 
 
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
@@ -23,35 +25,40 @@ def matrix_product(a: Tensor, b: Tensor) -> Tensor:
         return torch.matmul(a, b) if a.device == CPU else blockwise_product(a, b)
     if a.device == CPU and a.dtype.itemsize == 2:
         return matrix_product(a.float(), b.float()).to(a.dtype)
-    large = min(*a.shape, *b.shape) > 0 and min(*a.shape[-2:], b.shape[-1]) >= _SHORTEST_FOR_ONEDNN
-    if large and a.dtype == torch.float32 and a.device == CPU and onednn_is_faster():
-        return _each_by_onednn(a, b)
-    return torch.matmul(a, b)
+    return _by_blas(a, b) if a.device == CPU else torch.matmul(a, b)
 
 
-@cache
-def onednn_is_faster() -> bool:
-    """MKL, which `torch.matmul` calls, leaves AVX-512 unused on AMD's processors."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
-        return False
-    try:
-        with open("/proc/cpuinfo") as description:
-            return "AuthenticAMD" in description.read(4096)
-    except OSError:
-        return "AuthenticAMD" in platform.processor()
+def _by_blas(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's BLAS, on the tensors' own memory.
 
-
-def _each_by_onednn(a: Tensor, b: Tensor) -> Tensor:
+    torch's MKL is slower on AMD's processors, and adds thin products up with more error. Its oneDNN
+    is no faster than NumPy, is less accurate, and keeps memory for each shape that it has seen.
+    """
+    left, right = _blas_operand(a), _blas_operand(b)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
-    if not batch:
-        return onednn_product(a, b)
-    result = a.new_empty((*batch, a.shape[-2], b.shape[-1]))
-    for index in np.ndindex(batch):
-        result[index] = onednn_product(a[index], b[index])
+    result = empty_tensor((*batch, a.shape[-2], b.shape[-1]), a.dtype, CPU)
+    out = result.numpy()
+
+    def multiply(rows: slice) -> None:
+        with np.errstate(all="ignore"):
+            np.matmul(left[..., rows, :], right, out=out[..., rows, :])
+
+    # BLAS has the threads of one worker among many. A task with a larger share splits its rows.
+    parts = min(out.size * a.shape[-1] // _WORTH_A_THREAD, a.shape[-2])
+    if parts > 1 and (parts := min(parts, torch.get_num_threads() // blas_threads())) > 1:
+        edges = [a.shape[-2] * index // parts for index in range(parts + 1)]
+        with ThreadPoolExecutor(parts, "torchcubed-product") as pool:
+            list(pool.map(multiply, itertools.starmap(slice, itertools.pairwise(edges))))
+    else:
+        multiply(slice(None))
     return result
+
+
+def _blas_operand(x: Tensor) -> np.ndarray:
+    """Before version 2.3, NumPy multiplies matrices with other strides in a plain loop."""
+    (rows, columns), (down, across) = x.shape[-2:], x.stride()[-2:]
+    is_dense = (across == 1 and down >= columns) or (down == 1 and across >= rows)
+    return (x if is_dense else x.contiguous()).numpy(force=True)
 
 
 def blockwise_product(a: Tensor, b: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import mmap
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -43,11 +42,10 @@ class BufferPool:
     def has_lent(self, address: int) -> bool:
         return address in self._loans
 
-    def has_one_view(self, address: int) -> bool:
-        """Whether a block is on loan at this address, and just one array can see it."""
-        loan, known = self._loans.get(address), np.empty(0)
-        _view = known[:]
-        return loan is not None and sys.getrefcount(loan) == sys.getrefcount(known)
+    def forget_idle(self) -> None:
+        """For a forked child, which may have inherited the lock from a thread that it lacks."""
+        self._lock = Lock()
+        self.clear()
 
     def clear(self) -> int:
         """Drop the idle blocks, and return how many bytes they had."""
@@ -72,11 +70,13 @@ class BufferPool:
 
 
 def _map_pages(nbytes: int) -> mmap.mmap:
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
+    if not hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, nbytes)
+    # The default is to share the pages, even with a forked child.
     block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):  # a kernel built without huge pages
-        block.madvise(mmap.MADV_HUGEPAGE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            block.madvise(mmap.MADV_HUGEPAGE)
     return block
 
 

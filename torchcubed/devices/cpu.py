@@ -11,12 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from torchcubed.devices.buffers import HOST_POOL
 from torchcubed.devices.driver import CPU, Driver
+from torchcubed.devices.limits import core_count as core_count
+from torchcubed.devices.process_setting import ProcessSetting
 from torchcubed.devices.torch_internals import native_library_path
 
 _SECONDS_BETWEEN_TRIMS = 0.05
+_OMP_PAUSE_SOFT = 1
 _next_trim = 0.0
 
 
@@ -39,12 +43,6 @@ class CpuDriver(Driver):
 
     def release(self) -> None:
         HOST_POOL.clear()
-
-
-def core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def trim_heap() -> None:
@@ -76,8 +74,50 @@ def use_threads(count: int) -> int:
 @cache
 def _thread_local_setters() -> list[Callable[[int], Any]]:
     # torch.set_num_threads also changes the default of every thread that starts later.
-    linked = ctypes.CDLL(native_library_path())
+    linked = _linked_by_torch()
     if not hasattr(linked, "omp_set_num_threads"):
         return []
     names = ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
     return [getattr(linked, name) for name in names if hasattr(linked, name)]
+
+
+@cache
+def _linked_by_torch() -> ctypes.CDLL:
+    return ctypes.CDLL(native_library_path())
+
+
+def blas_threads() -> int:
+    """How many threads NumPy's BLAS gives one product."""
+    return max((library.num_threads or 1 for library in _blas_libraries()), default=1)
+
+
+def _limit_blas(undo: contextlib.ExitStack, most: int) -> None:
+    for library in _blas_libraries():
+        if (before := library.num_threads or 1) > most:
+            undo.callback(library.set_num_threads, before)
+            library.set_num_threads(most)
+
+
+@cache
+def _blas_libraries() -> list[Any]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+# OpenBLAS has one count for the process, and starts with the host's cores.
+BLAS_LIMIT = ProcessSetting(_limit_blas)
+
+
+def _end_openmp_threads() -> None:
+    """A forked child has none of this thread's OpenMP team, and GNU's runtime would wait for it."""
+    if pause := getattr(_linked_by_torch(), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
+
+
+def _after_fork() -> None:
+    HOST_POOL.forget_idle()
+    if not hasattr(_linked_by_torch(), "omp_pause_resource_all"):
+        use_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_openmp_threads, after_in_child=_after_fork)

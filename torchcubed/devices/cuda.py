@@ -13,12 +13,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import cuda
 
 from torchcubed.devices.buffers import SMALLEST_POOLED, BufferPool, host_array
 from torchcubed.devices.driver import CPU, Driver
+from torchcubed.devices.limits import total_memory
 from torchcubed.devices.precision import without_tf32
 from torchcubed.devices.torch_internals import free_cached_pinned_memory
 
@@ -143,7 +143,7 @@ class CudaDriver(Driver):
             for arrived in [each.arrived for each in uploads]:
                 arrived.synchronize()
             uploads.clear()
-            if self._pool.clear() > _KEPT_PINNED * psutil.virtual_memory().total:
+            if self._pool.clear() > _KEPT_PINNED * total_memory():
                 free_cached_pinned_memory()
 
     def _wait_for_room(self) -> None:

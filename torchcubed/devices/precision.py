@@ -1,58 +1,81 @@
-"""Keeping float32 whole on CUDA, where TF32 would round it to ten bits.
+"""Keeping the caller's choices of precision, and torch's other modes, away from tasks.
 
-cuDNN uses TF32 by default, and cuBLAS if asked. torch's switches belong to the process, so they are
-off while any task runs and are then put back. torch has an old and a new set of them, and refuses
-to read the old ones while the two disagree.
+Some of torch's switches belong to the process, so they are held while any task runs and are then
+put back. For float32 torch has an old and a new set of them, and refuses to read the old ones while
+the two disagree.
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-_lock = threading.Lock()
-_undo = contextlib.ExitStack()
-_users = 0
+from torchcubed.devices.process_setting import ProcessSetting
+from torchcubed.devices.torch_internals import without_autocast, without_function_modes
+
+_ROUNDED = ("tf32", "bf16")
+
+
+@contextlib.contextmanager
+def default_modes() -> Iterator[None]:
+    """torch as a new process has it, but for gradients, which are off."""
+    with TORCH_DEFAULTS.held(), ExitStack() as stack:
+        stack.enter_context(without_function_modes())  # the default device is one
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        with without_autocast(), torch.no_grad():
+            yield
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    global _users
-    with _lock:
-        if not _users:
-            _switch_off()
-        _users += 1
-    try:
+    """For CUDA, where cuDNN rounds float32 to ten bits even by default."""
+    with TORCH_DEFAULTS.held(), _WHOLE_IN_CUDNN.held():
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()
 
 
-def _switch_off() -> None:
+def _use_defaults(undo: ExitStack) -> None:
+    if (dtype := torch.get_default_dtype()) != torch.float32:
+        undo.callback(torch.set_default_dtype, dtype)
+        torch.set_default_dtype(torch.float32)
     backends: Any = torch.backends
-    cublas, cudnn = backends.cuda.matmul, backends.cudnn
-    switches = (cublas, cudnn.conv, cudnn.rnn)
-    # The old switch for cuBLAS also sets that of oneDNN.
-    for switch in (*switches, backends.mkldnn.matmul):
-        _undo.callback(_set, switch, switch.fp32_precision)
-    if cublas.fp32_precision == "tf32":
-        with contextlib.suppress(RuntimeError):  # the user has moved on to the new switches
-            _undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-    with contextlib.suppress(RuntimeError):
-        if cudnn.allow_tf32:
-            _undo.callback(setattr, cudnn, "allow_tf32", True)
-            cudnn.allow_tf32 = False
+    products = (backends.cuda.matmul, backends.mkldnn.matmul)
+    switches = (*products, backends.mkldnn.conv, backends.mkldnn.rnn)
+    if not any(switch.fp32_precision in _ROUNDED for switch in switches):
+        return
     for switch in switches:
-        if switch.fp32_precision == "tf32":
+        undo.callback(_put_back, switch, switch.fp32_precision)
+    with contextlib.suppress(RuntimeError):  # the user has moved on to the new switches
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    _keep_whole(switches)
+
+
+def _switch_off_cudnn(undo: ExitStack) -> None:
+    cudnn: Any = torch.backends.cudnn
+    for switch in (cudnn.conv, cudnn.rnn):
+        undo.callback(_put_back, switch, switch.fp32_precision)
+    with contextlib.suppress(RuntimeError):  # the user has moved on to the new switches
+        if cudnn.allow_tf32:
+            undo.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+    _keep_whole((cudnn.conv, cudnn.rnn))
+
+
+def _keep_whole(switches: tuple[Any, ...]) -> None:
+    for switch in switches:
+        if switch.fp32_precision in _ROUNDED:
             switch.fp32_precision = "ieee"
 
 
-def _set(switch: Any, precision: str) -> None:
-    if switch.fp32_precision != precision:
-        switch.fp32_precision = precision
+def _put_back(switch: Any, precision: str) -> None:
+    # A switch that followed `torch.backends.fp32_precision` must go on following it.
+    for value in ("none", precision):
+        if switch.fp32_precision != precision:
+            switch.fp32_precision = value
+
+
+TORCH_DEFAULTS = ProcessSetting(_use_defaults)
+_WHOLE_IN_CUDNN = ProcessSetting(_switch_off_cudnn)

@@ -7,7 +7,7 @@ import pkgutil
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,10 +81,21 @@ def forget_compiled_call(copied: object) -> None:
     vars(copied).pop("_compiled_call_impl", None)
 
 
-def onednn_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """The product of two float32 matrices on the CPU, by oneDNN in place of MKL."""
-    # Given the strided transpose, it can take twice as long.
-    return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """On every type of device at once. Code inside may turn it on again."""
+    return torch._C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Set this thread's torch function modes aside. Code inside may enter modes of its own."""
+    count = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def memory_of(tensor: torch.Tensor) -> int:

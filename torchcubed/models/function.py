@@ -100,7 +100,7 @@ class TensorFunction:
         self, model: Model, device: torch.device, args: Any, kwargs: Any
     ) -> _Outputs:
         """On the device, or on the CPU if the device lacks an operation."""
-        own = [each for each in args if tensors.is_private(each, pooled=True)]
+        own = [each for each in args if tensors.is_private(each)]
         writes = list(map(write_count, own))
         try:
             return self._run(model, device, args, kwargs, set(map(id, own)))

@@ -7,7 +7,7 @@ import torch
 
 from torchcubed.array_api.array import Array, device_of, node_of, overwrite, wrap
 from torchcubed.devices import dtypes
-from torchcubed.devices.buffers import HOST_POOL, empty_tensor
+from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.torch_internals import is_sole_owner
 from torchcubed.devices.transfers import move
@@ -52,13 +52,12 @@ def taken_tensor(array: Any, device: torch.device) -> torch.Tensor:
     return tensor
 
 
-def is_private(tensor: Any, *, pooled: bool = False) -> bool:
+def is_private(tensor: Any) -> bool:
     """Whether nothing but this tensor can see its memory."""
     if not isinstance(tensor, torch.Tensor) or not is_sole_owner(tensor):
         return False
-    storage = tensor.untyped_storage()
     # Memory that torch cannot resize belongs to a NumPy array, or has been shown to one.
-    return storage.resizable() or (pooled and HOST_POOL.has_one_view(storage.data_ptr()))
+    return tensor.untyped_storage().resizable()
 
 
 def empty_like_rows(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
