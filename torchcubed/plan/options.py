@@ -1,7 +1,9 @@
 """The arguments that torchcubed adds to `cubed.Spec`, as people type them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from numbers import Real
 from typing import Any
 
@@ -11,6 +13,9 @@ from torchcubed.devices.names import parse_devices
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _SIZE = re.compile(r"(?P<number>\d[\d_]*\.?\d*(e\+?\d+)?|\.\d+)(?P<prefix>[kmgtp]i?)?b?")
+_SWITCHES = ("compute_arrays_in_parallel", "use_backups")
+_LEAST_COUNTS = {"batch_size": 1, "max_tasks_per_child": 1, "max_workers": 1, "retries": 0}
+_UNSET = ("none", "null", "")
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Options:
         allowed_device_mem: Any = None,
         debug: Any = None,
     ) -> "Options":
-        unlimited = _word(allowed_device_mem) in ("none", "null", "auto", "")
+        unlimited = _word(allowed_device_mem) in (*_UNSET, "auto")
         limit = None if unlimited else parse_bytes("allowed_device_mem", allowed_device_mem)
         if limit == 0:
             raise ValueError("allowed_device_mem must be above zero, or None to ask the device")
@@ -72,7 +77,32 @@ def parse_bytes(option: str, size: Any) -> int:
         )
     prefix = match["prefix"] or ""
     power = "kmgtp".index(prefix[0]) + 1 if prefix else 0
-    return int(float(match["number"]) * (1024 if prefix.endswith("i") else 1000) ** power)
+    return int(
+        Fraction(match["number"].replace("_", ""))
+        * (1024 if prefix.endswith("i") else 1000) ** power
+    )
+
+
+def parse_executor_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The environment gives `false` as text, which Cubed would take for true."""
+    parsed = dict(options)
+    for name, value in options.items():
+        if (name in _SWITCHES or name in _LEAST_COUNTS) and _word(value) in _UNSET:
+            parsed[name] = None
+        elif name in _SWITCHES:
+            parsed[name] = _truth(name, value, "True or False")
+        elif name in _LEAST_COUNTS:
+            parsed[name] = _count(name, value, _LEAST_COUNTS[name])
+        elif name == "use_processes" and isinstance(value, str):
+            parsed[name] = _TRUTH.get(_word(value), _word(value))
+    return parsed
+
+
+def _count(option: str, value: Any, least: int) -> int:
+    digits = _word(value).removesuffix(".0")
+    if not digits.isdecimal() or int(digits) < least:
+        raise ValueError(f"{option}={value!r} is not understood: use a whole number from {least}")
+    return int(digits)
 
 
 def _truth(option: str, value: Any, choices: str) -> bool:

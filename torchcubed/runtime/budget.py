@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import psutil
 import torch
 from cubed.spec import Spec
 from cubed.utils import memory_repr
 
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.limits import available_memory
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver
 from torchcubed.plan.steps import Role, Step
 
-# The rest is for what allocators keep after it is freed.
+# The share of spare memory that chunks may take. Allocators keep some of what has been freed.
 _USABLE = 0.75
 
 
@@ -32,7 +32,7 @@ def share_memory(steps: Iterable[Step], spec: Spec, workers: int) -> Budget:
     for device, step in largest.items():
         if device == CPU:
             room = spare_bytes([step], spec) * workers
-            budget.resident_bytes[CPU] = min(room, psutil.virtual_memory().available * 3 // 8)
+            budget.resident_bytes[CPU] = min(room, available_memory() * 3 // 8)
         else:
             kind = driver(device.type)
             allowed = step.options.allowed_device_mem or kind.memory(device)

@@ -1,8 +1,10 @@
 """One execution of a plan, as the tasks in one process see it."""
 
+import concurrent.futures
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -14,6 +16,7 @@ from torchcubed.devices.driver import CPU
 from torchcubed.devices.names import resolve_devices
 from torchcubed.plan.steps import Step
 from torchcubed.runtime.placement import share_of_process
+from torchcubed.runtime.retries import Retries
 from torchcubed.runtime.task.exchange import Exchange
 from torchcubed.runtime.task.read_ahead import ReadAhead
 
@@ -21,8 +24,12 @@ from torchcubed.runtime.task.read_ahead import ReadAhead
 _SHARE_IN_FLIGHT = 1 / 3
 
 
+class Unwanted(BaseException):
+    """Unwinds a task that nobody waits for, past any handler in a user's function."""
+
+
 class Computation:
-    """The client's own holds the resident chunks. Pickling gives a worker an empty one."""
+    """In the calling process it holds the resident chunks. A worker unpickles one with none."""
 
     def __init__(
         self,
@@ -30,15 +37,16 @@ class Computation:
         exchange: Exchange | None = None,
         device_slots: dict[torch.device, int] | None = None,
         spare_bytes: int = 0,
-        write_tries: int = 0,
+        tries: int = 1,
     ) -> None:
-        """A worker may read ahead into `spare_bytes`. With no `write_tries`, tasks await writes."""
+        """A worker in another process may read ahead into `spare_bytes`."""
         # How many tasks share this machine's cores, or None if the executor has the say.
         self.workers = workers
         self.cores = core_count()
         self.is_shared = exchange is not None  # by all the tasks of the computation
         self.exchange = exchange or Exchange({CPU: spare_bytes})
-        self.write_tries = write_tries
+        self.least_threads = max(1, self.cores // workers) if workers else 1  # for any one task
+        self.retries = Retries(tries)
         self.background = Background()
         self.reading = Allowance(self.exchange.table, _SHARE_IN_FLIGHT)
         self.writing = Allowance(self.exchange.table, _SHARE_IN_FLIGHT)
@@ -51,9 +59,13 @@ class Computation:
         self._ended: set[str] = set()
         self._closed = False
         self._lock = threading.Lock()
+        # The step for which each thread is writing, and the writes that go on behind tasks.
+        self._writers: dict[int, Step | None] = {}
+        self._writes_behind: set[Future[None]] = set()
+        self._write_ended = threading.Condition()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Computation, (self.workers, None, None, self._spare_bytes)
+        return Computation, (self.workers, None, None, self._spare_bytes, self.retries.tries)
 
     def devices(self, names: tuple[str, ...]) -> tuple[torch.device, ...]:
         if names not in self._devices:
@@ -97,12 +109,33 @@ class Computation:
         """How many more of the step's tasks one worker can expect."""
         return (step.num_tasks - self._done[step.name]) / (self.workers or self.cores)
 
-    def wants(self, step: Step) -> bool:
+    def wants(self, step: Step | None) -> bool:
         """False for a task that comes too late: a backup, or one left over after an error."""
-        return not self._closed and step.name not in self._ended
+        return not self._closed and (step is None or step.name not in self._ended)
+
+    @contextmanager
+    def writing_for(self, step: Step | None) -> Iterator[None]:
+        """Refuses a late task. A step or the computation ends only once those let in have left."""
+        try:
+            with self._write_ended:
+                if not self.wants(step):
+                    raise Unwanted
+                self._writers[threading.get_ident()] = step
+            yield
+        finally:
+            with self._write_ended:
+                self._writers.pop(threading.get_ident(), None)
+                self._write_ended.notify_all()
+
+    def write_behind(self, write: Callable[[], None]) -> Future[None]:
+        """Start a write on another thread, from inside `writing_for`."""
+        self._writes_behind.add(future := self.background.call(write))
+        future.add_done_callback(self._writes_behind.discard)
+        return future
 
     def step_ended(self, step: Step) -> None:
         self._ended.add(step.name)
+        self._await_writes()
         self._stop_reading(step.name)
         self.reading.settle()
         self.writing.settle()
@@ -110,18 +143,31 @@ class Computation:
 
     def task_ended(self) -> None:
         trim_heap()
-        # Nobody closes a worker's own copy, which may yet serve another task.
+        # In a worker process nobody calls `close`, so each task ends the threads that it used.
         if not self.is_shared:
             self.background.rest()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Make the running tasks give up at their next read or write."""
         self._closed = True
+
+    def close(self) -> None:
+        """Once this returns, no task in this process writes anything more."""
+        self.stop()
         try:
+            self._await_writes()
             for name in list(self._ahead):
                 self._stop_reading(name)
             self.background.close()
         finally:
             self.exchange.close()
+            self.retries.forget()
+
+    def _await_writes(self) -> None:
+        with self._write_ended:
+            self._writers.pop(threading.get_ident(), None)  # in case Ctrl-C cut this thread short
+            self._write_ended.wait_for(lambda: all(map(self.wants, self._writers.values())))
+        concurrent.futures.wait(self._writes_behind.copy())
 
     def _stop_reading(self, step_name: str) -> None:
         if ahead := self._ahead.pop(step_name, None):

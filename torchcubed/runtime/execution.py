@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +13,12 @@ from cubed.runtime.types import Callback, TaskEndEvent
 from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed._task import TaskLog
+from torchcubed.devices.cpu import BLAS_LIMIT
+from torchcubed.devices.precision import TORCH_DEFAULTS
 from torchcubed.devices.registry import driver
 from torchcubed.plan.steps import Role, Step, Variable
-from torchcubed.runtime import executors, ray_gpus
-from torchcubed.runtime.batches import Batching, batches_of, run_batch
+from torchcubed.runtime import event_loops, executors, ray_gpus
+from torchcubed.runtime.batches import Handouts, run_batch
 from torchcubed.runtime.budget import check_device_fits, share_memory, spare_bytes
 from torchcubed.runtime.computation import Computation
 from torchcubed.runtime.handover import handing_over
@@ -46,18 +49,20 @@ def execute(
     resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
     steps = unfinished_steps(schedule, resident) if resume else schedule.steps
     steps = {name: handing_over(step) for name, step in steps.items()}
-    workers = executors.local_workers(executor, options)
+    workers = executors.local_workers(executor, options, spec)
+    executors.check_memory(executor, spec, workers)
+    tries = executors.tries(executor, options)
     device_types = {"cpu"}
     if in_process:
         budget = share_memory(steps.values(), spec, workers or 1)
         device_types.update(device.type for device in budget.resident_bytes)
         exchange = Exchange(budget.resident_bytes, resident, tuple(steps.values()))
-        computation = Computation(
-            workers, exchange, budget.task_slots, write_tries=executors.tries(executor, options)
-        )
+        computation = Computation(workers, exchange, budget.task_slots, tries=tries)
     else:
         executors.check_fork(executor, options, steps.values())
-        computation = Computation(workers, spare_bytes=spare_bytes(steps.values(), spec))
+        computation = Computation(
+            workers, spare_bytes=spare_bytes(steps.values(), spec), tries=tries
+        )
         for step in steps.values():
             if (allowed := step.options.allowed_device_mem) and step.devices != ("cpu",):
                 check_device_fits(step, ",".join(step.devices), allowed)
@@ -67,15 +72,17 @@ def execute(
     runnable = copy.copy(plan)
     runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, post)
     relay = _Relay(callbacks or (), steps, computation)
-    options = executors.tuned(executor, options, spec, steps.values())
-    try:
-        with executors.seeing_dask_workers(executor):
-            cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
-    finally:
-        post.close()
-        computation.close()
+    executor, options = executors.prepared(executor, options, workers, computation.stop)
+    with ExitStack() as stack:
         for device_type in device_types:
-            driver(device_type).release()
+            stack.callback(driver(device_type).release)
+        if in_process:  # once, rather than whenever one task follows another
+            stack.enter_context(TORCH_DEFAULTS.held())
+            stack.enter_context(BLAS_LIMIT.held(computation.least_threads))
+        stack.callback(post.close)
+        stack.callback(computation.close)
+        with executors.seeing_dask_workers(executor), event_loops.interruptible():
+            cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
 
 
 def _resident_arrays(schedule: Schedule) -> dict[str, Variable]:
@@ -101,9 +108,10 @@ def _runnable_dag(
         node = dag.nodes[name]
         if name in steps:
             pipeline = replace(node["pipeline"], config=Assignment(steps[name], computation))
-            if computation.workers and (batches := batches_of(steps[name], computation.workers)):
-                config = Batching(steps[name], computation)
-                pipeline = replace(pipeline, function=run_batch, mappable=batches, config=config)
+            if computation.workers:
+                handouts = Handouts(steps[name], computation.workers)
+                function = run_batch if handouts.are_batches else pipeline.function
+                pipeline = replace(pipeline, function=function, mappable=handouts)
             node["pipeline"] = post.pack(pipeline, {steps[name].devices})
         else:
             node["computed"] = True

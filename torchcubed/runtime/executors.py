@@ -1,19 +1,45 @@
 """What torchcubed needs to know about the executor that runs a plan."""
 
-import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from cubed.runtime.backup import use_backups_default
-from cubed.runtime.executors.local import ProcessesExecutor, SingleThreadedExecutor, ThreadsExecutor
+import psutil
+from cubed.runtime.executors.local import (
+    ProcessesExecutor,
+    SingleThreadedExecutor,
+    ThreadsExecutor,
+    check_runtime_memory,
+)
 from cubed.spec import Spec
+from cubed.utils import memory_repr
 
+from torchcubed.devices.limits import core_count, total_memory
+from torchcubed.plan.options import parse_executor_options
 from torchcubed.plan.steps import Step
+from torchcubed.runtime.local_loop import LocalLoop
 from torchcubed.runtime.placement import check_start_method
 
-_BATCH_SIZE = 128
+_LOCAL = {
+    "single-threaded": SingleThreadedExecutor,
+    "threads": ThreadsExecutor,
+    "processes": ProcessesExecutor,
+}
+_POOL_OPTIONS = (
+    "batch_size",
+    "compute_arrays_in_parallel",
+    "max_workers",
+    "retries",
+    "use_backups",
+)
+_OPTIONS = {
+    "threads": _POOL_OPTIONS,
+    "processes": (*_POOL_OPTIONS, "max_tasks_per_child", "use_processes"),
+}
+# By default the workers get this share of a container's memory. The rest is for the program.
+_WORKERS_SHARE = 0.9
+_IMPORTS_BYTES = 400_000_000  # torch, in each worker process
 _SECONDS_FOR_A_DASK_WORKER = 30
 
 
@@ -21,25 +47,53 @@ def is_in_process(executor: Any) -> bool:
     return isinstance(executor, SingleThreadedExecutor | ThreadsExecutor)
 
 
-def local_workers(executor: Any, options: dict[str, Any]) -> int | None:
-    """How many tasks run at once on this machine, or None if they run elsewhere."""
+def chosen_options(executor: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The executor's options, overridden by those of `compute`, with any given as text read."""
+    return parse_executor_options(getattr(executor, "kwargs", {}) | options)
+
+
+def local_workers(executor: Any, options: dict[str, Any], spec: Spec | None = None) -> int | None:
+    """How many tasks run at once on this machine, or None if they run elsewhere.
+
+    Given the Spec, the default also fits the container's memory.
+    """
     if isinstance(executor, SingleThreadedExecutor):
         return 1
-    if isinstance(executor, ThreadsExecutor | ProcessesExecutor):
-        return (executor.kwargs | options).get("max_workers") or os.cpu_count() or 1
-    return None
+    if not isinstance(executor, ThreadsExecutor | ProcessesExecutor):
+        return None
+    if workers := chosen_options(executor, options).get("max_workers"):
+        return workers
+    if spec is None or (limit := total_memory()) == psutil.virtual_memory().total:
+        return core_count()
+    each = spec.allowed_mem
+    if isinstance(executor, ProcessesExecutor):
+        each += max(0, _IMPORTS_BYTES - spec.reserved_mem)
+    return max(1, min(core_count(), int(limit * _WORKERS_SHARE) // max(each, 1)))
+
+
+def check_memory(executor: Any, spec: Spec, workers: int | None) -> None:
+    """Cubed's check against the machine's memory, and the same against the container's."""
+    if workers is None or isinstance(executor, SingleThreadedExecutor):
+        return
+    check_runtime_memory(spec, workers)
+    if (limit := total_memory()) < spec.allowed_mem * workers:
+        raise ValueError(
+            f"This container's memory limit ({memory_repr(limit)}) is less than allowed_mem * "
+            f"max_workers ({memory_repr(spec.allowed_mem)} * {workers}): lower either of them"
+        )
 
 
 def tries(executor: Any, options: dict[str, Any]) -> int:
-    """How often an executor within this process runs a task before it gives up."""
-    if isinstance(executor, ThreadsExecutor):
-        return 1 + int((executor.kwargs | options).get("retries", 2))
-    return 1
+    """How often torchcubed tries a task. The executors for clusters do their own retrying."""
+    if not isinstance(executor, tuple(_LOCAL.values())):
+        return 1
+    retries = chosen_options(executor, options).get("retries")
+    return 1 + ((2 if isinstance(executor, ThreadsExecutor) else 0) if retries is None else retries)
 
 
 def check_fork(executor: Any, options: dict[str, Any], steps: Iterable[Step]) -> None:
     if isinstance(executor, ProcessesExecutor):
-        check_start_method((executor.kwargs | options).get("use_processes"), steps)
+        check_start_method(chosen_options(executor, options).get("use_processes"), steps)
 
 
 @contextmanager
@@ -65,16 +119,23 @@ def seeing_dask_workers(executor: Any) -> Iterator[None]:
         module.Client = before
 
 
-def tuned(
-    executor: Any, options: dict[str, Any], spec: Spec, steps: Iterable[Step]
-) -> dict[str, Any]:
-    """The options of `compute`, with better defaults."""
-    if not isinstance(executor, ThreadsExecutor | ProcessesExecutor):
-        return options
-    chosen = executor.kwargs | options
-    # Cubed looks at every pending task whenever one ends, which is quadratic unless it submits them
-    # in batches. Its batches work neither with backups nor with a step that has no tasks.
-    if chosen.get("use_backups", use_backups_default(spec)) or not all(s.num_tasks for s in steps):
-        return options
-    workers = local_workers(executor, options) or 1
-    return options | {"batch_size": chosen.get("batch_size") or max(_BATCH_SIZE, 4 * workers)}
+def prepared(
+    executor: Any, options: dict[str, Any], workers: int | None, stop: Callable[[], None]
+) -> tuple[Any, dict[str, Any]]:
+    """What runs the plan, and its options: torchcubed's loop for Cubed's own local executors."""
+    chosen = chosen_options(executor, options)
+    for name, kind in _LOCAL.items():
+        if workers and type(executor).execute_dag is kind.execute_dag:
+            if unknown := chosen.keys() - _OPTIONS.get(name, chosen):
+                raise TypeError(
+                    f"The {name} executor has no option {min(unknown)!r}. "
+                    f"Its options are: {', '.join(_OPTIONS[name])}"
+                )
+            return LocalLoop(name, workers, chosen, stop), {}
+    own = getattr(executor, "kwargs", {})
+    options = {k: v for k, v in chosen.items() if k in options or v is not own[k]}
+    if isinstance(executor, ThreadsExecutor | ProcessesExecutor):  # a subclass with its own loop
+        options["max_workers"] = workers
+    if isinstance(executor, ThreadsExecutor):
+        options["retries"] = 0  # tasks retry by themselves
+    return executor, options

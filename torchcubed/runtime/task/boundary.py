@@ -62,13 +62,31 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
         with running(None):  # so that Cubed's own code around the function makes NumPy arrays too
             results = _finished(function(*arguments))
     except Exception as error:
-        raise refusal or error from None
+        if refusal is None or _is_true_cause(error, refusal):
+            _note_other_try(error, "on torchcubed's arrays", refusal)
+            raise
+        _note_other_try(refusal, "again on NumPy's arrays", error)
+        raise refusal from refusal.__cause__
     if refusal is not None:
-        cause = f"{type(refusal).__name__}: {str(refusal).partition(chr(10))[0]}"
-        _needs_numpy[op] = f"it takes only NumPy arrays ({cause}), so it was given those"
+        _needs_numpy[op] = f"it takes only NumPy arrays ({summary(refusal)}), so it was given those"
     note_mode("numpy")
     note_fallback(op.label, _needs_numpy[op])
     return results
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def _is_true_cause(on_numpy: Exception, on_ours: Exception) -> bool:
+    """The error on NumPy's arrays is, unless it repeats the first or objects to those arrays."""
+    objects = isinstance(on_numpy, _REFUSALS) and "numpy.ndarray" in str(on_numpy)
+    return not objects and summary(on_numpy) != summary(on_ours)
+
+
+def _note_other_try(error: Exception, how: str, other: Exception | None) -> None:
+    if other is not None and summary(other) != summary(error):
+        error.add_note(f"Called {how}, the function raised {summary(other)}")
 
 
 def _finished(results: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +13,13 @@ from cubed.storage.zarr import LazyZarrArray
 from torchcubed._task import Chunk, Task, TaskLog, running, span
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
-from torchcubed.devices.cpu import use_threads
+from torchcubed.devices.cpu import BLAS_LIMIT, use_threads
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.precision import default_modes
 from torchcubed.devices.registry import driver
 from torchcubed.plan.grid import Coords
 from torchcubed.plan.steps import Op, Step, Variable
-from torchcubed.runtime.computation import Computation
+from torchcubed.runtime.computation import Computation, Unwanted
 from torchcubed.runtime.placement import choose_device
 from torchcubed.runtime.task import storage
 from torchcubed.runtime.task.evaluation import Evaluation
@@ -62,24 +64,22 @@ def is_written(result: Any, *, wait: bool) -> bool:
     return True
 
 
-class _Unwanted(BaseException):
-    """Unwinds a task that nobody waits for, past any handler in a user's function."""
-
-
 def create_array(item: tuple[str, LazyZarrArray], *, config: Creation) -> None:
     name, target = item
     for names in config.devices:  # a worker that lacks one says so before anything is written
         config.computation.devices(names)
     if name not in config.computation.exchange.resident:
-        storage.create(target, scratch=name in config.scratch)
+        create = partial(storage.create, target, scratch=name in config.scratch)
+        with suppress(Unwanted), config.computation.writing_for(None):
+            config.computation.retries.run(create)
 
 
 def run_task(out_coords: Sequence[int], *, config: Assignment) -> TaskResult | None:
-    return run_tasks([tuple(out_coords)], None, config)
+    return config.computation.retries.run(partial(run_tasks, [tuple(out_coords)], None, config))
 
 
 def run_tasks(places: Sequence[Coords], join: Join | None, config: Assignment) -> TaskResult | None:
-    """Run one task, or several as one by their `join`."""
+    """Try one task, or several as one by their `join`. None if nobody waits for the result."""
     step, computation = config.step, config.computation
     if not computation.wants(step):
         return None
@@ -88,14 +88,19 @@ def run_tasks(places: Sequence[Coords], join: Join | None, config: Assignment) -
     )
     task = new_task(step, device, computation.tasks_ahead(step))
     task.threads = lambda: computation.threads(step)
-    with computation.working(step, device, len(places)), running(task), torch.no_grad():
+    with (
+        computation.working(step, device, len(places)),
+        running(task),
+        default_modes(),
+        BLAS_LIMIT.held(computation.least_threads),
+    ):
         threads_before = use_threads(task.threads())
         try:
             with driver(device.type).task_scope(device):
                 writes = _with_eviction(
                     partial(_compute, step, places, join, computation, task), computation, task
                 )
-        except (_Unwanted, Exception):
+        except (Unwanted, Exception):
             if computation.wants(step):
                 raise
             return None  # its inputs may have been freed under it
@@ -136,10 +141,19 @@ def _compute(
 ) -> Writes:
     exchange, traffic = computation.exchange, Traffic(step, places, task.device, computation)
 
+    at_fault = places[0]
+
     def fetch(variable: Variable, at: Coords, load: Callable[[], Value] | None) -> Value:
+        nonlocal at_fault
         if not computation.wants(step):
-            raise _Unwanted
-        return exchange.fetch(step, variable, at, task.device, load, traffic.early)
+            raise Unwanted
+        try:
+            return exchange.fetch(step, variable, at, task.device, load, traffic.early)
+        except Exception:
+            for source in join.sources if join else ():
+                if source.name == variable.name and at in source.places:
+                    at_fault = places[source.places.index(at)]
+            raise
 
     def write(variable: Variable, coords: Coords, data: Any) -> None:  # perhaps on another thread
         try:
@@ -159,20 +173,20 @@ def _compute(
         )
         chunks = []
         for name in step.outputs:
-            if not computation.wants(step):
-                raise _Unwanted
             variable = step.variables[name]
             for coords, value in zip(places, results.pop(name), strict=True):
                 chunks.append(Chunk(name, coords, str(values.device_of(value)), task.mode))
-                if name in exchange.resident:
-                    value = values.from_host(value, CPU, copy=True) if join else value
-                    exchange.keep(variable, step.grid_of(name), coords, value)
-                else:
-                    traffic.write(variable, partial(write, variable, coords, values.to_host(value)))
+                with computation.writing_for(step):
+                    if name in exchange.resident:
+                        value = values.from_host(value, CPU, copy=True) if join else value
+                        exchange.keep(variable, step.grid_of(name), coords, value)
+                    else:
+                        value = values.to_host(value)
+                        traffic.write(variable, partial(write, variable, coords, value))
         task.log.chunks += chunks
         failed = False
     except Exception as error:
-        _say_where(error, step, places[0], task, evaluation.failed)
+        _say_where(error, step, at_fault, task, evaluation.failed)
         raise
     finally:
         traffic.finish(failed=failed)
@@ -180,7 +194,10 @@ def _compute(
 
 
 def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op | None) -> None:
-    where = f"While computing chunk {coords} of {', '.join(step.outputs)} on {task.device}"
+    whose = f"of {', '.join(step.outputs)} on {task.device}"
+    if any(whose in text for text in (str(error), *getattr(error, "__notes__", ()))):
+        return
+    where = f"While computing chunk {coords} {whose}"
     if op is not None:
         where += f", in {op.label}" + (f", built at {op.line}" if op.line else "")
     where += (
@@ -188,8 +205,6 @@ def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op 
         if task.debug
         else ". Spec(debug=True) runs each operation at once, to find the one at fault."
     )
-    if where in str(error) or where in getattr(error, "__notes__", ()):
-        return
     # In the message where that is safe: not every executor or logger shows an error's notes.
     if len(error.args) == 1 and str(error) == error.args[0]:
         error.args = (f"{error.args[0]}\n{where}",)

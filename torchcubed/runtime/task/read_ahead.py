@@ -1,9 +1,8 @@
 """Reading a step's chunks before its tasks ask for them."""
 
-import itertools
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +13,15 @@ from torchcubed.plan.steps import Key, Step
 
 # Starts reading a chunk, or declines with None.
 Begin = Callable[[Key], Future[Any] | None]
+# The most tasks that are remembered as having overtaken one that is yet to start.
+_MOST_OVERTAKING = 4096
+
+
+def in_order(tasks: Sequence[Sequence[int]]) -> Iterator[Coords]:
+    """The order in which local executors start tasks. `itertools.product` would list each axis."""
+    if not tasks:
+        return iter([()])
+    return ((*outer, index) for outer in in_order(tasks[:-1]) for index in tasks[-1])
 
 
 class Window(NamedTuple):
@@ -46,9 +54,9 @@ class ReadAhead:
     def __init__(self, step: Step, allowance: Allowance, *, runs_all_tasks: bool) -> None:
         self._step = step
         self._allowance = allowance
-        # In-process executors start tasks in this order.
-        self._order = itertools.product(*step.tasks) if runs_all_tasks else iter(())
-        self._started: set[Coords] = set()
+        self._order = in_order(step.tasks) if runs_all_tasks else iter(())
+        self._next = next(self._order, None)  # the first task that is neither started nor waiting
+        self._overtaking: set[Coords] = set()  # tasks after that one which have started
         self._running: set[Reader] = set()
         self._waiting: dict[Coords, Reader] = {}
         self._reads: dict[Key, _Read] = {}
@@ -57,7 +65,10 @@ class ReadAhead:
 
     def start(self, coords: Coords) -> Reader:
         with self._lock:
-            self._started.add(coords)
+            if self._next is not None and coords >= self._next:
+                self._overtaking.add(coords)
+                if coords == self._next or len(self._overtaking) > _MOST_OVERTAKING:
+                    self._pass_next()
             self._running.add(reader := self._waiting.pop(coords, None) or Reader(coords))
         return reader
 
@@ -68,7 +79,7 @@ class ReadAhead:
             if (read := self._reads.pop(key, None)) is None:
                 return None
             read.owner.begun.discard(key)
-        self._allowance.give_back(read.nbytes)  # from here on it is the task's own memory
+        self._allowance.give_back(read.nbytes)  # the chunk now counts as the task's memory
         return read.future
 
     def refill(self, reader: Reader, window: Window, begin: Begin) -> None:
@@ -78,9 +89,9 @@ class ReadAhead:
             if not all(self._advance(each, window, begin) for each in self._waiting.values()):
                 return
             while len(self._waiting) < window.reads:
-                coords = next((each for each in self._order if each not in self._started), None)
-                if coords is None:
+                if (coords := self._next) is None:
                     return
+                self._pass_next()
                 self._waiting[coords] = upcoming = Reader(coords)
                 if not self._advance(upcoming, window, begin):
                     return
@@ -94,6 +105,13 @@ class ReadAhead:
         with self._lock:
             self._closed = True
             self._drop(list(self._reads))
+
+    def _pass_next(self) -> None:
+        while self._next is not None:
+            self._overtaking.discard(self._next)
+            self._next = next(self._order, None)
+            if self._next not in self._overtaking:
+                return
 
     def _advance(self, reader: Reader, window: Window, begin: Begin) -> bool:
         """Begin as many of a task's reads as there is room for. True if none is left."""
@@ -114,8 +132,9 @@ class ReadAhead:
             return False
         try:
             future = begin(key)
-        except Exception:  # the task that needs the chunk will meet the error for itself
-            future = None
+        except Exception as error:  # it belongs to the task that needs the chunk
+            future = Future()
+            future.set_exception(error)
         if future is None:
             self._allowance.give_back(nbytes)
         else:

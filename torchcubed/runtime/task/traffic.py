@@ -1,7 +1,6 @@
 """One task's reads and writes, overlapped with its computing wherever that pays."""
 
 import concurrent.futures
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -15,6 +14,7 @@ from torchcubed._task import Task, running
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.chunks.values import Value
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.precision import default_modes
 from torchcubed.devices.registry import driver
 from torchcubed.plan.grid import Coords
 from torchcubed.plan.steps import Key, Step, Variable
@@ -49,8 +49,9 @@ class Traffic:
     def write(self, variable: Variable, write: Callable[[], None]) -> None:
         """Write now, or behind the task if that pays and there is room."""
         computation, step = self._computation, self._step
+        write = partial(computation.retries.run, write)  # without computing the chunk again
         # Icechunk takes its changes from the store that the task returns.
-        may_wait = computation.write_tries and not step.producers[variable.name].returns_stores
+        may_wait = computation.is_shared and not step.producers[variable.name].returns_stores
         if may_wait and (
             depth := self._depth(variable, is_slow=computation.exchange.is_slow(variable))
         ):
@@ -59,7 +60,7 @@ class Traffic:
             nbytes = max(self._cost(block_bytes), computation.writing.limit // depth)
             if computation.writing.take(nbytes):
                 self.writes.append(
-                    computation.background.call(partial(self._write_behind, write, nbytes))
+                    computation.write_behind(partial(self._write_behind, write, nbytes))
                 )
                 return
         write()
@@ -71,7 +72,7 @@ class Traffic:
             concurrent.futures.wait(self.writes)
 
     def _depth(self, variable: Variable, *, is_slow: bool) -> int:
-        """How many chunks to keep in flight. None, unless a store, a device or a core is idle."""
+        """How many chunks to keep in flight: zero, unless a store, a device or a core is idle."""
         if self._step.options.debug:
             return 0
         if is_slow:
@@ -124,15 +125,11 @@ class Traffic:
             return self._computation.exchange.load(source, load)
 
         loading = replace(self._step, outputs=(variable.name,))
-        with running(Task(CPU)), torch.no_grad():
+        with running(Task(CPU)), default_modes():
             return Evaluation(loading, fetch).outputs(coords)[variable.name]
 
     def _write_behind(self, write: Callable[[], None], nbytes: int) -> None:
         try:
-            # The executor cannot retry a task that has returned.
-            for _ in range(self._computation.write_tries - 1):
-                with contextlib.suppress(Exception):
-                    return write()
             write()
         finally:
             self._computation.writing.give_back(nbytes)
