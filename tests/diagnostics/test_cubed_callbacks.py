@@ -1,6 +1,7 @@
 """Cubed's own ways of watching a computation, under a torchcubed Spec."""
 
 import io
+import shutil
 import threading
 from xml.etree import ElementTree
 
@@ -66,6 +67,7 @@ def test_memory_is_measured_and_warned_of_on_processes(make_spec):
     assert "compute " in str(report) and "write " in str(report)
 
 
+@pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 @pytest.mark.parametrize("optimize_graph", [True, False])
 def test_visualize_draws_the_steps_that_run(make_spec, tmp_path, optimize_graph):
     y = anomaly(make_spec())

@@ -6,6 +6,8 @@ import importlib.util
 import os
 import re
 import sys
+from collections.abc import Callable
+from typing import Any
 
 BACKEND_VARIABLE = "CUBED_BACKEND_ARRAY_API_MODULE"
 _SUPPORTED = ((0, 27), (0, 28))
@@ -45,6 +47,17 @@ def import_cubed() -> None:
         os.environ[BACKEND_VARIABLE] = "torchcubed"
         sys.modules.pop(_BACKEND_MODULE, None)
     sys.modules[_BACKEND_MODULE] = real or importlib.import_module(_BACKEND_MODULE)
+
+
+def zarr_indexer(original: Callable[..., Any], selection: Any, shape: Any, chunks: Any) -> Any:
+    """Cubed 0.28 allows zarr 3.1, but slices arrays with a class that came in zarr 3.2."""
+    grids: Any = importlib.import_module("zarr.core.chunk_grids")
+    if hasattr(grids.ChunkGrid, "from_sizes"):
+        return original(selection, shape, chunks)
+    if any(isinstance(each, tuple | list) for each in chunks):
+        raise ValueError("Irregular chunks need zarr 3.2 or later: pip install 'zarr>=3.2'")
+    indexer = importlib.import_module("zarr.core.indexing").OrthogonalIndexer
+    return indexer(selection, shape, grids.RegularChunkGrid(chunk_shape=chunks))
 
 
 def _import_needed() -> None:

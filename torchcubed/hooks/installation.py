@@ -6,12 +6,25 @@ Each replacement takes the function that it replaces as its first argument.
 import zarr
 from cubed.core import array as core_array
 from cubed.core import groupby, ops
-from cubed.spec import Spec
+from cubed.runtime.utils import asyncio_run
+from cubed.spec import Spec, spec_from_config
 
+from torchcubed.compat.loading import zarr_indexer
 from torchcubed.hooks import xarray
-from torchcubed.hooks.cubed import arrays, eager, mends, namespace, plans, routing, specs, targets
+from torchcubed.hooks.cubed import (
+    arrays,
+    eager,
+    mends,
+    namespace,
+    plans,
+    processes,
+    routing,
+    specs,
+    targets,
+)
 from torchcubed.hooks.cubed.namespace import TaskNamespace
 from torchcubed.hooks.replacing import replace_function, replace_method, when_imported
+from torchcubed.runtime import event_loops
 from torchcubed.runtime.task import direct_reads
 
 
@@ -24,6 +37,10 @@ def install() -> None:
     for name, option in specs.PROPERTIES.items():
         setattr(Spec, name, option)
     replace_function(core_array.check_array_specs, specs.common_spec)
+    replace_function(spec_from_config, specs.from_config)
+    replace_function(asyncio_run, event_loops.asyncio_run)
+    replace_function(ops._create_zarr_indexer, zarr_indexer)
+    processes.install()
 
     arrays.install()
 

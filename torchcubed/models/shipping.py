@@ -14,6 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 import zarr
+from cubed.core.array import CoreArray
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from zarr.core.sync import sync
@@ -59,6 +60,8 @@ class Dispatch:
             def reducer_override(self, each: Any) -> Any:
                 if isinstance(each, TensorFunction):
                     return reduce(each)
+                if isinstance(each, CoreArray):  # its own way would rename it, apart from the step
+                    return object.__reduce_ex__(each, cloudpickle.DEFAULT_PROTOCOL)
                 return super().reducer_override(each)
 
         Pickler(file := io.BytesIO()).dump((_Arrival(self._computation), payload))
@@ -123,7 +126,8 @@ _lock = threading.Lock()
 def _computation(name: str) -> _Computation:
     with _lock:
         if name not in _computations:
-            # Nobody tells a worker that a computation is over. One that is not will come back.
+            # Nobody tells a worker that a computation is over, so a new one drops all the others.
+            # Any of those that is still running loads its models again, and is then kept.
             if name not in _seen:
                 _seen.append(name)
                 _computations.clear()

@@ -1,15 +1,26 @@
 """`cubed.Spec` with torchcubed's options, and how a Spec spreads to arrays made without one."""
 
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import donfig
+import torch
 from cubed.spec import Spec
 
 from torchcubed.compat.loading import is_default_backend
+from torchcubed.devices.names import Device
 from torchcubed.lazy.operands import is_unchosen
-from torchcubed.plan.options import Options, names_torchcubed, options_of, parse_bytes
+from torchcubed.plan.options import (
+    Options,
+    names_torchcubed,
+    options_of,
+    parse_bytes,
+    parse_executor_options,
+)
 
 _OPTIONS = tuple(each.name for each in fields(Options))
 _CUBEDS = Spec.__init__.__code__.co_varnames[1 : 2 + Spec.__init__.__code__.co_kwonlyargcount]
@@ -22,6 +33,9 @@ def init(
     array_namespace: Any = None,
     **kwargs: Any,
 ) -> None:
+    # YAML's habit is hyphens, which Cubed's configuration mends only for keys that have a default.
+    kwargs = {name.replace("-", "_"): value for name, value in kwargs.items()}
+    array_namespace = kwargs.pop("array_namespace", array_namespace)
     ours = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
     if not (is_default_backend() if array_namespace is None else names_torchcubed(array_namespace)):
         if ours:
@@ -37,10 +51,37 @@ def init(
             f"The options are: {', '.join((*_CUBEDS, 'array_namespace', *_OPTIONS))}"
         )
     for name in ("allowed_mem", "reserved_mem"):
-        if str(kwargs.get(name)).strip().lower().endswith("ib"):  # Cubed reads the other units
+        if isinstance(kwargs.get(name), str):
             kwargs[name] = parse_bytes(name, kwargs[name])
+    args = tuple(map(_expanded, args))  # the only positional argument is work_dir
+    for name in kwargs.keys() & {"work_dir", "intermediate_store"}:
+        kwargs[name] = _expanded(kwargs[name])
+    if kwargs.get("executor_options"):
+        kwargs["executor_options"] = parse_executor_options(kwargs["executor_options"])
     original(spec, *args, **kwargs)
     spec._torchcubed = Options.parse(**ours)  # type: ignore[attr-defined]
+
+
+def _expanded(path: Any) -> Any:
+    """No shell has expanded a `~` that comes from a file, or from Python."""
+    is_from_home = isinstance(path, str | os.PathLike) and str(path).startswith("~")
+    return os.path.expanduser(path) if is_from_home else path
+
+
+def from_config(original: Callable[..., Spec], config: Any) -> Spec:
+    """Cubed caches Specs by their settings as JSON, which has no modules, devices or paths."""
+    settings = _as_json(config.config)
+    return original(SimpleNamespace(serialize=lambda: donfig.serialize(settings)))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, ModuleType):
+        return value.__name__
+    return str(value) if isinstance(value, torch.device | Device | os.PathLike) else value
 
 
 def equals(original: Callable[..., bool], spec: Spec, other: object) -> bool:

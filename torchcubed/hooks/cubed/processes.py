@@ -1,0 +1,138 @@
+"""Lazy arrays in other processes: pickling them, and keeping names and work directories apart.
+
+Cubed numbers arrays from one in each process, and a forked child inherits the parent's numbers, its
+work directory, and the duty to delete that directory.
+"""
+
+import copy
+import io
+import multiprocessing
+import multiprocessing.util
+import os
+import pickle
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import psutil
+from cubed.core import array as cubed_array
+from cubed.core import plan as cubed_plan
+from cubed.core.array import CoreArray
+from cubed.storage.zarr import LazyZarrArray
+from cubed.utils import is_local_path
+from zarr.storage import StorePath
+
+from torchcubed.hooks.replacing import replace_function
+from torchcubed.plan.options import options_of
+
+_FROM = "-from-"  # in the name of another process's array or operation, before that one's token
+_CHILD = "-child-"  # in the name of a forked child's work directory, before its process id
+_token = secrets.token_hex(4)
+
+
+def install() -> None:
+    replace_function(cubed_plan.delete_on_exit, _delete_on_exit)
+    CoreArray.__reduce_ex__ = _reduce  # type: ignore[method-assign, assignment]
+    # Without these, `copy` would go through `__reduce_ex__`, and xarray copies arrays all the time.
+    CoreArray.__copy__ = lambda array: _with_state(array, vars(array))  # type: ignore[attr-defined]
+    CoreArray.__deepcopy__ = _deep_copy  # type: ignore[attr-defined]
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+    if multiprocessing.current_process().name != "MainProcess":
+        _renumber()
+
+
+def _delete_on_exit(original: Callable[[str], None], folder: str) -> None:
+    """Cubed's uses `atexit`, which some children skip and others run for their parent's folders."""
+    if folder not in cubed_plan.CONTEXT_DIRS and is_local_path(folder):
+        cubed_plan.CONTEXT_DIRS.add(folder)
+        # It runs only in this process, and with a negative priority after its children have ended.
+        multiprocessing.util.Finalize(None, _delete, (Path(folder),), exitpriority=-1)
+
+
+def _delete(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for left in folder.parent.glob(f"{folder.name}{_CHILD}*"):  # by children that were killed
+        if not psutil.pid_exists(int(left.name.rpartition(_CHILD)[2].partition("-")[0])):
+            shutil.rmtree(left, ignore_errors=True)
+
+
+def _after_fork() -> None:
+    global _token
+    _token = secrets.token_hex(4)
+    family = cubed_plan.CONTEXT_ID.partition(_CHILD)[0]
+    cubed_plan.CONTEXT_ID = f"{family}{_CHILD}{os.getpid()}-{_token}"
+    _renumber()
+
+
+def _renumber() -> None:
+    """An `intermediate_store` has no folder for each process, so there the names must differ."""
+    cubed_array.sym_counter += secrets.randbelow(10**12) * 1000
+
+
+def _with_state(array: CoreArray, state: dict[str, Any]) -> CoreArray:
+    vars(new := object.__new__(type(array))).update(state)
+    return new
+
+
+def _deep_copy(array: CoreArray, memo: dict[int, Any]) -> CoreArray:
+    new = memo[id(array)] = _with_state(array, {})
+    vars(new).update(copy.deepcopy(vars(array), memo))
+    return new
+
+
+def _reduce(array: CoreArray, protocol: int) -> Any:
+    if options_of(array.spec) is None:
+        return object.__reduce_ex__(array, protocol)
+    # The whole DAG at once: a plan that refers to its sources' plans would nest too deeply.
+    plan = cubed_plan.Plan(array._plan.dag, array._plan.array_names)
+    flat = _with_state(array, vars(array) | {"_plan": plan})
+    pickler = _Pickler(file := io.BytesIO(), list(plan.dag))
+    pickler.dump(flat)
+    pickler.dump(pickler.scratch)
+    return _load, (file.getvalue(), [n if _FROM in n else n + _FROM + _token for n in plan.dag])
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Leaves out the plan's names wherever they occur, even in closures, for `_load` to fill in."""
+
+    def __init__(self, file: io.BytesIO, names: list[str]) -> None:
+        super().__init__(file)
+        self._positions = {name: position for position, name in enumerate(names)}
+        self.scratch: list[tuple[LazyZarrArray, str]] = []  # each with its Spec's work directory
+
+    def persistent_id(self, each: Any) -> int | None:
+        return self._positions.get(each) if type(each) is str else None
+
+    def reducer_override(self, each: Any) -> Any:
+        if isinstance(each, CoreArray):
+            return object.__reduce_ex__(each, pickle.HIGHEST_PROTOCOL)
+        if type(each) is StorePath:  # an existing array stays where it is, whatever its name
+            return _store_path, (each.store, each.path.encode())
+        store = each.store if isinstance(each, LazyZarrArray) else None
+        if isinstance(store, str) and store in cubed_plan.CONTEXT_DIRS:
+            self.scratch.append((each, os.path.dirname(store)))
+        return super().reducer_override(each)
+
+
+def _store_path(store: Any, path: bytes) -> StorePath:
+    return StorePath(store, path.decode())
+
+
+def _load(data: bytes, names: list[str]) -> CoreArray:
+    """Names from another process keep a suffix, so they clash with none that is made here."""
+    local_names = [name.removesuffix(_FROM + _token) for name in names]
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, position: int) -> str:
+            return local_names[position]
+
+    unpickler = Unpickler(io.BytesIO(data))
+    array, scratch = unpickler.load(), unpickler.load()
+    for target, work_dir in scratch:  # the sender deletes its own folder when it exits
+        target.store = f"{work_dir}/{cubed_plan.CONTEXT_ID}"
+        cubed_plan.delete_on_exit(target.store)
+    return array
