@@ -15,6 +15,7 @@ from cubed.core.array import CoreArray
 from torchcubed.lazy.build import Chunk, Lazy, Picks, chunk_shape, operation
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, spec_of
+from torchcubed.lazy.recipes import has_recipe
 from torchcubed.plan.declared import POINTWISE, PURE, Traits
 from torchcubed.plan.reads import Table
 from torchcubed.plan.reduction import Reduction
@@ -30,6 +31,7 @@ def aligned(
     """Lazy operands whose chunks agree, and each name's length and chunk length.
 
     A name that `chunks` leaves open takes the chunks of the largest lazy operand that cuts it.
+    Of equal ones, one that can be rebuilt in other chunks gives way.
     """
     spec = spec_of(*(x for x, _ in operands))
     given = [(x if isinstance(x, CoreArray) else np.asarray(on_host(x)), n) for x, n in operands]
@@ -41,7 +43,9 @@ def aligned(
                 raise ValueError(f"operands could not be broadcast together with shapes {shapes}")
             lengths[name] = lengths.get(name, 1) if length == 1 else length
     steps = dict(chunks or {})
-    by_size = sorted(given, key=lambda pair: (not isinstance(pair[0], CoreArray), -pair[0].size))
+    by_size = sorted(
+        given, key=lambda p: (-isinstance(p[0], CoreArray), -p[0].size, has_recipe(p[0]))
+    )
     for x, names in by_size:
         own = chunk_shape(x) if isinstance(x, CoreArray) else default_chunks(x.shape, x.dtype, spec)
         for name, length, step in zip(names, x.shape, own, strict=True):

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from cubed.core.array import CoreArray
+
 from torchcubed.lazy.build import Lazy, Shape
 
 # Given chunk lengths, it builds the same values in them, or gives None if a copy is better.
@@ -36,8 +38,8 @@ def with_recipe(x: Lazy, rebuild: Rebuild, *sources: Lazy) -> Lazy:
     return x
 
 
-def has_recipe(x: Lazy) -> bool:
-    return _depth(x) > 0
+def has_recipe(x: Any) -> bool:
+    return isinstance(x, CoreArray) and _depth(x) > 0
 
 
 def rebuilt(x: Lazy, chunks: Shape) -> Lazy | None:

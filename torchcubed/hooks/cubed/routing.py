@@ -53,6 +53,8 @@ def _route(
     is_served = not is_inner and _is_ours(args, kwargs, makes_arrays)
     if (call := bound(ours, args, kwargs) if is_served else None) is None:
         return original(*args, **kwargs)
+    if name == "repeat" and len(args) < 3:  # Cubed repeats along the first axis, and NumPy flattens
+        call.kwargs.setdefault("axis", 0)
     keeps_identity = name == "asarray" or kwargs.get("copy") is False
     return call() if keeps_identity else detached(call(), args)
 

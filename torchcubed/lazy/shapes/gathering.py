@@ -80,19 +80,21 @@ def _taken(x: Lazy, axis: int, index: np.ndarray, step: int, may_collect: bool =
     reads = _reads(index, own, step)
     assert reads.values is not None
     needed = len(np.unique(reads.values)) * own
-    if len(reads.values) * own <= _MOST_REREADS * max(needed, count):
-        return _stage(x, axis, index, step, step, reads)
-    if may_collect and 4 * count <= needed:
+    read = len(reads.values) * own
+    if may_collect and 4 * count <= needed and read > 1.5 * needed:
         x, index = _collected(x, [axis], [index], own)
         return _taken(x, axis, index, step, may_collect=False)
+    if read <= _MOST_REREADS * max(needed, count):
+        return _stage(x, axis, index, step, step, reads)
     return _shuffled(x, axis, index, step)
 
 
 def _reads(index: np.ndarray, own: int, step: int) -> Table:
     """For each `step` positions, the chunks of length `own` that hold them."""
-    return Table.of_rows(
-        [np.unique(index[s : s + step] // own) for s in range(0, len(index), step)]
-    )  # type: ignore[misc]
+    count = int(index.max()) // own + 1
+    tasks, homes = np.divmod(np.unique(np.arange(len(index)) // step * count + index // own), count)
+    edges = np.searchsorted(tasks, np.arange(tasks[-1] + 2))
+    return Table(edges[:-1], edges[1:], homes)
 
 
 def _shuffled(x: Lazy, axis: int, index: np.ndarray, step: int) -> Lazy:

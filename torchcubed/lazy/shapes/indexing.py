@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ def get_item(x: Any, key: Any) -> Lazy:
     ([5, 3, 1], [4, 0, 4], [4, 5])
     """
     x = lazy(x, *(key if isinstance(key, tuple) else (key,)))
+    if isinstance(key, str) and x.dtype.names:
+        return pointwise("index", partial(_field, key), x, dtype=x.dtype[key])
     key = parse(key, x.shape)
     if ... not in key.layout:
         return viewed("index", x, key.ranges, key.layout)
@@ -53,6 +56,10 @@ def get_item(x: Any, key: Any) -> Lazy:
             return without_elements(x, key.result_shape(shape))
         x, names = _selected(viewed("index", x, key.ranges), key.arrays, shape)
     return in_order(x, names, key.names(len(shape)))
+
+
+def _field(name: str, chunk: Any) -> Any:
+    return chunk[name]
 
 
 def unlisted_mask(key: Key) -> tuple[int, Any] | None:
