@@ -6,6 +6,7 @@ import cubed
 import numpy as np
 import pytest
 import xarray as xr
+from zarr.core.sync import sync
 from zarr.storage import MemoryStore
 
 import torchcubed
@@ -64,6 +65,20 @@ def test_an_intermediate_store(lazy_spec):
     del x
     gc.collect()
     assert not [key for key in keys if key.startswith("persisted")]
+
+
+def test_a_work_directory_that_is_a_url():
+    spec = cubed.Spec(
+        "memory://persisting", array_namespace=torchcubed, compile=False, allowed_mem="100MB"
+    )
+    x = torchcubed.persist(cubed.from_array(np.arange(3), chunks=2, spec=spec) + 1)
+    assert x.compute().tolist() == [1, 2, 3]
+    store = x._zarray.store
+    assert sync(store.exists("c/1"))
+    del x
+    gc.collect()
+    assert not sync(store.exists("zarr.json"))
+    assert not sync(store.exists("c/1"))
 
 
 def test_xarrays_objects(tmp_path, lazy):

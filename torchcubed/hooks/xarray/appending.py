@@ -118,7 +118,7 @@ class _Recorder:
     """Stands for xarray's `ArrayWriter`, and writes nothing."""
 
     def __init__(self) -> None:
-        self._lazy: list[tuple[Any, zarr.Array, Any]] = []
+        self._lazy: list[tuple[Any, Any, Any]] = []
 
     def add(self, source: Any, target: zarr.Array, region: Any = None) -> None:
         if is_ours(source):

@@ -22,10 +22,10 @@ _held: weakref.WeakValueDictionary[str, "Lease"] = weakref.WeakValueDictionary()
 class Lease:
     """The opened Zarr array holds it, and every plan that reads the values holds that array."""
 
-    def __init__(self, target: LazyZarrArray, directory: str | None) -> None:
+    def __init__(self, target: LazyZarrArray) -> None:
         self.name = name_of(target)
-        self._directory = directory
-        self._ending = weakref.finalize(self, _delete, target, directory, os.getpid())
+        self._directory = self.name if is_local(target) else None
+        self._ending = weakref.finalize(self, _delete, target, self._directory, os.getpid())
         _held[self.name] = self
 
     def end(self) -> None:
@@ -44,13 +44,6 @@ class _Borrowed(tuple[str, str | None]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rejoin, tuple(self)
-
-
-def own_directory(target: LazyZarrArray, *, is_shared: bool) -> str | None:
-    """The local directory that holds the target and nothing else."""
-    if not is_local(target):
-        return None
-    return os.path.join(str(target.store), target.path or "") if is_shared else str(target.store)
 
 
 def _rejoin(name: str, directory: str | None) -> Any:

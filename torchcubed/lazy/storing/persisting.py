@@ -16,7 +16,7 @@ from torchcubed.chunks.regions import whole
 from torchcubed.compat.stores import is_local
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
-from torchcubed.lazy.storing.leases import Lease, own_directory
+from torchcubed.lazy.storing.leases import Lease
 from torchcubed.lazy.storing.targets import Fields
 from torchcubed.lazy.storing.writing import Write, written
 from torchcubed.plan.declared import PURE
@@ -106,15 +106,15 @@ def _leased_array(x: Lazy, leases: list[Lease]) -> Any:
         x.shape,
         x.dtype,
         fitted_chunks(chunk_shape(x), x.shape),
-        path=name if is_shared else "values",
+        path=name if is_shared else None,
         storage_options=spec.storage_options,
         compressors=spec.zarr_compressor,
     )
     if is_local(target):
         target.store = os.path.abspath(str(target.store))
-    leases.append(Lease(target, own_directory(target, is_shared=is_shared)))
+    leases.append(Lease(target))
     storage.create(target, scratch=True)
-    array = Fields(target.open()) if x.dtype.fields else target.open()
+    array: Any = Fields(target.open()) if x.dtype.fields else target.open()
     vars(array)["_torchcubed_lease"] = leases[-1]
     return array
 
