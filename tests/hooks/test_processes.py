@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchcubed
-from tests.support import random, run_python, stored
+from tests.support import LONG, random, run_python, stored
 
 DATA = random((8, 6))
 
@@ -99,9 +99,10 @@ def test_forked_children(tmp_path):
 
 def test_a_long_chain_pickles_in_proportion(make_spec):
     y, sizes = cubed.arange(4, chunks=2, spec=make_spec()), []
+    rounds = 250 if LONG else 40
     for _ in range(2):
-        for _ in range(250):
+        for _ in range(rounds):
             y = (cubed.negative(cubed.negative(y)) + 1)[::-1]
         sizes.append(len(sent := pickle.dumps(y)))
     assert sizes[1] < 2.2 * sizes[0]
-    np.testing.assert_array_equal(pickle.loads(sent).compute(), np.arange(4) + 500)
+    np.testing.assert_array_equal(pickle.loads(sent).compute(), np.arange(4) + 2 * rounds)
