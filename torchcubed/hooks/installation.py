@@ -3,6 +3,10 @@
 Each replacement takes the function that it replaces as its first argument.
 """
 
+import importlib
+import importlib.util
+from types import ModuleType
+
 import zarr
 from cubed.core import array as core_array
 from cubed.core import groupby, ops
@@ -10,7 +14,6 @@ from cubed.runtime.utils import asyncio_run
 from cubed.spec import Spec, spec_from_config
 
 from torchcubed.compat.loading import zarr_indexer
-from torchcubed.hooks import xarray
 from torchcubed.hooks.cubed import (
     arrays,
     eager,
@@ -49,9 +52,16 @@ def install() -> None:
 
     replace_function(groupby.groupby_reduction, mends.groupby_reduction)
     when_imported("flox.cubed", mends.mend_flox)
-    xarray.install()
 
     namespace.install()
     routing.install()  # late, as it looks at the frame of its caller
     targets.install()
     eager.install()
+    # cubed-xarray's manager imports xarray, and must not be hooked before it is defined.
+    for library in ("xarray", "cubed_xarray"):
+        when_imported(library, _hook_xarray)
+
+
+def _hook_xarray(_: ModuleType) -> None:
+    if importlib.util.find_spec("cubed_xarray"):  # without it, xarray refuses Cubed's arrays
+        importlib.import_module("torchcubed.hooks.xarray")

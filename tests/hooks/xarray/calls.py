@@ -2,7 +2,7 @@
 
 A line that is indented continues the one before. What follows `#` lists what is allowed:
 `computes` while it is built, as on Dask; `numpy` in a task, for what torch lacks; `loaded`, a
-result in memory.
+result in memory; `declared`, the dtype that xarray declares for lazy arrays and not that in memory.
 """
 
 CALLS = {}
@@ -159,7 +159,7 @@ da.coarsen(time=5, boundary="pad", side="right").max(), ds.coarsen(y=2).min()
 da.coarsen(time=3, boundary="trim").std(), da.coarsen(y=2).median(), da.coarsen(y=4).count()
 mask.coarsen(y=2).any(), da.coarsen(y=2).construct(y=["row", "within"]), da.coarsen(y=2).var()
 da.shift(time=2), ints.shift(x=-1), ds.shift(time=9, y=1, fill_value=0)
-da.diff("time"), da.diff("x", 2), mask.diff("time"), ds.diff("y", label="lower")
+da.diff("time"), da.diff("x", 2), ints.diff("time"), ds.diff("y", label="lower")
 da.differentiate("x"), db.differentiate("time", datetime_unit="D"), ds.differentiate("y", 2)
 da.pad(time=2), ints.pad(x=(1, 0), constant_values=0), ds.pad(y=1, mode="edge")
 da.pad(x=2, mode="reflect"), da.pad(time=9, mode="wrap"), da.pad(y=2, mode="symmetric")
@@ -169,7 +169,7 @@ da.interpolate_na("time"), da.interpolate_na("x", max_gap=3), da.interpolate_na(
 da.interp(x=[0.5, 3.0, 9.0]), db.interp(y=[0.0, 20.0], x=[1.5]), ds.interp(x=2.5)
 db.interp(y=points(0.0, 20.0), x=points(1.5, 6.0)), db.interp(x=[0.4, 5.0], method="nearest")
 db[::2].interp_like(db), db.interp(time=["2000-02-03"])
-db.interp(x=[0.5, 3.0], method="cubic"), da.interpolate_na("time", method="nearest")  # numpy
+db.interp(x=[0.5, 3.0], method="cubic"), da.interpolate_na("x", "nearest")  # numpy declared
 """
 
 CALLS["groups"] = """
@@ -239,9 +239,11 @@ when + np.timedelta64(1, "D"), when > when[3], when.isnull(), when.diff("time") 
 when.max("time"), when.min(), (when - when[0]) / np.timedelta64(1, "h")  # numpy
 when.mean("time")  # numpy computes
 bounds.dt.month, bounds.dt.dayofyear, bounds.dt.floor("D"), bounds.dt.season  # numpy computes
-bounds[3:9], bounds.diff("side"), xr.concat([bounds, bounds], "time"), bounds.T  # numpy computes
+bounds.diff("side")  # numpy computes declared
+bounds[3:9], xr.concat([bounds, bounds], "time"), bounds.T  # numpy computes
 bounds.persist(), bounds.dt.strftime("%Y-%m")  # numpy computes
-words.str.upper(), words.str.len(), words.str.contains("a"), words.str[:2]  # numpy
+words.str.upper(), words.str.len(), words.str.contains("a")  # numpy
+words.str[:2], words.str.cat(words, sep="-"), words.str.pad(6)  # numpy declared
 words.str.replace("a", "o"), words.str.startswith("r"), words == "rain", words[::-1]  # numpy
 words.astype(object).str.title(), words.astype(object).where(words != "ice")  # numpy
 """

@@ -50,7 +50,7 @@ class Computations(Callback):
 def dataset():
     rng, dims, shape = np.random.default_rng(0), ("time", "y", "x"), (23, 4, 5)
     a = np.where(rng.random(shape) < 0.15, np.nan, rng.normal(size=shape)).astype("float32")
-    a[:, 0, 0] = np.nan
+    a[:, 2, 3] = np.nan
     variables = {
         "a": (dims, a, {"units": "K"}),
         "b": (dims, rng.normal(size=shape).astype("float32")),
@@ -120,7 +120,8 @@ def in_memory(line):
     code = code.replace(".variable.pipe(unchunked, 3)", ".variable")
     code = code.replace('.pipe(unchunked, x=2)["two"]', '["two"]')
     names = scope(None) | {"unchunked": lambda obj, *args, **kwargs: obj}
-    return results_of(line._replace(code=code), names, use_numbagg=False)
+    fills = bool(re.search("[bf]fill|interpolate_na", code))  # which need one of the two
+    return results_of(line._replace(code=code), names, use_numbagg=False, use_bottleneck=fills)
 
 
 def variables_of(result):
@@ -139,20 +140,20 @@ def check(line, spec, expected):
             kinds = [getattr(each.data, "spec", None) for each in variables_of(result)]
             assert kinds and all(each == spec for each in kinds), f"not lazy: {result}"
         with report:
-            results = _computed_together(results)
+            results = _computed_together(results, "declared" not in line.allowed)
     assert len(results) == len(expected)
     for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
         try:
-            _assert_same(result, wanted)
+            _assert_same(result, wanted, "declared" not in line.allowed)
         except AssertionError as error:
             error.add_note(f"in result {index}")
             raise
     if "numpy" not in line.allowed:
-        assert report.fallbacks == []
+        assert report.fallbacks == [], report.fallbacks
         assert "numpy" not in {chunk.mode for chunk in report.chunks}
 
 
-def _computed_together(results):
+def _computed_together(results, checks_dtypes):
     copies = [each.copy(deep=False) for each in results]
     coords = [c for each in copies for c in getattr(each, "coords", {}).values()]
     variables = [v for each in (*copies, *coords) for v in variables_of(each)]
@@ -161,12 +162,12 @@ def _computed_together(results):
         {n: ([f"{n} {dim}" for dim in v.dims], v.data) for n, v in enumerate(lazies)}
     ).compute()
     for index, each in enumerate(lazies):
-        assert flat[index].dtype == each.dtype, "the dtype is not the one that was declared"
+        assert not checks_dtypes or flat[index].dtype == each.dtype, "another dtype was declared"
         each.data = flat[index].data
     return copies
 
 
-def _assert_same(result, wanted):
+def _assert_same(result, wanted, checks_dtypes):
     if isinstance(wanted, pd.Series | pd.DataFrame):
         assert result.equals(wanted)
     elif not isinstance(wanted, xr.DataArray | xr.Dataset | xr.Variable):
@@ -176,4 +177,5 @@ def _assert_same(result, wanted):
         assert getattr(result, "name", None) == getattr(wanted, "name", None)
         for ours, its in zip(variables_of(result), variables_of(wanted), strict=True):
             assert type(ours.data) is np.ndarray
-            assert (ours.dtype, ours.attrs) == (its.dtype, its.attrs)
+            assert not checks_dtypes or ours.dtype == its.dtype, (ours.dtype, its.dtype)
+            assert ours.attrs == its.attrs, (ours.attrs, its.attrs)

@@ -6,6 +6,7 @@ import types
 
 import pytest
 
+from tests.support import run_python
 from torchcubed.hooks import declaring
 
 
@@ -35,3 +36,15 @@ def test_a_target_that_has_changed_is_reported_and_left(monkeypatch, target, par
     assert library.double(2) == 4
     declaring.hook("library:double", "x")(lambda original, x: original(x) + 1)
     assert library.double(2) == 5
+
+
+def test_the_hooks_are_installed_when_a_worker_imports_one_of_their_modules_first():
+    code = """
+        import sys, torchcubed
+        assert "xarray" not in sys.modules
+        import torchcubed.hooks.xarray.reading
+        from torchcubed.hooks.declaring import HOOKS, PROBLEMS
+        print(len(HOOKS), PROBLEMS)
+    """
+    count, problems = run_python(code).split(maxsplit=1)
+    assert int(count) > 40 and problems == "[]\n"

@@ -8,6 +8,7 @@ from cubed.core.array import CoreArray
 from xarray.core.dtypes import result_type
 
 from torchcubed import lazy
+from torchcubed.array_api.array import Array
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
 
@@ -34,6 +35,13 @@ def where(original: Original, condition: Any, x: Any, y: Any) -> Any:
 def _scalar(value: Any, dtype: np.dtype[Any]) -> Any:
     held = np.asarray(value).astype(dtype)
     return held if dtype.kind == "O" else held[()]
+
+
+@hook("xarray.core.duck_array_ops:cross", "*args, **kwargs")
+def cross(original: Original, *chunks: Any, **options: Any) -> Any:
+    """This is called in tasks. The standard, and so a chunk's namespace, has it in `linalg`."""
+    is_in_task = any(isinstance(each, Array) for each in chunks)
+    return (np.cross if is_in_task else original)(*chunks, **options)
 
 
 @hook("xarray.core.duck_array_ops:lazy_array_equiv", "arr1, arr2")

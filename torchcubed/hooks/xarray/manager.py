@@ -11,6 +11,7 @@ from typing import Any
 
 import cubed
 import numpy as np
+from cubed.spec import Spec
 from cubed_xarray.cubedmanager import CubedManager
 from xarray.namedarray.pycompat import is_chunked_array
 
@@ -25,7 +26,7 @@ from torchcubed.lazy.storing.persisting import persisted
 
 
 class Manager(CubedManager):
-    def __init__(self, spec: cubed.Spec) -> None:
+    def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.spec = spec
 
@@ -98,7 +99,7 @@ class Manager(CubedManager):
 class _Namespace:
     """`torchcubed.lazy`, in which the functions that make arrays have a Spec already."""
 
-    def __init__(self, spec: cubed.Spec) -> None:
+    def __init__(self, spec: Spec) -> None:
         self._spec = spec
 
     def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Quantiles and ranks, for which xarray needs a recent Dask, bottleneck, or a loop in Python."""
+"""Quantiles, ranks and positions, for which xarray needs Dask, bottleneck or a loop in Python."""
 
 import math
 from collections.abc import Callable
@@ -54,6 +54,32 @@ def _quantile(
 
 def _listed(dim: Any, every: Any) -> list[Any]:
     return list(every) if dim is None or dim is ... else [dim] if is_scalar(dim) else list(dim)
+
+
+@hook(
+    "xarray.core.variable:Variable._unravel_argminmax",
+    "self, argminmax, dim, axis, keep_attrs, skipna",
+)
+def positions(
+    original: Original,
+    variable: xr.Variable,
+    argminmax: str,
+    dim: Any,
+    axis: Any,
+    keep_attrs: bool | None,
+    skipna: bool | None,
+) -> Any:
+    """Over several dimensions, xarray would give the flat indices to `np.unravel_index`."""
+    has_several = axis is None and (dim is ... or isinstance(dim, list | tuple))
+    if not (has_several and is_ours(variable._data)):
+        return original(variable, argminmax, dim, axis, keep_attrs, skipna)
+    dims, flat = _listed(dim, variable.dims), object()
+    index = original(variable.stack({flat: dims}), argminmax, flat, None, keep_attrs, skipna)
+    strides = np.cumprod([1, *(variable.sizes[each] for each in dims[:0:-1])])[::-1].tolist()
+    return {
+        each: index.copy(deep=False, data=index.data // stride % variable.sizes[each])
+        for each, stride in zip(dims, strides, strict=True)
+    }
 
 
 @hook("xarray.core.dataset:Dataset.rank", "self, dim, pct, keep_attrs")

@@ -11,6 +11,7 @@ from typing import Any
 import cubed
 import numpy as np
 import zarr
+from cubed.spec import Spec
 from xarray.backends import BackendArray
 from xarray.backends.zarr import ZarrArrayWrapper
 from xarray.coding.common import _ElementwiseFunctionArray
@@ -42,7 +43,7 @@ _SCALING = {"scale_factor", "add_offset", "dtype"}
 _MASKING = {"encoded_fill_values", "decoded_fill_value", "dtype"}
 
 
-def lazily(data: Any, chunks: Shape, spec: cubed.Spec) -> Lazy:
+def lazily(data: Any, chunks: Shape, spec: Spec) -> Lazy:
     if isinstance(data, ImplicitToExplicitIndexingAdapter) and data.size:
         x = _unwrapped(data.array, chunks, spec)
     else:
@@ -77,7 +78,7 @@ def decoder(function: Any) -> Decoder | None:
     return None
 
 
-def _unwrapped(array: Any, chunks: Shape, spec: cubed.Spec) -> Lazy:
+def _unwrapped(array: Any, chunks: Shape, spec: Spec) -> Lazy:
     """Types are compared exactly, since a subclass may read in another way."""
     kind = type(array)
     inner: Any = getattr(array, "array", None)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from xarray.core import duck_array_ops
+from xarray.core.dtypes import maybe_promote
 from xarray.core.options import OPTIONS, _get_keep_attrs
 
 from torchcubed import lazy
@@ -52,6 +53,8 @@ def rolling_statistic(original: Original, rolling: Any, **given: Any) -> xr.Data
     if name.startswith("arg") and OPTIONS["use_bottleneck"] and given["bottleneck_move_func"]:
         name += "_last"  # bottleneck's rule for ties
     data = _rolled(rolling, rolling.obj.data, name, min_count, given.get("ddof", 0))
+    if name in ("min", "max", "std", "var", "median") and rolling.obj.dtype.kind in "iu":
+        data = data.astype(maybe_promote(rolling.obj.dtype)[0], copy=False)
     return holding(rolling.obj, data, given["keep_attrs"])
 
 
