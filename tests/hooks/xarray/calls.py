@@ -242,9 +242,11 @@ bounds.dt.month, bounds.dt.dayofyear, bounds.dt.floor("D"), bounds.dt.season  # 
 bounds.diff("side")  # numpy computes declared
 bounds[3:9], xr.concat([bounds, bounds], "time"), bounds.T  # numpy computes
 bounds.persist(), bounds.dt.strftime("%Y-%m")  # numpy computes
-words.str.upper(), words.str.len(), words.str.contains("a")  # numpy
+words.str.len(), words.str.contains("a")  # numpy
+words.str.upper(), words.str.replace("a", "ooo")  # numpy declared
+words.str.split("part", "a"), words.str.get_dummies("kind")  # numpy computes declared
 words.str[:2], words.str.cat(words, sep="-"), words.str.pad(6)  # numpy declared
-words.str.replace("a", "o"), words.str.startswith("r"), words == "rain", words[::-1]  # numpy
+words.str.startswith("r"), words == "rain", words[::-1]  # numpy
 words.astype(object).str.title(), words.astype(object).where(words != "ice")  # numpy
 """
 

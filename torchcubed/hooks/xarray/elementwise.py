@@ -52,6 +52,14 @@ def surely_equal(original: Original, first: Any, second: Any) -> bool | None:
     return original(first, second)
 
 
+@hook("xarray.core.accessor_str:_apply_str_ufunc", "func, obj, dtype, ...")
+def apply_to_text(original: Original, *, obj: Any, dtype: Any = None, **options: Any) -> Any:
+    """xarray declares text to be as wide as its input, which would cut a longer result short."""
+    if np.dtype(obj.dtype if dtype is None else dtype).kind in "SU" and holds_ours(obj.variable):
+        dtype = object
+    return original(obj=obj, dtype=dtype, **options)
+
+
 @hook("xarray.computation.apply_ufunc:apply_variable_ufunc", "func, *args, signature, ...")
 def apply_ufunc(original: Original, func: Original, *args: Any, **options: Any) -> Any:
     """A core dimension may be in any chunks: the plan joins them, within the memory bound."""

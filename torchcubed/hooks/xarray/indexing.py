@@ -65,6 +65,14 @@ def _lazy_array_of(indexable: Any) -> Lazy | None:
     return indexable.array if is_lazy else None
 
 
+@hook("xarray.core.variable:IndexVariable._finalize_indexing_result", "self, dims, data")
+def selected_labels(original: Original, labels: xr.Variable, dims: Any, data: Any) -> xr.Variable:
+    """Labels at lazy indices along another dimension are no index, so they need not be loaded."""
+    if is_ours(data) and tuple(dims) != labels.dims:
+        return xr.Variable(dims, data, labels.attrs, labels.encoding)
+    return original(labels, dims, data)
+
+
 @hook("xarray.namedarray.pycompat:is_0d_dask_array", "x")
 def is_lazy_scalar(original: Original, x: Any) -> bool:
     """An index of which this is true removes its dimension."""
