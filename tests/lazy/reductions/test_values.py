@@ -13,7 +13,7 @@ from torchcubed.lazy import reductions as lazy
 @pytest.fixture
 def chunked(lazy_spec):
     spec = lazy_spec()
-    return lambda values, chunks: cubed.asarray(np.asarray(values), chunks=chunks, spec=spec)
+    return lambda values, chunks: cubed.from_array(np.asarray(values), chunks=chunks, spec=spec)
 
 
 def test_means_of_booleans_and_integers_are_floats(chunked):
