@@ -1,12 +1,40 @@
-"""Counting within a chunk, for lazy histograms and selection. Neither waits for a device."""
+"""Counting within a chunk, for means, quantiles and histograms. None waits for a device."""
 
+import math
 from typing import Any
 
 import torch
 
 from torchcubed.array_api.array import Array, wrap
 from torchcubed.array_api.keys import INDEX
-from torchcubed.array_api.operands import computed, operand
+from torchcubed.array_api.operands import cast, computed, operand
+from torchcubed.array_api.reduce import finished
+from torchcubed.array_api.statistical import count_numbers
+from torchcubed.devices.driver import CPU
+
+# On the CPU a histogram takes this many values at a time, so that its temporaries stay in cache.
+_PIECE = 1 << 16
+# Up to this many bins, single precision finds a value's bin or one next to it.
+_MOST_BINS_IN_FLOAT32 = 1 << 16
+
+
+def numbers_along(x: Any, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """How many values are not NaN."""
+    return finished(count_numbers(operand(x), axes), axes, keepdims)
+
+
+def numbers_in_sorted(lanes: Any) -> Array:
+    """The same along a sorted last axis, which is kept. It reads few of the values."""
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        length = tensor.shape[-1]
+        step = math.isqrt(length)
+        coarse = (~tensor[..., step - 1 :: step].isnan()).sum(-1, keepdim=True) * step
+        places = coarse + torch.arange(step, device=tensor.device)
+        fine = ~tensor.gather(-1, places.clamp(max=length - 1)).isnan() & (places < length)
+        return coarse + fine.sum(-1, keepdim=True)
+
+    return wrap(computed("count", count, [operand(lanes)], INDEX))
 
 
 def counts_below(lanes: Any, bounds: Any) -> Array:
@@ -28,3 +56,28 @@ def totals_by_place(places: Any, weights: Any, size: int) -> Array:
         return values.new_zeros(size).index_add_(0, index.reshape(-1), values)
 
     return wrap(computed("bincount", add_up, [operand(places), terms], terms.dtype))
+
+
+def totals_in_even_bins(edges: Any, values: Any, weights: Any) -> Array:
+    """A histogram whose edges are evenly spaced floats. The last bin holds its upper edge."""
+    bounds, terms = operand(edges), operand(1 if weights is None else weights)
+
+    def add_up(edges: torch.Tensor, values: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
+        bins, flat = len(edges) - 1, values.reshape(-1)
+        terms = terms.expand(values.shape).reshape(-1)
+        least = torch.float32 if bins <= _MOST_BINS_IN_FLOAT32 else torch.float64
+        edges = edges.to(torch.promote_types(edges.dtype, least))
+        uppers = torch.cat([edges[1:-1], edges[-1:].nextafter(edges.new_full((1,), math.inf))])
+        # The first and the last total take what is outside the bins.
+        totals, span = terms.new_zeros(bins + 2), edges[-1] - edges[0]
+        step = _PIECE if flat.device == CPU else max(len(flat), 1)
+        for piece, amounts in zip(flat.split(step), terms.split(step), strict=True):
+            piece = piece.to(edges.dtype)
+            near = (piece - edges[0]).div_(span).mul_(bins).nan_to_num_(0).clamp_(0, bins - 1).int()
+            # Rounding may have given a neighbour of the right bin: the edges themselves decide.
+            passed = [piece >= each.index_select(0, near) for each in (edges, uppers)]
+            totals.index_add_(0, near.add_(passed[0]).add_(passed[1]), amounts)
+        return totals[1:-1]
+
+    nodes = [bounds, cast(operand(values), bounds.dtype), terms]
+    return wrap(computed("histogram", add_up, nodes, terms.dtype))

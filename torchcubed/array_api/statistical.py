@@ -28,6 +28,12 @@ from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 from torchcubed.kernels.operations import pointwise_operation
 
+_NAN_FILLS: dict[complex, str] = {
+    0: "nan_to_zero",
+    -math.inf: "nan_to_lowest",
+    math.inf: "nan_to_highest",
+}
+
 
 def _total(name: str, node: Node, axis: Axis, dtype: Any, keepdims: bool) -> Array:
     axes = reduced_axes(axis, node)
@@ -131,11 +137,25 @@ def nanmin(x: Any, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
     return _nan_extreme("minimum", math.inf, operand(x), axis, keepdims)
 
 
+def count_numbers(node: Node, axes: tuple[int, ...]) -> Node:
+    """How many values along `axes` are not NaN, as int64 and with those axes kept."""
+    length = math.prod(node.shape[axis] for axis in axes)
+    if node.dtype in ("float32", "float64") and length <= 2 ** np.finfo(node.dtype).nmant:
+        ones = _applied("one_if_number", node)
+    else:
+        ones = cast(ufunc("equal", node, node), np.dtype("int32" if length < 1 << 31 else "int64"))
+    return cast(reduce("add", ones, axes), np.dtype("int64"))
+
+
+def _applied(name: str, node: Node) -> Node:
+    return record.pointwise(pointwise_operation(name, node.dtype), [node], node.dtype)
+
+
 def _without_nan(node: Node, value: complex) -> Node:
     if node.dtype.kind in "biu":
         return node
-    if value == 0 and node.dtype.kind == "f":
-        return record.pointwise(pointwise_operation("nan_to_zero", node.dtype), [node], node.dtype)
+    if node.dtype.kind == "f" and value in _NAN_FILLS:
+        return _applied(_NAN_FILLS[value], node)
     return select(ufunc("isnan", node), scalar(value, node.dtype, node.device), node)
 
 
@@ -144,7 +164,7 @@ def _nan_extreme(name: str, loser: float, node: Node, axis: Axis, keepdims: bool
     filler = complex(loser, loser) if node.dtype.kind == "c" else loser
     result = reduce(name, _without_nan(node, filler), axes)
     if node.dtype.kind not in "biu":
-        all_nan = reduce("multiply", ufunc("isnan", node), axes)
+        all_nan = ufunc("equal", count_numbers(node, axes), 0)
         result = select(all_nan, scalar(math.nan, node.dtype, node.device), result)
     return finished(result, axes, keepdims)
 

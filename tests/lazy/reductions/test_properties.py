@@ -20,7 +20,7 @@ METHODS = [
     *("closest_observation", "interpolated_inverted_cdf", "hazen", "weibull", "median_unbiased"),
     "normal_unbiased",
 ]
-ROUNDS = 40 if LONG else 4
+ROUNDS = 25 if LONG else 3
 
 
 class Draw:

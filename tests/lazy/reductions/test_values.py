@@ -61,3 +61,17 @@ def test_what_only_the_values_can_show_is_still_an_error(chunked):
         lazy.average(chunked([1, 2], 1), weights=[1, -1]).compute()
     with pytest.raises(ValueError, match="not finite"):
         lazy.histogram(chunked([1, np.nan], 1))[0].compute()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_values_on_and_beside_the_edges_fall_in_numpys_bins(chunked, dtype):
+    edges = np.histogram_bin_edges(np.zeros(1, dtype), 997, (0.1, 7.3))
+    beside = [np.nextafter(edges, edges.dtype.type(way)) for way in (-np.inf, np.inf)]
+    v = np.concatenate([edges, *beside, [np.nan, np.inf, -np.inf]], dtype=dtype)
+    counts = lazy.histogram(chunked(v, 1000), 997, (0.1, 7.3))[0]
+    assert counts.compute().tolist() == np.histogram(v, edges)[0].tolist()
+
+
+def test_a_quantile_counts_the_numbers_of_each_lane(chunked):
+    v = np.where(np.tri(27, dtype=bool), random((27, 27)), np.nan)
+    assert_allclose(lazy.nanquantile(chunked(v, 9), 0.9, 1), np.nanquantile(v, 0.9, 1), 1e-6)

@@ -12,8 +12,9 @@ import torch
 
 import torchcubed.array_api as api
 from torchcubed.array_api.array import Array, node_of, wrap
+from torchcubed.array_api.counting import numbers_in_sorted
 from torchcubed.array_api.interop.fallback import on_host
-from torchcubed.array_api.interop.reductions import count_true, has_nan
+from torchcubed.array_api.interop.reductions import has_nan
 from torchcubed.array_api.operands import Axis, NeedsNumpy, as_array, axes_of, computed
 from torchcubed.array_api.ranks import Quantiles
 
@@ -45,7 +46,7 @@ def _statistics(a: Any, axis: Axis, wanted: Quantiles) -> Array:
     if not has_nan(a):
         numbers = api.asarray([length], device=a.device).reshape([1] * rows.ndim)
     elif wanted.skips_nan:
-        numbers = length - count_true(api.isnan(rows), -1, keepdims=True)
+        numbers = numbers_in_sorted(rows)
     else:  # NaN is sorted last, and leaves its row no quantiles
         numbers = length * ~api.isnan(rows[..., -1:])
     return wanted.from_ranked(api.take_along_axis(rows, wanted.ranks(numbers)), numbers)

@@ -50,7 +50,20 @@ def _nan_to_zero(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tens
     return torch.nan_to_num(x, 0, math.inf, -math.inf, out=out)
 
 
-_TAKE_OUT = (_square, _is_nan, _nan_to_zero)
+def _nan_to_lowest(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.nan_to_num(x, -math.inf, math.inf, -math.inf, out=out)
+
+
+def _nan_to_highest(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.nan_to_num(x, math.inf, math.inf, -math.inf, out=out)
+
+
+def _one_if_number(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """On the CPU a comparison is vectorised only if its result has its operands' dtype."""
+    return torch.eq(x, x).to(x.dtype) if out is None else torch.eq(x, x, out=out)
+
+
+_TAKE_OUT = (_square, _is_nan, _nan_to_zero, _nan_to_lowest, _nan_to_highest, _one_if_number)
 _SAME_NAME = (
     "arccosh arcsin arcsinh arctan arctan2 arctanh copysign cos exp exp2 hypot "
     "log log10 log2 logical_and logical_not logical_or logical_xor "
@@ -104,10 +117,13 @@ _EAGER: dict[str, dict[str, Function]] = {
     "maximum": _choice(torch.maximum, torch.logical_or, complex=complexes.maximum),
     "minimum": _choice(torch.minimum, torch.logical_and, complex=complexes.minimum),
     "multiply": dict(any=torch.mul, bool=torch.logical_and),
+    "nan_to_highest": dict(any=_nan_to_highest),
+    "nan_to_lowest": dict(any=_nan_to_lowest),
     "nan_to_zero": dict(any=_nan_to_zero),
     "negative": dict(any=torch.neg, complex=by_parts(torch.neg)),
     "nextafter": dict(any=torch.nextafter, half=floats.next_half),
     "not_equal": dict(any=torch.ne),
+    "one_if_number": dict(any=_one_if_number),
     "positive": dict(any=unchanged),
     "power": dict(any=torch.pow, unsigned=integers.unsigned_power, complex=complexes.power),
     "rad2deg": dict(any=lambda x: x * (180 / math.pi)),
@@ -142,6 +158,8 @@ _TRACED: dict[str, dict[str, Any]] = {
     "cosh": dict(float=floats.hyperbolic(torch.cosh, traced=True)),
     "expm1": dict(any=floats.expm1),
     "logaddexp": dict(any=floats.logaddexp),
+    "nan_to_highest": dict(any=lambda x: torch.where(x != x, math.inf, x)),
+    "nan_to_lowest": dict(any=lambda x: torch.where(x != x, -math.inf, x)),
     "nan_to_zero": dict(any=lambda x: torch.where(x != x, 0, x)),
     "power": dict(integer=None, unsigned=None),
     "sinh": dict(float=floats.hyperbolic(torch.sinh, traced=True)),

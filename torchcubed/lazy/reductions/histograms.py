@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchcubed import array_api
-from torchcubed.array_api.counting import totals_by_place
+from torchcubed.array_api.counting import totals_by_place, totals_in_even_bins
 from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
@@ -24,7 +24,6 @@ from torchcubed.lazy.reductions.axes import (
     within_memory,
 )
 from torchcubed.lazy.reductions.bins import edges_of, in_one_dimension, in_several_dimensions
-from torchcubed.lazy.reductions.lanes import sort_bytes
 from torchcubed.lazy.reductions.request import DType, cast, widened
 from torchcubed.plan.reduction import Reduction
 
@@ -46,7 +45,8 @@ def histogram(
     x = _as_numbers(lazy_operand(a, bins, weights))
     edges = histogram_bin_edges(x, bins, range, weights)
     dtype = np.dtype("int64") if weights is None else lazy_operand(weights, x).dtype
-    return _binned("histogram", [x], [edges], weights, density, dtype), edges
+    is_even = not np.ndim(bins) and edges.dtype in ("float32", "float64")
+    return _binned("histogram", [x], [edges], weights, density, dtype, is_even), edges
 
 
 def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Lazy:
@@ -159,15 +159,20 @@ def _cost(samples: list[Lazy]) -> int:
 
 
 def _binned(
-    label: str, columns: list[Lazy], edges: list[Lazy], weights: Any, density: Any, dtype: DType
+    label: str,
+    columns: list[Lazy],
+    edges: list[Lazy],
+    weights: Any,
+    density: Any,
+    dtype: DType,
+    is_even: bool = False,
 ) -> Lazy:
     samples = [*columns, *_weights_for(columns[0], weights)]
-    scratch = max(_BINNING_BYTES, sort_bytes(columns[0]))
     samples[0] = first = within_memory(samples[0], 2 * _cost(samples))
     bins = {("bin", index): each.size - 1 for index, each in enumerate(edges)}
     outlines = [(each, [("edge", index)]) for index, each in enumerate(edges)]
     wide = np.dtype("int64") if weights is None or dtype.kind in "biu" else widened(dtype)
-    start = _count_sorted if len(samples) == 1 else partial(_count_points, len(edges), wide)
+    start = partial(_count_evenly, wide) if is_even else partial(_count_points, len(edges), wide)
     finish = None if wide == dtype else partial(cast, dtype=dtype)
     counts = reduce(
         label,
@@ -179,7 +184,8 @@ def _binned(
         dtype=dtype,
         new_axes=bins,
         chunks=dict(enumerate(chunk_shape(first))),
-        extra_bytes=scratch * chunk_size(first) + 8 * math.prod(n + 2 for n in bins.values()),
+        extra_bytes=_BINNING_BYTES * chunk_size(first)
+        + 8 * math.prod(n + 2 for n in bins.values()),
     )
     if not density:
         return counts
@@ -187,11 +193,8 @@ def _binned(
     return blockwise(label, _density, list(bins), (counts, list(bins)), *outlines, dtype=dtype)
 
 
-def _count_sorted(edges: Any, chunk: Any) -> Any:
-    """Sorting a chunk and looking up the few edges is quicker than looking up every value."""
-    ordered = np.sort(chunk.reshape(-1))
-    below = np.searchsorted(ordered, edges[:-1]), np.searchsorted(ordered, edges[-1:], "right")
-    return np.diff(np.concatenate(below))
+def _count_evenly(dtype: DType, edges: Any, chunk: Any, *weights: Any) -> Any:
+    return totals_in_even_bins(edges, chunk, cast(weights[0], dtype) if weights else None)
 
 
 def _count_points(ndim: int, dtype: DType, *operands: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchcubed import array_api
+from torchcubed.array_api.counting import numbers_along
 from torchcubed.array_api.interop.reductions import count_true
 from torchcubed.lazy.reductions.request import (
     DType,
@@ -59,8 +60,10 @@ def _count(request: Request, chunk: Any, mask: Any, keepdims: bool = False) -> A
         mask = np.broadcast_to(mask, chunk.shape)
         counted = mask & ~is_nan(chunk) if request.drops_nan else mask
         return cast(count_true(counted, request.axes, keepdims), _INT64)
+    if request.drops_nan and type(chunk) is not array_api.Array:
+        return np.sum(~is_nan(chunk), request.axes, keepdims=keepdims)
     if request.drops_nan:
-        return length - cast(count_true(is_nan(chunk), request.axes, keepdims), _INT64)
+        return numbers_along(chunk, request.axes, keepdims)
     return array_api.asarray(length)
 
 
