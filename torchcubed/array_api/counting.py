@@ -13,7 +13,7 @@ from torchcubed.array_api.statistical import count_numbers
 from torchcubed.devices.driver import CPU
 
 # On the CPU a histogram takes this many values at a time, so that its temporaries stay in cache.
-_PIECE = 1 << 16
+PIECE = 1 << 16
 # Up to this many bins, single precision finds a value's bin or one next to it.
 _MOST_BINS_IN_FLOAT32 = 1 << 16
 
@@ -70,7 +70,7 @@ def totals_in_even_bins(edges: Any, values: Any, weights: Any) -> Array:
         uppers = torch.cat([edges[1:-1], edges[-1:].nextafter(edges.new_full((1,), math.inf))])
         # The first and the last total take what is outside the bins.
         totals, span = terms.new_zeros(bins + 2), edges[-1] - edges[0]
-        step = _PIECE if flat.device == CPU else max(len(flat), 1)
+        step = PIECE if flat.device == CPU else max(len(flat), 1)
         for piece, amounts in zip(flat.split(step), terms.split(step), strict=True):
             piece = piece.to(edges.dtype)
             near = (piece - edges[0]).div_(span).mul_(bins).nan_to_num_(0).clamp_(0, bins - 1).int()

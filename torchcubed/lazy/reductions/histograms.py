@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchcubed import array_api
-from torchcubed.array_api.counting import totals_by_place, totals_in_even_bins
+from torchcubed.array_api.counting import PIECE, totals_by_place, totals_in_even_bins
 from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
@@ -24,6 +24,7 @@ from torchcubed.lazy.reductions.axes import (
     within_memory,
 )
 from torchcubed.lazy.reductions.bins import edges_of, in_one_dimension, in_several_dimensions
+from torchcubed.lazy.reductions.lanes import runs_on_cpu
 from torchcubed.lazy.reductions.request import DType, cast, widened
 from torchcubed.plan.reduction import Reduction
 
@@ -120,7 +121,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0, split_every: Any =
         if least < 0:
             raise ValueError(f"bincount's argument must have no negative elements, but has {least}")
         size = max(size, greatest + 1)
-    x = within_memory(x, 2 * _cost([x, *weighting]))
+    x = within_memory(x, 2 * _cost([x, *weighting], _BINNING_BYTES))
     step = max(1, min(size, task_memory(x) // _BYTES_PER_TOTAL))
     # It holds no data, and gives the totals their chunks.
     frame = as_lazy(np.broadcast_to(False, size), x.spec, [step])
@@ -154,8 +155,8 @@ def _weights_for(x: Lazy, weights: Any) -> list[Lazy]:
     return [] if weights is None else [lazy_operand(weights, x)]
 
 
-def _cost(samples: list[Lazy]) -> int:
-    return _BINNING_BYTES + sum(2 * x.dtype.itemsize for x in samples)
+def _cost(samples: list[Lazy], scratch: int) -> int:
+    return scratch + sum(2 * x.dtype.itemsize for x in samples)
 
 
 def _binned(
@@ -168,7 +169,12 @@ def _binned(
     is_even: bool = False,
 ) -> Lazy:
     samples = [*columns, *_weights_for(columns[0], weights)]
-    samples[0] = first = within_memory(samples[0], 2 * _cost(samples))
+    # Even bins are found a piece at a time on the CPU, after a copy that is contiguous and wide.
+    piece_bytes = PIECE * _BINNING_BYTES
+    is_piecewise = is_even and runs_on_cpu(columns[0]) and 4 * piece_bytes < task_memory(columns[0])
+    scratch = 8 * len(samples) if is_piecewise else _BINNING_BYTES
+    samples[0] = first = within_memory(samples[0], 2 * _cost(samples, scratch))
+    scratch = scratch * chunk_size(first) + is_piecewise * piece_bytes
     bins = {("bin", index): each.size - 1 for index, each in enumerate(edges)}
     outlines = [(each, [("edge", index)]) for index, each in enumerate(edges)]
     wide = np.dtype("int64") if weights is None or dtype.kind in "biu" else widened(dtype)
@@ -184,8 +190,7 @@ def _binned(
         dtype=dtype,
         new_axes=bins,
         chunks=dict(enumerate(chunk_shape(first))),
-        extra_bytes=_BINNING_BYTES * chunk_size(first)
-        + 8 * math.prod(n + 2 for n in bins.values()),
+        extra_bytes=scratch + 8 * math.prod(n + 2 for n in bins.values()),
     )
     if not density:
         return counts

@@ -26,13 +26,16 @@ def order_along(chunk: Any, axis: int, descending: bool = False) -> Any:
     return host_order(chunk, axis % chunk.ndim, descending)
 
 
+def runs_on_cpu(x: Lazy) -> bool:
+    return x.spec.device in ("cpu", "auto") and resolve_device(x.spec.device) == CPU
+
+
 def sort_bytes(x: Lazy, *, with_order: bool = False) -> int:
     """What sorting holds for each element, beside its operand.
 
     A device sorts a canonical copy with 64-bit positions, and has a second buffer for both.
     """
-    on_cpu = x.spec.device in ("cpu", "auto") and resolve_device(x.spec.device) == CPU
-    if on_cpu and not (is_inexact(x.dtype) and x.dtype.itemsize == 2):
+    if runs_on_cpu(x) and not (is_inexact(x.dtype) and x.dtype.itemsize == 2):
         return 2 * x.dtype.itemsize + (24 if with_order else 0)
     return 4 * x.dtype.itemsize + 24
 
