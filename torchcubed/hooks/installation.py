@@ -14,6 +14,7 @@ from cubed.runtime.utils import asyncio_run
 from cubed.spec import Spec, spec_from_config
 
 from torchcubed.compat.loading import zarr_indexer
+from torchcubed.hooks import flox  # noqa: F401 (importing it declares its hooks)
 from torchcubed.hooks.cubed import (
     arrays,
     eager,
@@ -51,7 +52,6 @@ def install() -> None:
     replace_method(zarr.Array, "__getitem__", direct_reads.getitem)
 
     replace_function(groupby.groupby_reduction, mends.groupby_reduction)
-    when_imported("flox.cubed", mends.mend_flox)
 
     namespace.install()
     routing.install()  # late, as it looks at the frame of its caller

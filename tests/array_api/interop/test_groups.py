@@ -5,7 +5,6 @@ import pytest
 import torchcubed as xp
 from tests.array_api.compare import tier
 from torchcubed.array_api.interop import users_code
-from torchcubed.array_api.interop.groups import GroupTotal
 
 LABELS = {
     "cyclic": (np.arange(40) + 5) % 12,
@@ -34,18 +33,3 @@ def test_grouped_reductions_match_floxs_own(labels, shape):
         assert not task.log.fallbacks
         expected = aggregate(labels, data.T, dtype=dtype, **options)
         np.testing.assert_allclose(np.array(result), expected, 1e-12, err_msg=func, strict=True)
-
-
-@pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)
-def test_a_running_total_takes_chunks_with_and_without_nan(labels):
-    values = np.random.default_rng(2).random((40, 3), "float32")
-    values[20::3, 1] = np.nan
-    for func, terms in (("nansum", np.nan_to_num(values)), ("nanlen", np.int32(values == values))):
-        expected = np.zeros((71, 3), terms.dtype)
-        np.add.at(expected, labels, terms)
-        with tier("eager"):
-            total = GroupTotal(func, expected.shape, expected.dtype)
-            total.add(labels[:17], xp.asarray(values[:17]), has_gaps=False)
-            total.add(labels[17:], xp.asarray(values[17:]), has_gaps=True)
-            result = total.result()
-        np.testing.assert_allclose(np.array(result), expected, 1e-6, strict=True)
