@@ -1,0 +1,149 @@
+"""Fourier transforms of lazy arrays. Each axis in turn is made whole, so only a lane must fit.
+
+>>> x = cubed.from_array(np.ones(4), chunks=3, spec=spec)
+>>> np.fft.rfft(x).compute().tolist()
+[(4+0j), 0j, 0j]
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+import torchcubed.lazy as lazy
+from torchcubed.array_api import fft as on_chunks
+from torchcubed.lazy.algebra.fitting import fitting_chunks, lazy_of
+from torchcubed.lazy.blockwise import blockwise
+from torchcubed.lazy.build import Lazy
+
+__all__ = [
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfft2",
+    "irfftn",
+    "rfft",
+    "rfft2",
+    "rfftfreq",
+    "rfftn",
+]
+
+_FROM_REAL, _TO_REAL = ("rfft", "ihfft"), ("irfft", "hfft")
+Lengths = Sequence[int] | None
+
+
+def _along(name: str, x: Lazy, n: int | None, axis: int, norm: str | None) -> Lazy:
+    axis = normalize_axis_index(axis, x.ndim)
+    if n is None:
+        n = 2 * (x.shape[axis] - 1) if name in _TO_REAL else x.shape[axis]
+    if operator.index(n) < 1:
+        raise ValueError(f"Invalid number of FFT data points ({n}) specified.")
+    dtype = getattr(np.fft, name)(np.ones(2, x.dtype), norm=norm).dtype  # it checks both, too
+    names = range(x.ndim)
+    out = ["transformed" if each == axis else each for each in names]
+    new_axes = {"transformed": n // 2 + 1 if name in _FROM_REAL else n}
+    scratch = np.promote_types(dtype, "complex64").itemsize
+    chunks = fitting_chunks(
+        name,
+        [(x, names)],
+        [(out, dtype.itemsize)],
+        whole=[axis, *new_axes],
+        new_axes=new_axes,
+        scratch=scratch,
+    )
+    return blockwise(
+        name,
+        partial(getattr(on_chunks, name), n=n, axis=axis, norm=norm or "backward"),
+        out,
+        (x, names),
+        dtype=dtype,
+        new_axes=new_axes,
+        chunks=chunks,
+        extra_bytes=scratch * sum(math.prod(chunks[n] for n in each) for each in (names, out)),
+    )
+
+
+def _described(name: str, function: Callable[..., Lazy]) -> Callable[..., Lazy]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"As `numpy.fft.{name}`, lazily and on any chunks."
+    return function
+
+
+def _of_one_axis(name: str) -> Callable[..., Lazy]:
+    def transform(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None) -> Lazy:
+        return _along(name, lazy_of(a), n, axis, norm)
+
+    return _described(name, transform)
+
+
+def _of_axes(name: str, default_axes: Lengths) -> Callable[..., Lazy]:
+    def transform(
+        a: Any, s: Lengths = None, axes: Lengths = default_axes, norm: str | None = None
+    ) -> Lazy:
+        x = lazy_of(a)
+        if axes is None:
+            axes = range(-len(x.shape if s is None else s), 0)
+        if s is not None and len(s) != len(axes):
+            raise ValueError("Shape and axes have different lengths.")
+        lengths = [
+            None if s is None else x.shape[axis] if s[i] == -1 else s[i]
+            for i, axis in enumerate(axes)
+        ]
+        for i in range(len(axes)) if name in _TO_REAL else reversed(range(len(axes))):
+            kind = name if i == len(axes) - 1 else name.replace("r", "")
+            x = _along(kind, x, lengths[i], axes[i], norm)
+        return x
+
+    return _described(name + ("2" if default_axes else "n"), transform)
+
+
+_KINDS = ("fft", "ifft", "rfft", "irfft")
+fft, ifft, rfft, irfft, hfft, ihfft = map(_of_one_axis, (*_KINDS, "hfft", "ihfft"))
+fft2, ifft2, rfft2, irfft2 = (_of_axes(name, (-2, -1)) for name in _KINDS)
+fftn, ifftn, rfftn, irfftn = (_of_axes(name, None) for name in _KINDS)
+
+
+def fftfreq(
+    n: int, d: float = 1.0, device: Any = None, *, dtype: Any = None, **options: Any
+) -> Lazy:
+    """The frequency of each element of a transform. `options` are `chunks` and `spec`."""
+    index = lazy.arange(n, device=device, **options)
+    steps = lazy.where(index < (n + 1) // 2, index, index - n)
+    return lazy.astype(steps * (1 / (n * d)), dtype or np.float64)
+
+
+def rfftfreq(
+    n: int, d: float = 1.0, device: Any = None, *, dtype: Any = None, **options: Any
+) -> Lazy:
+    """The frequency of each element of a real transform. `options` are `chunks` and `spec`."""
+    steps = lazy.arange(n // 2 + 1, device=device, **options)
+    return lazy.astype(steps * (1 / (n * d)), dtype or np.float64)
+
+
+def fftshift(x: Any, axes: Any = None) -> Lazy:
+    """With the frequency zero moved to the middle."""
+    return _shifted(lazy_of(x), axes, 1)
+
+
+def ifftshift(x: Any, axes: Any = None) -> Lazy:
+    """The inverse of `fftshift`."""
+    return _shifted(lazy_of(x), axes, -1)
+
+
+def _shifted(x: Lazy, axes: Any, direction: int) -> Lazy:
+    axes = normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim)
+    shifts = tuple(direction * (x.shape[axis] // 2) for axis in axes)
+    return lazy.roll(x, shifts, axis=axes) if axes else x

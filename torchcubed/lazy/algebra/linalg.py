@@ -1,0 +1,207 @@
+"""The standard's linear algebra extension, and the rest of `numpy.linalg`, on lazy arrays."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import torchcubed.lazy as lazy
+from torchcubed.lazy.algebra import products
+from torchcubed.lazy.algebra.contraction import contract
+from torchcubed.lazy.algebra.factorisations import (
+    adjoint,
+    cholesky,
+    det,
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    floating,
+    inv,
+    matrices,
+    qr,
+    slogdet,
+    solve,
+    svd,
+    svdvals,
+)
+from torchcubed.lazy.algebra.fitting import as_operand, lazy_of
+from torchcubed.lazy.algebra.norms import matrix_norm, norm, vector_norm
+from torchcubed.lazy.algebra.products import matmul, tensordot, vecdot
+from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.shapes import matrix_transpose
+
+__all__ = [
+    "cholesky",
+    "cond",
+    "cross",
+    "det",
+    "diagonal",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "matmul",
+    "matrix_norm",
+    "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
+    "multi_dot",
+    "norm",
+    "outer",
+    "pinv",
+    "qr",
+    "slogdet",
+    "solve",
+    "svd",
+    "svdvals",
+    "tensordot",
+    "tensorinv",
+    "tensorsolve",
+    "trace",
+    "vecdot",
+    "vector_norm",
+]
+
+_UNSET: Any = object()
+
+
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Lazy:
+    """The cross products of vectors of three elements."""
+    if {as_operand(x).shape[axis] for x in (x1, x2)} != {3}:
+        raise ValueError("cross takes vectors of length 3")
+    return products.cross(x1, x2, axis=axis)
+
+
+def outer(x1: Any, x2: Any, /) -> Lazy:
+    """The outer product of two vectors."""
+    if {as_operand(x).ndim for x in (x1, x2)} != {1}:
+        raise ValueError("outer takes one-dimensional arrays")
+    return products.outer(x1, x2)
+
+
+def diagonal(x: Any, /, *, offset: int = 0) -> Lazy:
+    """A diagonal of each matrix."""
+    return lazy.diagonal(matrices(x), offset, -2, -1)
+
+
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Lazy:
+    """The sum of a diagonal of each matrix."""
+    return lazy.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
+
+
+def multi_dot(arrays: Sequence[Any]) -> Lazy:
+    """The product of several matrices, of which the first and the last may be vectors."""
+    operands = list(map(as_operand, arrays))
+    if len(operands) < 2:
+        raise ValueError("Expecting at least two arrays.")
+    names = [[index, index + 1] for index in range(len(operands))]
+    out = [0][: operands[0].ndim - 1] + [len(operands)][: operands[-1].ndim - 1]
+    names[0], names[-1] = names[0][-operands[0].ndim :], names[-1][: operands[-1].ndim]
+    pairs = list(zip(operands, names, strict=True))
+    is_chain = all(x.ndim == len(own) for x, own in pairs)
+    if not is_chain or any(a.shape[-1] != b.shape[0] for a, b in itertools.pairwise(operands)):
+        raise ValueError(f"shapes {[x.shape for x in operands]} are not aligned")
+    return contract("multi_dot", out, *pairs)
+
+
+def matrix_power(a: Any, n: int) -> Lazy:
+    """Each matrix multiplied by itself, or its inverse if `n` is negative."""
+    x, n = matrices(a, square=True), operator.index(n)
+    if n == 0:
+        return lazy.broadcast_to(lazy.eye(x.shape[-1], dtype=x.dtype, spec=x.spec), x.shape)
+    base = result = inv(x) if n < 0 else x
+    for bit in f"{abs(n):b}"[1:]:
+        result = matmul(result, result)
+        result = matmul(result, base) if bit == "1" else result
+    return result
+
+
+def _significant(x: Lazy, values: Lazy, rtol: Any) -> Lazy:
+    if rtol is None:
+        rtol = max(x.shape[-2:]) * float(np.finfo(values.dtype).eps)
+    return values > values[..., :1] * as_operand(rtol)[..., None]
+
+
+def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Lazy:
+    """The number of singular values above `tol`, or above `rtol` times the largest."""
+    if tol is not None and rtol is not None:
+        raise ValueError("`tol` and `rtol` can't be both set.")
+    x = lazy_of(A)
+    if x.ndim < 2:
+        return lazy.astype(lazy.any(x), np.int64)
+    values = svdvals(x)
+    large = _significant(x, values, rtol) if tol is None else values > as_operand(tol)[..., None]
+    return lazy.sum(large, axis=-1)
+
+
+def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNSET) -> Lazy:
+    """The pseudo-inverse of each matrix, or of a tall or a wide one."""
+    if rcond is not None and rtol is not _UNSET:
+        raise ValueError("`rtol` and `rcond` can't be both set.")
+    if rtol is _UNSET:
+        rtol = 1e-15 if rcond is None else rcond
+    x = matrices(a)
+    u, values, vh = svd(x, full_matrices=False)
+    inverses = lazy.where(_significant(x, values, rtol), 1 / values, 0)
+    return matmul(adjoint(vh) * inverses[..., None, :], adjoint(u))
+
+
+def cond(x: Any, p: Any = None) -> Lazy:
+    """The condition number of each matrix, in the norm of order `p`."""
+    x = matrices(x)
+    if p not in (None, 2, -2):
+        return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
+    values = svdvals(x)
+    ratio = lazy.where(values[..., -1] == 0, math.inf, values[..., 0] / values[..., -1])
+    return 1 / ratio if p == -2 else ratio
+
+
+def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Lazy, Lazy, Lazy, Lazy]:
+    """The least-squares solution, the sums of squared residuals, the rank and the singular values.
+
+    Unlike NumPy's, the residuals of a tall matrix are given whatever its rank, which is lazy too.
+
+    >>> a = cubed.from_array(np.ones((9, 1)), chunks=2, spec=spec)
+    >>> np.linalg.lstsq(a, np.arange(9))[0].compute().round(6).tolist()
+    [4.0]
+    """
+    a, b = floating(matrices(a, b)), floating(lazy_of(b, a))
+    if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
+        raise np.linalg.LinAlgError(f"Incompatible dimensions: {a.shape} and {b.shape}")
+    dtype = np.promote_types(a.dtype, b.dtype)
+    real, wide = np.finfo(dtype).dtype, lazy.astype(a, np.promote_types(dtype, "float64"))
+    columns = b[:, None] if b.ndim == 1 else b
+    u, values, vh = svd(wide, full_matrices=False)
+    large = _significant(a, values, np.finfo(float).eps if rcond and rcond < 0 else rcond)
+    x = matmul(adjoint(vh) * lazy.where(large, 1 / values, 0), matmul(adjoint(u), columns))
+    residuals = lazy.sum(lazy.abs(columns - matmul(wide, x)) ** 2, axis=0)
+    return (
+        lazy.astype(x[:, 0] if b.ndim == 1 else x, dtype),
+        lazy.astype(residuals if a.shape[0] > a.shape[1] else residuals[:0], real),
+        lazy.sum(large, dtype=np.int32),
+        lazy.astype(values, real),
+    )
+
+
+def tensorinv(a: Any, ind: int = 2) -> Lazy:
+    """The inverse of an array under `tensordot` over `ind` axes."""
+    x = lazy_of(a)
+    if ind < 1:
+        raise ValueError("Invalid ind argument.")
+    inverse = inv(lazy.reshape(x, (math.prod(x.shape[ind:]), -1)))
+    return lazy.reshape(inverse, x.shape[ind:] + x.shape[:ind])
+
+
+def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> Lazy:
+    """The array whose `tensordot` with `a`, over all its axes, is `b`."""
+    a, b = lazy_of(a, b), lazy_of(b, a)
+    if axes is not None:
+        a = lazy.moveaxis(a, tuple(axes), tuple(range(-len(axes), 0)))
+    flat = solve(lazy.reshape(a, (b.size, -1)), lazy.reshape(b, (-1,)))
+    return lazy.reshape(flat, a.shape[b.ndim :])
