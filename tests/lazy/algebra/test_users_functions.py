@@ -74,3 +74,9 @@ def test_map_blocks_names_the_right_chunks(x):
     halved = lazy.map_blocks(lambda b: b[::2], x, dtype="f8", chunks=(2, 4))
     with pytest.raises(ValueError, match=r"give that axis as \(2,\) \* 1 \+ \(1,\)"):
         halved.compute()
+
+
+@pytest.mark.parametrize("then", [lambda y: y, lambda y: lazy.map_blocks(np.negative, y)])
+def test_map_blocks_refuses_a_tuple(x, then):
+    with pytest.raises(ValueError, match="apply_gufunc"):
+        then(lazy.map_blocks(lambda b: (b, b + 1), x, dtype="f8")).compute()

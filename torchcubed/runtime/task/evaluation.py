@@ -110,6 +110,11 @@ class Evaluation:
         function, inputs = _at(op, op.function, coords), self._operands(op, coords, scope)
         with self._blaming(op):
             results = boundary.call(op, function, inputs)
+            if isinstance(results, tuple) and len(results) > len(op.outputs) and not op.opaque:
+                raise ValueError(
+                    f"{op.label} returned a tuple of {len(results)} for {len(op.outputs)} output. "
+                    "For several, use apply_gufunc with a signature such as '()->(),()'"
+                )
             is_fused = op.outputs[0] not in self._step.outputs and len(op.outputs) == 1
             if is_fused or not isinstance(results, tuple):
                 results = (results,)
