@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import sys
+from types import ModuleType
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,7 @@ def import_cubed() -> None:
             sys.modules[_BACKEND_MODULE] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[_BACKEND_MODULE])
         _import_needed()
+        _lend_public_names(sys.modules["cubed"])
     finally:
         os.environ[BACKEND_VARIABLE] = "torchcubed"
         sys.modules.pop(_BACKEND_MODULE, None)
@@ -63,6 +65,18 @@ def zarr_indexer(original: Callable[..., Any], selection: Any, shape: Any, chunk
 def _import_needed() -> None:
     for name in _NEEDED:
         importlib.import_module(name)
+
+
+def _lend_public_names(cubed: ModuleType) -> None:
+    """Give a Cubed that is still being imported the names that it will have."""
+    if hasattr(cubed, "__all__"):
+        return
+    assert cubed.__spec__ and cubed.__spec__.loader
+    finished = importlib.util.module_from_spec(cubed.__spec__)
+    cubed.__spec__.loader.exec_module(finished)
+    for name in ("__all__", *finished.__all__):
+        submodule = sys.modules.get(f"cubed.{name}")
+        vars(cubed).setdefault(name, getattr(finished, name, submodule))
 
 
 def _check_version() -> None:
