@@ -6,8 +6,8 @@ import importlib.util
 import os
 import re
 import sys
-from types import ModuleType
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 BACKEND_VARIABLE = "CUBED_BACKEND_ARRAY_API_MODULE"

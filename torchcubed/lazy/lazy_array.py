@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Iterator
+from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
 
 _SVG_SIZE = 120
+_ELEMENTS_AT_ONCE = 1 << 16
 
 
 class LazyArray(cubed.Array):
@@ -119,7 +121,8 @@ class LazyArray(cubed.Array):
     def __iter__(self) -> Iterator[Lazy]:
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
-        return (self[index] for index in range(len(self)))
+        rows = self.__copy__()
+        return _elements(rows) if self.ndim == 1 else (rows[i] for i in range(len(self)))
 
     # What follows computes the array.
 
@@ -211,3 +214,37 @@ class LazyArray(cubed.Array):
 
 for _name, _method in METHODS.items():
     setattr(LazyArray, _name, _method)
+
+
+class Element(LazyArray):
+    """What a loop over a vector gets: a lazy array that can be a key, as NumPy's scalar can.
+
+    Once one is asked for its value, its neighbours' are computed with it.
+    """
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if "_among" not in vars(self):  # it has been assigned to
+            return super().__array__(dtype, copy)
+        values, index = self._among
+        return np.array(values()[index], dtype or self.dtype)
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(np.asarray(self)[()])
+
+    def __eq__(self, other: Any) -> Any:
+        if isinstance(other, Element) or np.isscalar(other):
+            return np.asarray(self)[()] == np.asarray(other)[()]
+        return super().__eq__(other)
+
+    def __str__(self) -> str:
+        return str(np.asarray(self)[()])
+
+
+def _elements(vector: Lazy) -> Iterator[Lazy]:
+    for start in range(0, len(vector), _ELEMENTS_AT_ONCE):
+        part = vector[start : start + _ELEMENTS_AT_ONCE]
+        values = cache(partial(np.asarray, part))
+        for index in range(len(part)):
+            element = part[index]
+            element.__class__, element._among = Element, (values, index)
+            yield element

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import cloudpickle
 import cubed
 import numpy as np
 import pytest
@@ -189,6 +190,24 @@ def test_the_lines_that_need_values(x):
     assert x.tobytes() == V.tobytes()
     assert torch.equal(x.tensor, torch.tensor(V))
     assert np.from_dlpack(x).tolist() == V.tolist()
+
+
+def test_a_loop_over_a_vector_gives_keys_from_one_computation(x, monkeypatch):
+    labels, computations, read = x[0] * 2, [], LazyArray._read_stored
+    monkeypatch.setattr(LazyArray, "_read_stored", lambda x: computations.append(x) or read(x))
+    named = {label: str(label) for label in labels}
+    assert (named[4], set(named), len(computations)) == ("4.0", {1, -2, 4}, 1)
+    check(next(iter(named)) + x, V + 1)
+
+
+def test_a_cast_whose_dtype_depends_on_the_values(x):
+    days = np.array(["2000-01-02", "1999-12-31"])
+    assert cubed.asarray(days, spec=x.spec).astype("M8").tolist() == days.astype("M8").tolist()
+
+
+def test_what_is_built_from_torchs_and_scipys_functions_can_go_to_a_worker(x):
+    built = F.gelu(torch.ones(3).maximum(torch.sigmoid(scipy.special.erf(np.round(x)))))
+    check(cloudpickle.loads(cloudpickle.dumps(built)), F.gelu(torch.ones(4, 3)))
 
 
 def test_what_released_programs_got_at_once_still_is(x):

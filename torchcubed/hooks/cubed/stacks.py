@@ -40,7 +40,8 @@ def summaries(
         return original(frame, limit)
     # A plain Spec's operations record what they would without torchcubed's hooks in between.
     frames = islice((each for each in _outwards(frame) if not _is_hook(each)), limit)
-    return [original(each, 1)[0] for each in frames][::-1]
+    found = [original(each, 1)[0] for each in frames][::-1]
+    return found if any(each.is_cubed() for each in found) else _brief(frame)
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:

@@ -15,8 +15,8 @@ from torchcubed.lazy.operands import as_lazy, is_unchosen, on_host, shrunk, spec
 from torchcubed.plan.declared import POINTWISE, Traits
 
 SCALARS = (int, float, complex, np.generic)
-# A task holds a result twice over beside its operands, and so must the tasks that read it.
-_RESULTS_IN_A_TASK = 8
+# An operation on two arrays holds each of their chunks and its result's twice.
+CHUNKS_IN_A_TASK = 6
 
 
 def elementwise(label: str, function: Callable[..., Any], *operands: Any, **options: Any) -> Lazy:
@@ -85,14 +85,14 @@ def mapped(
     arrays = [x for x in operands if not isinstance(x, SCALARS)]
     lazies = [x for x in arrays if isinstance(x, CoreArray)]
     itemsize = sum(np.dtype(d).itemsize for d in (dtype if isinstance(dtype, list) else [dtype]))
-    room = max(task_memory(lazies[0]) // _RESULTS_IN_A_TASK, *map(chunk_bytes, lazies))
+    room = max(task_memory(lazies[0]) // CHUNKS_IN_A_TASK, *map(chunk_bytes, lazies))
     names = range(-max(x.ndim for x in arrays), 0)
     shapes = [chunk_shape(x) if isinstance(x, CoreArray) else x.shape for x in arrays]
     chunk = [max(shape[n] for shape in shapes if len(shape) >= -n) for n in names]
     chunks = None
     if math.prod(chunk) * itemsize > room:
         steps = aligned([(x, range(-x.ndim, 0)) for x in arrays])[2]
-        chunk = list(shrunk([steps[name] for name in names], room // itemsize))
+        chunk = list(shrunk([steps[name] for name in names], room // itemsize // 2))
         chunks = dict(zip(names, chunk, strict=True))
     return pointwise(
         label,

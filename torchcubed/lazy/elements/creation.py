@@ -19,13 +19,10 @@ from torchcubed import array_api, lazy
 from torchcubed.array_api.operands import any_dtype
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, fitted_chunks
 from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.elements.applying import elementwise
+from torchcubed.lazy.elements.applying import CHUNKS_IN_A_TASK, elementwise
 from torchcubed.lazy.elements.dtypes import astype
 from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, spec_of
 from torchcubed.lazy.placement import placed
-
-# An operation on two arrays holds each of their chunks and its result's twice.
-_CHUNKS_IN_A_TASK = 6
 
 
 def chosen_chunks(chunks: Any, shape: Shape, dtype: Any, spec: Spec) -> Shape:
@@ -35,7 +32,7 @@ def chosen_chunks(chunks: Any, shape: Shape, dtype: Any, spec: Spec) -> Shape:
     if is_auto and (dtype.hasobject or not dtype.itemsize or not math.prod(shape)):
         return default_chunks(shape, dtype, spec)
     lengths = to_chunksize(normalize_chunks("auto" if is_auto else chunks, shape, dtype=dtype))
-    held = _CHUNKS_IN_A_TASK * math.prod(lengths) * dtype.itemsize
+    held = CHUNKS_IN_A_TASK * math.prod(lengths) * dtype.itemsize
     if is_auto and held > spec.allowed_mem - spec.reserved_mem:
         return default_chunks(shape, dtype, spec)
     return fitted_chunks(lengths, shape)

@@ -12,8 +12,9 @@ from torchcubed.array_api import data_types
 from torchcubed.array_api.operands import any_dtype
 from torchcubed.devices.dtypes import native
 from torchcubed.lazy.build import Lazy, chunk_shape
+from torchcubed.lazy.dispatch.results import call_on_values
 from torchcubed.lazy.elements.applying import held_values, mapped
-from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.operands import as_lazy, on_host
 from torchcubed.lazy.placement import placed
 
 can_cast = data_types.can_cast
@@ -54,6 +55,11 @@ def astype(
     if not isinstance(x, CoreArray):
         # xarray casts its operands in memory with this, and they must not dictate the chunks.
         return np.asarray(on_host(x)).astype(dtype, casting=casting, copy=copy)
+    if _depends_on_values(x.dtype, dtype):
+        cast = call_on_values(
+            f"astype({dtype})", np.ndarray.astype, (x, dtype), {"casting": casting}
+        )
+        return placed(as_lazy(cast, x.spec, chunk_shape(x)), device)
     # NumPy finds the length of a string and the unit of a date, and checks `casting`.
     dtype = np.empty(0, x.dtype).astype(dtype, casting=casting).dtype
     dtype = dtype if dtype.fields else native(dtype)
@@ -66,6 +72,13 @@ def astype(
     else:
         result = mapped("astype", partial(_cast, dtype=dtype), [x], dtype)
     return placed(result, device)
+
+
+def _depends_on_values(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    """Whether NumPy takes the length of a string, or the unit of a date, from the values."""
+    if target.kind in "mM":
+        return source.kind in "OSTU" and np.datetime_data(target)[0] == "generic"
+    return source.kind in "OT" and target.kind in "SU" and not target.itemsize
 
 
 def _cast(chunk: Any, dtype: np.dtype[Any]) -> Any:
