@@ -3,7 +3,6 @@
 import operator
 import sys
 from collections.abc import Iterator
-from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -225,8 +224,10 @@ class Element(LazyArray):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if "_among" not in vars(self):  # it has been assigned to
             return super().__array__(dtype, copy)
-        values, index = self._among
-        return np.array(values()[index], dtype or self.dtype)
+        part, index = self._among
+        if "_values" not in vars(part):
+            part._values = np.asarray(part)
+        return np.array(part._values[index], dtype or self.dtype)
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(np.asarray(self)[()])
@@ -243,8 +244,7 @@ class Element(LazyArray):
 def _elements(vector: Lazy) -> Iterator[Lazy]:
     for start in range(0, len(vector), _ELEMENTS_AT_ONCE):
         part = vector[start : start + _ELEMENTS_AT_ONCE]
-        values = cache(partial(np.asarray, part))
         for index in range(len(part)):
             element = part[index]
-            element.__class__, element._among = Element, (values, index)
+            element.__class__, element._among = Element, (part, index)
             yield element

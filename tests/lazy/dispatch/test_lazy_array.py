@@ -7,7 +7,9 @@ import cloudpickle
 import cubed
 import numpy as np
 import pytest
+import scipy.special
 import torch
+import torch.nn.functional as F
 import xarray as xr
 
 import torchcubed

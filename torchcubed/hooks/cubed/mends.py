@@ -1,12 +1,23 @@
-"""Faults of Cubed that everyday xarray code runs into, mended for torchcubed's Specs."""
+"""Faults in the parts of Cubed that `torchcubed.lazy` does not take the place of."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
+from cubed.core import groupby, ops
+from cubed.runtime.utils import asyncio_run
 
+from torchcubed.compat.loading import zarr_indexer
+from torchcubed.hooks.replacing import replace_function
 from torchcubed.plan.options import options_of
+from torchcubed.runtime import event_loops
+
+
+def install() -> None:
+    replace_function(asyncio_run, event_loops.asyncio_run)
+    replace_function(ops._create_zarr_indexer, zarr_indexer)
+    replace_function(groupby.groupby_reduction, groupby_reduction)
 
 
 def groupby_reduction(

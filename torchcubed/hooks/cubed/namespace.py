@@ -15,6 +15,10 @@ from torchcubed.devices.names import Device
 _INSIDE = {name: getattr(array_api, name) for name in array_api.__all__} | {"array": array}
 
 
+def is_installed() -> bool:
+    return isinstance(ops.nxp, TaskNamespace)
+
+
 def install() -> None:
     outside = ops.nxp
     namespace = TaskNamespace(outside)

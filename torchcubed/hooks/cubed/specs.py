@@ -9,10 +9,12 @@ from typing import Any
 
 import donfig
 import torch
-from cubed.spec import Spec
+from cubed.core.array import check_array_specs
+from cubed.spec import Spec, spec_from_config
 
 from torchcubed.compat.loading import is_default_backend
 from torchcubed.devices.names import Device
+from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.lazy.operands import is_unchosen
 from torchcubed.plan.options import (
     Options,
@@ -24,6 +26,16 @@ from torchcubed.plan.options import (
 
 _OPTIONS = tuple(each.name for each in fields(Options))
 _CUBEDS = Spec.__init__.__code__.co_varnames[1 : 2 + Spec.__init__.__code__.co_kwonlyargcount]
+
+
+def install() -> None:
+    replace_method(Spec, "__init__", init)
+    replace_method(Spec, "__eq__", equals)
+    replace_method(Spec, "__repr__", describe)
+    for name, option in PROPERTIES.items():
+        setattr(Spec, name, option)
+    replace_function(check_array_specs, common_spec)
+    replace_function(spec_from_config, from_config)
 
 
 def init(

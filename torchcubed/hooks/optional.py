@@ -1,0 +1,19 @@
+"""The hooks into libraries that may be absent, which wait until those are imported."""
+
+import importlib
+import importlib.util
+from types import ModuleType
+
+from torchcubed.hooks.replacing import when_imported
+
+
+def install() -> None:
+    importlib.import_module("torchcubed.hooks.flox")  # which declares its hooks
+    # cubed-xarray's manager imports xarray, and must not be hooked before it is defined.
+    for library in ("xarray", "cubed_xarray"):
+        when_imported(library, _hook_xarray)
+
+
+def _hook_xarray(_: ModuleType) -> None:
+    if importlib.util.find_spec("cubed_xarray"):  # without it, xarray refuses Cubed's arrays
+        importlib.import_module("torchcubed.hooks.xarray")
