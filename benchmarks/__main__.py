@@ -8,9 +8,8 @@ from pathlib import Path
 from benchmarks.chunk_files import CODECS
 from benchmarks.settings import Settings
 from benchmarks.speed import RUNNERS
-from benchmarks.workloads import WORKLOADS
 
-_DEFAULT = ("speed", "scaling", "inference", "latency")
+_DEFAULT = ("field", "speed", "slicing", "scaling", "inference", "latency")
 _ALL = (*_DEFAULT, "memory", "leaks", "gpu")
 
 
@@ -38,9 +37,10 @@ def _parser() -> argparse.ArgumentParser:
         "python -m benchmarks", description=__doc__, argument_default=argparse.SUPPRESS
     )
     add = parser.add_argument
-    add("benchmarks", nargs="*", help=f"of {', '.join(_ALL)}; by default the first four")
-    add("--workloads", nargs="+", help=f"for speed, of {', '.join(WORKLOADS)}; also for memory")
-    add("--runners", nargs="+", choices=RUNNERS, help="for speed")
+    add("benchmarks", nargs="*", help=f"of {', '.join(_ALL)}; by default up to {_DEFAULT[-1]}")
+    add("--workloads", nargs="+", help="for field, speed or memory: names from their tables")
+    add("--packings", nargs="+", choices=("float32", "int16"), help="for field")
+    add("--runners", nargs="+", choices=RUNNERS, help="for field and speed")
     add("--codecs", nargs="+", choices=CODECS, help="for speed and inference")
     add("--scale", type=float, help="about how many times the standard amount of data")
     add("--repeats", type=int, help=f"timed runs, of which the best counts ({Settings.repeats})")

@@ -29,16 +29,18 @@ def torchcubed_outputs(job: Job, device: str = "cpu", **options: Any) -> list[cu
     return cubed_outputs(job, array_namespace=torchcubed, device=device, **options)
 
 
-def cubed_outputs(
-    job: Job, workers: int = CORES, allowed_mem: int = ALLOWED_MEM, **options: Any
-) -> list[cubed.Array]:
-    spec = cubed.Spec(
-        work_dir=str(job.scratch / "intermediates"),
-        allowed_mem=allowed_mem,
-        executor_options={"max_workers": workers},
-        zarr_compressor=CODECS[job.codec],
-        **options,
-    )
+def spec_for(
+    job: Any, workers: int = CORES, allowed_mem: int = ALLOWED_MEM, **options: Any
+) -> cubed.Spec:
+    defaults = {
+        "work_dir": str(job.scratch / "intermediates"),
+        "executor_options": {"max_workers": workers},
+    }
+    return cubed.Spec(allowed_mem=allowed_mem, **defaults | options)
+
+
+def cubed_outputs(job: Job, **options: Any) -> list[cubed.Array]:
+    spec = spec_for(job, zarr_compressor=CODECS[job.codec], **options)
     if job.workload.opened_by_xarray:
         arrays = [_open_with_xarray(path, "cubed", spec=spec) for path in job.inputs]
     else:

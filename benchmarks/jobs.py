@@ -1,6 +1,7 @@
 """A workload on disk: its inputs in Zarr, NumPy's answers, and the arrays to write into."""
 
 import os
+import pkgutil
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 import zarr
 
 from benchmarks.chunk_files import CODECS, ChunkFiles
-from benchmarks.workloads import Layout, Shape, Workload
+from benchmarks.workloads import TINY, Layout, Shape, Workload
 
 RELATIVE_TOLERANCE = 1e-4
 ABSOLUTE_TOLERANCE = 1e-5
@@ -43,6 +44,13 @@ class Job:
 
     def open_outputs(self) -> list[zarr.Array]:
         return [zarr.open_array(self.store(path), mode="r+") for path in self.outputs]
+
+    def tiny(self, folder: Path) -> "Job":
+        return prepare(self.workload.scaled(TINY), self.codec, folder)
+
+    def load_libraries(self) -> None:
+        """Cubed, Zarr and xarray import much on first use. Plain Cubed makes them do it."""
+        pkgutil.resolve_name("benchmarks.engines:run_cubed")(self)
 
     def reset(self) -> None:
         """Leave nothing of an earlier run: every output reads as NaN until it is written."""
@@ -83,7 +91,7 @@ def prepare(workload: Workload, codec: str, folder: Path) -> Job:
         values = workload.compute(np, *workload.input_values())
         for path, answer in zip(answers, values, strict=True):
             np.save(unfinished := path.with_suffix(".unfinished.npy"), answer)
-            _finish(unfinished, path)
+            finish(unfinished, path)
     scratch = folder / "scratch" / str(os.getpid())
     return Job(workload, codec, tuple(inputs), tuple(answers), tuple(chunks), scratch)
 
@@ -98,12 +106,16 @@ def _input(data: Path, layout: Layout, seed: int, codec: str) -> Path:
         files = ChunkFiles(unfinished / "values")
         for index in files.indices:
             files.write(index, values[files.region(index)])
-        _finish(unfinished, group)
-    # Whichever runner comes first must find the files in the page cache, as the others will.
-    for path in group.rglob("*"):
+        finish(unfinished, group)
+    read_into_cache(group)
+    return group / "values"
+
+
+def read_into_cache(folder: Path) -> None:
+    """Whichever runner comes first must find the files in the page cache, as the others will."""
+    for path in folder.rglob("*"):
         if path.is_file():
             path.read_bytes()
-    return group / "values"
 
 
 def _create(path: Path, like: np.ndarray, chunks: Shape, codec: str) -> None:
@@ -118,7 +130,7 @@ def _create(path: Path, like: np.ndarray, chunks: Shape, codec: str) -> None:
     )
 
 
-def _finish(unfinished: Path, path: Path) -> None:
+def finish(unfinished: Path, path: Path) -> None:
     """Flush now, so that the system doesn't write it out in the middle of a timing."""
     for each in (unfinished, *unfinished.rglob("*")):
         if each.is_file():

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.chunk_files import CODECS
-from benchmarks.workloads import Workload
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,9 @@ class Settings:
     # Empty for all of them.
     workloads: Sequence[str] = ()
     runners: Sequence[str] = ()
+    packings: Sequence[str] = ()
 
-    def pick(self, workloads: dict[str, Workload]) -> list[Workload]:
+    def pick(self, workloads: dict[str, T]) -> list[T]:
         if unknown := [name for name in self.workloads if name not in workloads]:
             raise SystemExit(f"No workload is called {unknown[0]!r}: use {', '.join(workloads)}")
         return [workloads[name] for name in self.workloads or workloads]

@@ -10,14 +10,12 @@ import tempfile
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from benchmarks.engines import run_cubed
-from benchmarks.jobs import Job, prepare
+from benchmarks.jobs import Job
 from benchmarks.machine import in_fresh_process
-from benchmarks.workloads import TINY
 
 
 @dataclass(frozen=True)
@@ -26,9 +24,10 @@ class Runner:
     # As "module:function", so that only the runner's own process imports it.
     function: str
     options: dict[str, Any] = field(default_factory=dict)
-    # What comes before the timing: the job itself; a tiny copy of it, for a runner with nothing to
-    # warm but its imports; or just the imports, in a new process for each job.
-    warm_up: Literal["job", "tiny", "imports"] = "job"
+    # What comes before the timing: the job itself, perhaps after a run that builds its kernels; a
+    # tiny copy of it, for a runner with nothing to warm but its imports and its own compiler; or
+    # just the imports, in a new process for each job.
+    warm_up: Literal["job", "kernels", "tiny", "imports"] = "job"
     # Whether kernels are kept from one benchmark run to the next. That only shortens the warm-up of
     # a runner that always compiles, but it could change what compile="auto" decides.
     keeps_kernels: bool = False
@@ -73,17 +72,18 @@ def time_jobs(runner: Runner, jobs: Sequence[Job], repeats: int, folder: Path) -
 
 
 def _warm_up(runner: Runner, job: Job, folder: Path) -> None:
-    if runner.warm_up == "job":
+    if runner.warm_up == "kernels":
+        _time_once(replace(runner, options=runner.options | {"compile": True}), job)
+    if runner.warm_up in ("job", "kernels"):
         _time_once(runner, job)
         return
-    tiny = prepare(job.workload.scaled(TINY), job.codec, folder)
+    tiny = job.tiny(folder)
     tiny.reset()
     if runner.warm_up == "tiny":
         runner.run(tiny)
     else:
         importlib.import_module("torchcubed")
-        # Cubed, Zarr and xarray import much on first use; plain Cubed makes them do it.
-        run_cubed(tiny)
+        tiny.load_libraries()
     shutil.rmtree(tiny.scratch)
 
 

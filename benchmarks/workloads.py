@@ -84,6 +84,20 @@ def scaled_sum(xp, s, t):
     return (2 * s + t,)
 
 
+def correlation(xp, a, b):
+    a, b = a - xp.mean(a, axis=0), b - xp.mean(b, axis=0)
+    spread = xp.sqrt(xp.mean(a * a, axis=0) * xp.mean(b * b, axis=0))
+    return (xp.mean(a * b, axis=0) / spread,)
+
+
+def summary(xp, x):
+    return tuple(reduce(x, axis=0) for reduce in (xp.mean, xp.std, xp.min, xp.max))
+
+
+def differences(xp, x):
+    return (x[1:, :, 1:] - x[:-1, :, :-1],)
+
+
 def matmul(xp, a, b):
     return (a @ b,)
 
@@ -129,6 +143,9 @@ WORKLOADS = {
         Workload("quadratic-means", quadratic_means, (_FIELDS,) * 2),
         Workload("haversine", haversine, (_FIELDS,) * 4),
         Workload("z-score", z_score, (_FIELDS,)),
+        Workload("correlation", correlation, (_FIELDS,) * 2),
+        Workload("summary", summary, (_FIELDS,)),
+        Workload("differences", differences, (_FIELDS,)),
         Workload("small-chunks", scaled_sum, (Layout(grid=(40, 40), chunks=(100, 100)),) * 2),
         Workload("matmul", matmul, (Layout(grid=(3, 3), chunks=(2000, 2000)),) * 2),
         Workload("climatology", climatology, (_FIELDS,), opened_by_xarray=True),

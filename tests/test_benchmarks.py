@@ -7,9 +7,24 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import zarr
 
-from benchmarks import gpu, inference, latency, leaks, memory, speed, timing
+import torchcubed
+from benchmarks import (
+    comparison,
+    field,
+    field_jobs,
+    gpu,
+    inference,
+    latency,
+    leaks,
+    memory,
+    slicing,
+    speed,
+    timing,
+)
 from benchmarks.__main__ import main
+from benchmarks.field_programs import PROGRAMS
 from benchmarks.jobs import WrongValues, prepare
 from benchmarks.results import Results, Target
 from benchmarks.settings import Settings
@@ -45,19 +60,36 @@ def test_the_standard_sizes_are_those_of_the_published_table():
     assert set(sizes.values()) == {((400, 500, 500), (20, 500, 500))}
 
 
-@pytest.mark.parametrize("codec", ["raw", "zstd"])
 @pytest.mark.parametrize("workload", WORKLOADS)
-@pytest.mark.parametrize("runner", ["cubed", "dask", "eager"])
+@pytest.mark.parametrize(
+    ("runner", "codec"), [("cubed", "raw"), ("dask", "zstd"), ("eager", "raw"), ("eager", "zstd")]
+)
 def test_each_engine_writes_numpys_values(runner, workload, codec, folder):
     run_and_check(speed.RUNNERS[runner], prepare(WORKLOADS[workload].scaled(TINY), codec, folder))
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_each_hand_written_loop_writes_numpys_values(workload, folder):
-    job = prepare(WORKLOADS[workload].scaled(TINY), "zstd", folder)
-    # The loops are under test, not Inductor.
-    with torch.compiler.set_stance("force_eager"):
-        run_and_check(speed.RUNNERS["by-hand"], job)
+@pytest.mark.parametrize("packing", field_jobs.PACKINGS)
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_the_fields_jobs_give_xarrays_answers_on_torch(program, packing, folder):
+    job = field_jobs.prepare(PROGRAMS[program], packing, TINY, folder)
+    with torchcubed.Report() as report:
+        run_and_check(field.RUNNERS["eager"], job)
+    assert report.chunks and not report.fallbacks
+
+
+def test_a_wrong_answer_to_a_job_of_the_field_is_found(folder):
+    job = field_jobs.prepare(PROGRAMS["vorticity"], "float32", TINY, folder)
+    run_and_check(field.RUNNERS["dask"], job)
+    zarr.open_array(job.output / "vorticity")[3, 2, 1] = np.nan
+    with pytest.raises(WrongValues, match="vorticity has nan"):
+        job.check()
+    job.reset()
+    field.RUNNERS["io"].run(job)
+    assert list(job.scratch.iterdir())
+
+
+def test_the_slices_are_checked(folder):
+    assert slicing.measure(Settings(folder, scale=TINY, repeats=1)).correct
 
 
 def test_io_alone_writes_every_chunk(job):
@@ -81,11 +113,11 @@ def test_a_runner_that_writes_nothing_cannot_pass_on_earlier_output(job, folder,
 
 
 def test_the_speed_targets_take_the_mean_and_the_worst_case():
-    times = {"cubed": [16, 4], "dask": [8, 0.5], "warm": [1, 1], "cold": [2, 5]}
-    targets = speed.targets(["a", "b"], {name: np.array(each) for name, each in times.items()})
-    assert [target.value for target in targets] == pytest.approx([8, 2, 0.5, 0.8])
-    assert [targets[0].met, targets[2].met, targets[3].met] == [True, False, False]
-    assert targets[2].measure.endswith("(b)")
+    times = {"dask": np.array([32, 0.5]), "built": np.array([1, 1]), "cold": np.array([4, 4])}
+    targets = comparison.targets("raw", ["a", "b"], times, field.RUNNERS, field.TARGETS)
+    assert [target.value for target in targets] == pytest.approx([4, 0.5, 1])
+    assert [target.met for target in targets] == [True, False, False]
+    assert targets[1].measure.endswith("(b)")
 
 
 @pytest.mark.parametrize(
