@@ -13,6 +13,8 @@ def private_kernel_cache(tmp_path_factory):
     shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHCUBED_CACHE_DIR", str(shared_by_workers / "kernels"))
+        # Or a graph that many tests share would be compiled at a moment that none of them chose.
+        patch.setattr("torchcubed.kernels.tiers._SHORTEST_EARNING", float("inf"))
         yield
 
 

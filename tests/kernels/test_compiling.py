@@ -1,15 +1,17 @@
 import itertools
 import warnings
+from contextlib import suppress
 
 import cubed
 import cubed.array_api as xp
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import torchcubed
 from tests.support import random, run_python
-from torchcubed.kernels import compiler, kernel_table, tiers, wrapper
+from torchcubed.kernels import kernel_table, orders, tiers, wrapper
 
 
 @pytest.fixture(autouse=True)
@@ -88,33 +90,56 @@ def test_a_graph_that_only_passes_bits_on(make_spec):
     assert computed(+x.T)[0].tolist() == [[1], [2**63]]
 
 
-def test_auto_compiles_only_what_repays_it(make_spec, monkeypatch):
+def test_auto_compiles_a_job_that_comes_back_and_never_waits(make_spec, monkeypatch):
+    monkeypatch.setattr(tiers, "_SHORTEST_EARNING", 0)
     spec = make_spec(compile="auto", executor_name="single-threaded")
-    y = xp.cos(xp.arange(400.0, chunks=20, spec=spec)) * 2
-    assert {chunk.mode for chunk in computed(y)[1].chunks} == {"eager"}
-    monkeypatch.setattr(tiers, "_SAVING", 1e6)
-    result, report = computed(y)
-    assert [chunk.mode for chunk in report.chunks][2:] == ["compiled"] * 18
-    assert report.chunks[0].mode == "eager"
-    np.testing.assert_allclose(result, np.cos(np.arange(400.0)) * 2)
+    y = xp.cos(cubed.from_array(np.arange(40.0), chunks=20, spec=spec)) * 2
+    computed(y)
+    assert orders._builder is None
+    monkeypatch.setattr(tiers, "_SECONDS_TO_EARN", 1e-9)
+    for modes in ({"eager"}, {"compiled"}):
+        kernel_table._entry.cache_clear()  # what it earned is on disk
+        result, report = computed(y)
+        assert {chunk.mode for chunk in report.chunks} == modes
+        np.testing.assert_allclose(result, np.cos(np.arange(40.0)) * 2)
+        orders.finish(300)
 
 
-def test_a_failed_compilation(make_spec, monkeypatch):
-    def fail(*arguments):
-        raise RuntimeError("no luck")
-
-    monkeypatch.setattr(compiler, "build", fail)
-    monkeypatch.setattr(tiers, "_SAVING", 1e9)
+def test_a_failed_compilation(make_spec, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "none"))
+    monkeypatch.setattr(tiers, "_SECONDS_OF_EAGER_WORK", -1)
     monkeypatch.setattr(tiers, "_warned", False)
-    x = xp.arange(40.0, chunks=4, spec=make_spec(compile="auto"))
+    x = cubed.from_array(np.arange(40.0), chunks=20, spec=make_spec(compile="auto"))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result, report = computed(x + 1)
-        computed(x * 2)
+        for _ in range(2):
+            computed(x * 2)
+            result, report = computed(x + 1)
+            orders.finish(300)
+            kernel_table._entry.cache_clear()
     assert sum("could not compile" in str(warning.message) for warning in caught) == 1
     assert result.tolist() == list(range(1, 41))
     assert {chunk.mode for chunk in report.chunks} == {"eager"}
-    assert "no luck" in report.fallbacks[0].reason
+    assert "apt install g++" in report.fallbacks[0].reason
+
+
+def test_the_builder_does_not_outlive_a_killed_parent():
+    code = """
+        import os, cubed, torchcubed
+        from torchcubed.kernels import orders, tiers
+        tiers._SECONDS_OF_EAGER_WORK = -1
+        for compile in (False, "auto"):
+            spec = cubed.Spec(allowed_mem="1GB", array_namespace=torchcubed, compile=compile)
+            cubed.exp(cubed.arange(4.0, spec=spec)).compute()
+            print(orders._builder and orders._builder.pid, flush=True)
+        os._exit(0)
+    """
+    none, builder = run_python(code).split()
+    assert none == "None"
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(builder))
+        psutil.wait_procs([process], timeout=2)
+        assert process.status() == psutil.STATUS_ZOMBIE
 
 
 def test_with_no_cpp_compiler(tmp_path):

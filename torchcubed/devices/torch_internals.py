@@ -18,6 +18,8 @@ __all__ = ["tree_leaves", "tree_map_only"]
 
 Dimension = int | str  # a fixed length, or the name of a symbol
 _LARGEST_EXPANSION = 200
+# Integers must wrap. Otherwise the C++ compiler may turn `a + b > a` into `b > 0`.
+_CPP_FLAGS = ("-fwrapv",)
 
 
 class TensorSpec(NamedTuple):
@@ -35,6 +37,8 @@ _INDUCTOR_SETTINGS = {
     "comprehensive_padding": False,
     "cpp_wrapper": False,
     "cpp.dynamic_threads": True,
+    # Inductor would spend seconds on building a trial for each of the CPU's vector extensions.
+    "cpp.vec_isa_ok": True,
     # Timing several block sizes stalls the whole GPU, for kernels that memory bounds anyway.
     "triton.autotune_pointwise": False,
     # Rewrites that change rounding, or the sign of a zero.
@@ -225,18 +229,31 @@ def _only_in_this_thread(callback: Callable[[str], None]) -> Callable[[str], Non
 
 def build_cpp_kernel(argument_types: list[str], source: str) -> bytes:
     """A shared library that exports the function `kernel`."""
+    from torch._inductor import config
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
     # Inductor loads whatever its own cache holds under the source's hash, damaged or not.
     unique = f"{source}\n// {uuid.uuid4()}\n"
-    # Integers must wrap. Otherwise the C++ compiler may turn `a + b > a` into `b > 0`.
-    flags = ("-fwrapv",)
-    binding = CppPythonBindingsCodeCache.load_pybinding(argument_types, unique, extra_flags=flags)
+    with config.patch({"cpp.vec_isa_ok": True}):
+        binding = CppPythonBindingsCodeCache.load_pybinding(
+            argument_types, unique, extra_flags=_CPP_FLAGS
+        )
     path = Path(binding.__self__.__file__)
     library = path.read_bytes()
     for leftover in path.parent.glob(path.name.partition(".")[0] + ".*"):
         leftover.unlink(missing_ok=True)
     return library
+
+
+def cpp_command(name: str) -> str:
+    """The command that builds `name`.cpp into `name`.so, in the current directory."""
+    from torch._inductor import config
+    from torch._inductor.cpp_builder import CppBuilder, CppTorchOptions
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    with config.patch({"cpp.vec_isa_ok": True}):
+        options = CppTorchOptions(pick_vec_isa(), warning_all=False, extra_flags=_CPP_FLAGS)
+        return str(CppBuilder(name, f"{name}.cpp", options, ".").get_command_line())
 
 
 def load_inductor_module(source: str) -> Any:

@@ -13,14 +13,13 @@ import torch
 
 from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU
-from torchcubed.kernels.program import Call
+from torchcubed.kernels.program import Call, Program
 from torchcubed.kernels.signature import Signature, signature_of
 from torchcubed.kernels.wrapper import cpp_kernels
 
 # Tracing changes state that the whole process shares.
 COMPILER_LOCK = threading.RLock()
 _SECONDS_BEFORE_NOTICE = 3
-_has_built = threading.Event()
 
 
 class Build(NamedTuple):
@@ -29,19 +28,32 @@ class Build(NamedTuple):
     libraries: dict[str, bytes]  # the C++ kernels by name
 
 
+class Recipe(NamedTuple):
+    """All that a kernel is generated from. It holds no data."""
+
+    program: Program
+    dtypes: list[torch.dtype]
+    signature: Signature
+    hints: dict[str, int]
+    device: torch.device
+
+    @classmethod
+    def of(cls, call: Call, device: torch.device) -> "Recipe":
+        return cls(call.program, [each.dtype for each in call.inputs], *signature_of(call), device)
+
+
 def generate(call: Call, device: torch.device) -> Build:
     """The source alone, with nothing built."""
-    signature, hints = signature_of(call)
-    specs = [
-        torch_internals.TensorSpec(tensor.dtype, sizes, strides)
-        for tensor, sizes, strides in zip(
-            call.inputs, signature.sizes, signature.strides, strict=True
-        )
-    ]
+    return generate_from(Recipe.of(call, device))
+
+
+def generate_from(recipe: Recipe) -> Build:
+    program, dtypes, signature, hints, device = recipe
+    specs = list(map(torch_internals.TensorSpec, dtypes, signature.sizes, signature.strides))
     with COMPILER_LOCK:
         _prepare_for_inductor()
         source, conditions = torch_internals.inductor_source(
-            call.program.runner(traced=True), specs, hints, device
+            program.runner(traced=True), specs, hints, device
         )
     conditions = list(dict.fromkeys([*signature.conditions, *conditions]))
     return Build(signature._replace(conditions=conditions), source, {})
@@ -52,13 +64,7 @@ def build(call: Call, device: torch.device) -> Build:
         generated = generate(call, device)
         kernels = cpp_kernels(generated.source) if device == CPU else {}
         libraries = {name: torch_internals.build_cpp_kernel(*k) for name, k in kernels.items()}
-    _has_built.set()
     return generated._replace(libraries=libraries)
-
-
-def is_warm() -> bool:
-    """Whether this process has paid the costs that only its first compilation has."""
-    return _has_built.is_set()
 
 
 @contextmanager
@@ -76,7 +82,7 @@ def compiling() -> Iterator[None]:
 
 
 def _announce() -> None:
-    print("torchcubed: compiling a kernel (the first can take half a minute)", file=sys.stderr)
+    print("torchcubed: compiling a kernel (the first takes longest)", file=sys.stderr)
 
 
 def _prepare_for_inductor() -> None:

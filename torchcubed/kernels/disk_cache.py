@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 import warnings
@@ -19,12 +20,13 @@ import torch
 from filelock import FileLock
 
 from torchcubed.devices.registry import driver
+from torchcubed.kernels.archives import DESCRIPTION, replacing, write_archive
 from torchcubed.kernels.compiler import Build
 from torchcubed.kernels.program import Program
 from torchcubed.kernels.signature import Signature
 
 MAX_BYTES = 512 << 20
-_DESCRIPTION = "kernel.json"
+_EARNED = "earned"
 
 
 def directory() -> Path:
@@ -50,7 +52,7 @@ def find(key: str) -> Iterator[Build]:
         try:
             with zipfile.ZipFile(path) as archive:
                 files = {name: archive.read(name) for name in archive.namelist()}
-            stored_key, signature, source, libraries = json.loads(files[_DESCRIPTION])
+            stored_key, signature, source, libraries = json.loads(files[DESCRIPTION])
             found = Build(Signature(*signature), source, {name: files[name] for name in libraries})
         except Exception:  # damage can surface as almost any error
             continue
@@ -61,18 +63,37 @@ def find(key: str) -> Iterator[Build]:
 
 
 def store(key: str, build: Build) -> None:
-    description = json.dumps([key, build.signature, build.source, list(build.libraries)])
+    with _writing():
+        description = describe(key, build, list(build.libraries))
+        write_archive(archive_path(key, build.signature), description, build.libraries)
+        evict()
+
+
+def describe(key: str, build: Build, libraries: list[str]) -> str:
+    return json.dumps([key, build.signature, build.source, libraries])
+
+
+def archive_path(key: str, signature: Signature) -> Path:
+    return _make_folder(key) / f"{_digest(json.dumps(signature))}.zip"
+
+
+def earned(key: str) -> float:
+    """The seconds of the computations in which a program has run eagerly, in any process."""
     try:
-        folder = _make_folder(key)
-        path = folder / f"{_digest(json.dumps(build.signature))}.zip"
-        with (
-            tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as file,
-            zipfile.ZipFile(file, "w") as archive,
-        ):
-            for name, content in {_DESCRIPTION: description.encode(), **build.libraries}.items():
-                archive.writestr(name, content)
-        os.replace(file.name, path)
-        _evict(folder.parent)
+        return float((directory() / key / _EARNED).read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+def set_earned(key: str, seconds: float) -> None:
+    with contextlib.suppress(OSError), replacing(_make_folder(key) / _EARNED) as file:
+        file.write(str(seconds).encode())
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         warnings.warn(
             f"torchcubed cannot keep kernels in {directory()} ({error.strerror}), so each process "
@@ -95,7 +116,7 @@ def _make_folder(key: str) -> Path:
     for folder in (root, root / key):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(folder):
-            raise PermissionError(0, "other users can write to it")
+            raise PermissionError(0, "other users can write to it", str(folder))
     return root / key
 
 
@@ -105,23 +126,20 @@ def _is_private(folder: Path) -> bool:
     return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
 
 
-def _evict(root: Path) -> None:
+def evict() -> None:
     """Remove the programs that were used longest ago."""
     programs = []
-    for folder in root.glob("kernel-*"):
+    for folder in directory().glob("kernel-*"):
         with contextlib.suppress(OSError):
-            files = {path: path.stat() for path in folder.iterdir()}
+            files = {path: path.stat() for path in folder.rglob("*")}
             used = max((status.st_mtime for status in files.values()), default=0)
-            programs.append((used, sum(s.st_size for s in files.values()), folder, list(files)))
-    total = sum(size for _, size, _, _ in programs)
-    for _, size, folder, paths in sorted(programs):
+            programs.append((used, sum(s.st_size for s in files.values()), folder))
+    total = sum(size for _, size, _ in programs)
+    for _, size, folder in sorted(programs):
         if total <= MAX_BYTES:
             break
         total -= size
-        with contextlib.suppress(OSError):
-            for path in paths:
-                path.unlink()
-            folder.rmdir()
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @cache

@@ -3,18 +3,22 @@
 import threading
 import time
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
 
 from torchcubed._task import Compilation, current_task, span
-from torchcubed.kernels import compiler, disk_cache, wrapper
+from torchcubed.kernels import compiler, disk_cache, orders, wrapper
 from torchcubed.kernels.program import Call, Program, Runner
 from torchcubed.kernels.signature import Signature
 
 # Another process may have built a kernel since this one last looked.
-_SECONDS_BETWEEN_LOOKS = 2
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class BuilderError(RuntimeError):
+    pass
 
 
 class Kernel(NamedTuple):
@@ -30,10 +34,40 @@ class Entry:
         self.program = program
         self.device = device
         self.untraceable = [each.name for each in program.operations if each.traced is None]
-        self.eager_seconds = self.last_seconds = 0.0
+        self.eager_seconds = self.last_seconds = 0.0  # in this process, and in its last call
         self.failure: str | None = None
         self._kernels: list[Kernel] = []
         self._next_look = 0.0
+        self._ordered: list[tuple[Signature, float]] = []  # and when to look for a failure
+
+    @cached_property
+    def key(self) -> str:
+        return disk_cache.key_of(self.program, self.device)
+
+    @cached_property
+    def earned(self) -> float:
+        """The seconds of earlier computations in which it ran eagerly, in any process."""
+        return disk_cache.earned(self.key)
+
+    def earn(self, seconds: float) -> None:
+        self.earned = disk_cache.earned(self.key) + seconds
+        disk_cache.set_earned(self.key, self.earned)
+
+    def order(self, call: Call) -> None:
+        """Have the builder make its kernel. Raises with the reason once that has failed."""
+        now = time.monotonic()
+        self._ordered = [(signature, until) for signature, until in self._ordered if until > now]
+        if any(signature.accepts(call.inputs) for signature, _ in self._ordered):
+            return
+        recipe = compiler.Recipe.of(call, self.device)
+        self._ordered.append((recipe.signature, now + _SECONDS_BETWEEN_LOOKS))
+        archive = disk_cache.archive_path(self.key, recipe.signature)
+        if (failed := archive.with_suffix(".failed")).exists():
+            reason = failed.read_text()
+            failed.unlink(missing_ok=True)  # a later process tries again, as the cause may be gone
+            disk_cache.set_earned(self.key, 0)
+            raise BuilderError(reason)
+        orders.place(archive, self.key, recipe)
 
     def find(self, inputs: Sequence[torch.Tensor]) -> Kernel | None:
         """A kernel that is already built."""
@@ -46,14 +80,13 @@ class Entry:
         with compiler.COMPILER_LOCK:
             if kernel := self._in_memory(call.inputs):
                 return kernel
-            key = disk_cache.key_of(self.program, self.device)
-            with span("compile"), disk_cache.building(key):
+            with span("compile"), disk_cache.building(self.key):
                 if kernel := self._from_disk(call.inputs):
                     return kernel
                 start = time.perf_counter()
                 built = compiler.build(call, self.device)
-                kernel = self._load(built, start, trial=call.inputs)
-                disk_cache.store(key, built)
+                kernel = self._load(built, start, call.inputs, cached=False)
+                disk_cache.store(self.key, built)
                 return kernel
 
     def _in_memory(self, inputs: Sequence[torch.Tensor]) -> Kernel | None:
@@ -61,23 +94,24 @@ class Entry:
 
     def _from_disk(self, inputs: Sequence[torch.Tensor]) -> Kernel | None:
         start = time.perf_counter()
-        for built in disk_cache.find(disk_cache.key_of(self.program, self.device)):
+        for built in disk_cache.find(self.key):
             if built.signature.accepts(inputs):
                 try:
                     with compiler.COMPILER_LOCK:
-                        return self._in_memory(inputs) or self._load(built, start)
+                        return self._in_memory(inputs) or self._load(
+                            built, start, inputs, cached=True
+                        )
                 except Exception:  # built against libraries that this machine lacks, say
                     continue
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         return None
 
     def _load(
-        self, built: compiler.Build, start: float, trial: Sequence[torch.Tensor] | None = None
+        self, built: compiler.Build, start: float, trial: Sequence[torch.Tensor], *, cached: bool
     ) -> Kernel:
-        """A new kernel is tried first, so that one which cannot run counts as a failed build."""
-        run, cached = wrapper.load(built.source, built.libraries, self.device), trial is None
-        if trial is not None:
-            run(trial)
+        """A kernel is tried first, so that one which cannot run counts as a failed build."""
+        run = wrapper.load(built.source, built.libraries, self.device)
+        run(trial)
         self._kernels.append(kernel := Kernel(built.signature, built.source, run))
         if task := current_task():
             task.log.compilations.append(Compilation(time.perf_counter() - start, cached))

@@ -1,5 +1,6 @@
 """Choosing between eager evaluation and a compiled kernel."""
 
+import os
 import time
 import warnings
 
@@ -8,16 +9,17 @@ import torch
 from torchcubed._task import GraphNote, Task, current_task, note_fallback, note_mode, span
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
-from torchcubed.kernels import compiler
-from torchcubed.kernels.kernel_table import Entry, Kernel, entry_for
+from torchcubed.kernels import compiler, disk_cache
+from torchcubed.kernels.kernel_table import BuilderError, Entry, Kernel, entry_for
 from torchcubed.kernels.program import Call
 from torchcubed.kernels.tiles import run_tiled
 
-# What compiling costs. The first graph also pays for importing Inductor and probing the compiler.
-_SECONDS_FOR_A_GRAPH, _SECONDS_FOR_THE_FIRST = 2.0, 15.0
-# The share of the eager time that a kernel saves.
-_SAVING = 0.5
+# A graph is compiled once this much of its eager work lies ahead of a worker, or behind it.
+_SECONDS_OF_EAGER_WORK = 5.0
+# Or when it comes back, after computations that took this long in all. Shorter ones don't count.
+_SECONDS_TO_EARN, _SHORTEST_EARNING = 0.8, 0.1
 _warned = False
+_ran_eagerly: set[Entry] = set()  # since the last computation ended
 
 
 class CompilationError(RuntimeError):
@@ -33,7 +35,8 @@ def run_call(call: Call) -> list[torch.Tensor]:
         note_mode("compiled")
         with span("compute"):
             return call.program.run(call.inputs)
-    if obstacle := _obstacle(task, call, device):
+    is_empty = any(0 in tensor.shape for tensor in call.inputs)
+    if obstacle := why_eager(task, device) or (is_empty and "an input is empty"):
         _explain(task, call, f"eager: {obstacle}")
         return _run_eagerly(call, device)
 
@@ -51,28 +54,35 @@ def run_call(call: Call) -> list[torch.Tensor]:
         with span("compute"):
             return kernel.run(call.inputs)
 
-    results, seconds = _run_timed(call, device)
+    _ran_eagerly.add(entry)
     # The quicker of two runs, as one alone may have paid for torch's own start-up.
-    ahead = min(seconds, entry.last_seconds) * task.repeats_ahead
-    entry.last_seconds = seconds
-    entry.eager_seconds += seconds
-    # Work that keeps coming back in short jobs is compiled once it would have repaid that.
-    if entry.failure is None and _repays(max(ahead, entry.eager_seconds)):
+    ahead = min(entry.last_seconds, entry.eager_seconds - entry.last_seconds) * task.repeats_ahead
+    if entry.failure is None and _is_due(entry, max(ahead, entry.eager_seconds)):
         _try_to_build(entry, call)
     if entry.failure is not None:
         note_fallback("torch.compile", f"it failed, so the graph ran eagerly: {entry.failure}")
+    results, entry.last_seconds = _run_timed(call, device)
+    entry.eager_seconds += entry.last_seconds
     return results
 
 
-def _obstacle(task: Task, call: Call, device: torch.device) -> str | None:
+def computation_ended(seconds: float) -> None:
+    """Credit its time to the graphs that ran eagerly, so that a job that is repeated earns them."""
+    entries = list(_ran_eagerly)
+    _ran_eagerly.clear()
+    for entry in entries if seconds >= _SHORTEST_EARNING else ():
+        if entry.earned < _SECONDS_TO_EARN:
+            entry.earn(seconds)
+
+
+def why_eager(task: Task, device: torch.device) -> str | None:
+    """What keeps everything in a task from the compiler, if anything does."""
     if task.debug:
         return "debug=True"
     if task.compile is False:
         return "compile=False"
     if driver(device.type).compiler is None:
         return f"there is no compiler for {device.type} devices"
-    if any(0 in tensor.shape for tensor in call.inputs):
-        return "an input is empty"
     return None
 
 
@@ -97,9 +107,8 @@ def _unseen_seconds(call: Call, device: torch.device) -> float:
     return moved / 1e12
 
 
-def _repays(seconds_of_eager_work: float) -> bool:
-    cost = _SECONDS_FOR_A_GRAPH if compiler.is_warm() else _SECONDS_FOR_THE_FIRST
-    return _SAVING * seconds_of_eager_work > cost
+def _is_due(entry: Entry, seconds_of_eager_work: float) -> bool:
+    return seconds_of_eager_work > _SECONDS_OF_EAGER_WORK or entry.earned >= _SECONDS_TO_EARN
 
 
 def _build_or_raise(entry: Entry, call: Call) -> Kernel:
@@ -114,26 +123,31 @@ def _build_or_raise(entry: Entry, call: Call) -> Kernel:
 
 def _try_to_build(entry: Entry, call: Call) -> None:
     global _warned
-    # While one thread compiles, the others go on eagerly.
-    if not compiler.COMPILER_LOCK.acquire(blocking=False):
-        return
     try:
-        entry.build(call)
+        if entry.device == CPU and os.name == "posix":
+            entry.order(call)
+        # An accelerator's kernels are built where its context is. Other threads go on eagerly.
+        elif compiler.COMPILER_LOCK.acquire(blocking=False):
+            try:
+                entry.build(call)
+            finally:
+                compiler.COMPILER_LOCK.release()
     except Exception as error:
         entry.failure = _cause(error, entry.device)
         if not _warned:
             _warned = True
             message = f"torchcubed could not compile, and runs eagerly: {entry.failure}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-    finally:
-        compiler.COMPILER_LOCK.release()
 
 
 def _cause(error: Exception, device: torch.device) -> str:
+    if isinstance(error, OSError) and str(disk_cache.directory()) in str(error):
+        return f"{error}. Set TORCHCUBED_CACHE_DIR to a directory that only you can write to"
     needs = "a C++ compiler" if device == CPU else "Triton, a C compiler"
     summary = (str(error).strip() or "no message").splitlines()[0]
+    kind = "" if isinstance(error, BuilderError) else f"{type(error).__name__}: "
     return (
-        f"{type(error).__name__}: {summary}. Inductor needs {needs} and Python's headers: "
+        f"{kind}{summary}. Inductor needs {needs} and Python's headers: "
         "install them (on Debian, `apt install g++ python3-dev`), or name the compiler in CXX"
     )
 
@@ -156,8 +170,8 @@ def _decide(task: Task, call: Call, entry: Entry, kernel: Kernel | None, seconds
         decision = "compiled: the kernel is in the cache"
     elif task.compile is True:
         decision = "compiled: compile=True"
-    elif _repays(ahead):
-        decision = f"compiled after two chunks: about {ahead:.0f} s of eager work lie ahead"
+    elif _is_due(entry, ahead):
+        decision = f"eager until its kernel is built: about {ahead:.2g} s of eager work lie ahead"
     else:
         decision = f"eager: about {ahead:.2g} s of work ahead would not repay compiling"
     try:

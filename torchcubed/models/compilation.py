@@ -11,6 +11,7 @@ import torch
 from torchcubed._task import GraphNote, Task, current_task, note_fallback, note_mode, span
 from torchcubed.devices.registry import driver
 from torchcubed.kernels import compiler
+from torchcubed.kernels.tiers import why_eager
 from torchcubed.models.traced import Traced
 
 # A model's time goes mostly to convolutions and products, which compiling leaves as they are.
@@ -41,7 +42,7 @@ class Tiers:
             note_mode("compiled")
             with span("compute"):
                 return self._driver.call(self._name, call, ())
-        if obstacle := self._obstacle(task):
+        if obstacle := why_eager(task, self._device):
             self._explain(task, f"eager: {obstacle}")
             return self._run_eagerly(task, call)
         if task.graphs is not None:
@@ -59,15 +60,6 @@ class Tiers:
         if self._failure:
             note_fallback(self._name, f"it would not compile, so it ran eagerly: {self._failure}")
         return result
-
-    def _obstacle(self, task: Task) -> str | None:
-        if task.debug:
-            return "debug=True"
-        if task.compile is False:
-            return "compile=False"
-        if self._driver.compiler is None:
-            return f"there is no compiler for {self._device.type} devices"
-        return None
 
     def _run_eagerly(self, task: Task, call: Callable[[], Any]) -> Any:
         note_mode("eager")

@@ -1,6 +1,7 @@
 """Running a finalized plan on one of Cubed's executors."""
 
 import copy
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from torchcubed._task import TaskLog
 from torchcubed.devices.cpu import BLAS_LIMIT
 from torchcubed.devices.precision import TORCH_DEFAULTS
 from torchcubed.devices.registry import driver
+from torchcubed.kernels.tiers import computation_ended
 from torchcubed.plan.steps import Role, Step, Variable
 from torchcubed.runtime import event_loops, executors, ray_gpus
 from torchcubed.runtime.batches import Handouts, run_batch
@@ -45,6 +47,7 @@ def execute(
     options: dict[str, Any],
 ) -> None:
     plan.validate()
+    start = time.perf_counter()
     spec, in_process = schedule.spec, executors.is_in_process(executor)
     resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
     steps = unfinished_steps(schedule, resident) if resume else schedule.steps
@@ -79,6 +82,7 @@ def execute(
         if in_process:  # once, rather than whenever one task follows another
             stack.enter_context(TORCH_DEFAULTS.held())
             stack.enter_context(BLAS_LIMIT.held(computation.least_threads))
+        stack.callback(lambda: computation_ended(time.perf_counter() - start))
         stack.callback(post.close)
         stack.callback(computation.close)
         with executors.seeing_dask_workers(executor), event_loops.interruptible():
