@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchcubed import array_api
-from torchcubed.lazy import shapes, storing, windows
+from torchcubed.lazy import shapes, windows
 from torchcubed.lazy.blockwise import pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
 from torchcubed.lazy.operands import as_lazy
@@ -20,6 +20,7 @@ from torchcubed.lazy.reductions.positions import distances_from_end
 from torchcubed.lazy.reductions.request import Request, is_nan
 from torchcubed.lazy.reductions.searching import searchsorted
 from torchcubed.lazy.reductions.sorting import argsort, sort
+from torchcubed.lazy.storing.persisting import persist
 from torchcubed.plan.reduction import Reduction
 
 Fields = dict[str, Any]
@@ -187,7 +188,7 @@ def _combined(how: _Collecting, values: Any, indices: Any, counts: Any) -> Field
 
 def _from_sorted(x: Lazy, equal_nan: bool, with_index: bool) -> list[Lazy]:
     flat = shapes.reshape(x, (-1,))
-    ordered = storing.persist(sort(flat))
+    ordered = persist(sort(flat))
     later, earlier = (shapes.get_item(ordered, part) for part in (slice(1, None), slice(-1)))
     changes = pointwise("unique", partial(_differs, equal_nan), later, earlier, dtype=bool)
     edge = as_lazy([True], x.spec)

@@ -205,7 +205,8 @@ def _count_evenly(dtype: DType, edges: Any, chunk: Any, *weights: Any) -> Any:
 def _count_points(ndim: int, dtype: DType, *operands: Any) -> Any:
     edges, columns, weights = operands[:ndim], operands[ndim : 2 * ndim], operands[2 * ndim :]
     # Along each axis, the first and the last place take the values that are outside the bins.
-    shape, places = [len(each) + 1 for each in edges], 0
+    shape = [len(each) + 1 for each in edges]
+    places: Any = 0
     for each, values, length in zip(edges, columns, shape, strict=True):
         place = np.searchsorted(each, values, "right") - (values == each[-1])
         places = places * length + array_api.asarray(place)

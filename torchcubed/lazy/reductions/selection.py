@@ -92,7 +92,7 @@ def _affordable_bits(keys: Lazy, kept: int, ranks: int) -> int:
 
 
 def _sorted_keys(axes: tuple[int, ...], chunk: Any) -> Any:
-    moved = np.moveaxis(array_api.asarray(order_keys(chunk)), axes, range(-len(axes), 0))
+    moved = array_api.moveaxis(array_api.asarray(order_keys(chunk)), axes, range(-len(axes), 0))
     lanes = moved.reshape((*moved.shape[: moved.ndim - len(axes)], -1))
     return np.sort(lanes).reshape(moved.shape)
 

@@ -19,7 +19,7 @@ from torchcubed.lazy.reductions.lanes import last_value, order_along, sort_bytes
 def sort(
     a: Any,
     axis: int | None = -1,
-    kind: str | None = None,
+    kind: Any = None,
     *,
     stable: bool | None = None,
     descending: bool = False,
@@ -29,14 +29,14 @@ def sort(
     >>> torchcubed.lazy.sort(cubed.asarray([3, 1, 2], chunks=2, spec=spec)).compute().tolist()
     [1, 2, 3]
     """
-    np.sort([], kind=kind, stable=stable)  # type: ignore[call-overload]
+    np.sort([], kind=kind, stable=stable)
     return _ordered("sort", a, axis, descending, with_order=False)
 
 
 def argsort(
     a: Any,
     axis: int | None = -1,
-    kind: str | None = None,
+    kind: Any = None,
     *,
     stable: bool | None = None,
     descending: bool = False,
@@ -46,7 +46,7 @@ def argsort(
     >>> torchcubed.lazy.argsort(cubed.asarray([3, 1, 2], chunks=2, spec=spec)).compute().tolist()
     [1, 2, 0]
     """
-    np.sort([], kind=kind, stable=stable)  # type: ignore[call-overload]
+    np.sort([], kind=kind, stable=stable)
     x = lazy_operand(a)
     return _ordered("argsort", x, axis if x.ndim else None, descending, with_order=True)
 
