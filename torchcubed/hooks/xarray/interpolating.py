@@ -111,9 +111,9 @@ def _interpolated(var: xr.Variable, coordinates: Any, method: str, fill: Any) ->
         is_outside = is_outside | (new < old.values[0]) | (new > old.values[-1])
     total: Any = None
     for corner in itertools.product(*choices):
-        indices, weights = zip(*corner, strict=True)
-        values = var.isel(dict(zip(coordinates, indices, strict=True)))
-        term = values.astype(dtype) * math.prod(weights).astype(dtype)
+        picks, weights = zip(*corner, strict=True)
+        values = var.isel(dict(zip(coordinates, picks, strict=True)))
+        term = values.astype(dtype) * math.prod(weights[1:], start=weights[0]).astype(dtype)
         total = term if total is None else total + term
     if is_one_axis and var.ndim == 1 and var.dtype in ("f8", "i8") and fill != "extrapolate":
         # Here SciPy calls `np.interp`, which gives a point's own value even beside a NaN.

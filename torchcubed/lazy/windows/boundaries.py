@@ -81,7 +81,7 @@ class Extent(NamedTuple):
             return block
         (first, _), _ = self._sources(start, stop)
         low, high = np.clip([start, stop], 0, self.size).tolist()
-        sides = []
+        sides: list[list[Any]] = []
         for side, outside in enumerate(
             (range(start, min(stop, 0)), range(max(start, self.size), stop))
         ):

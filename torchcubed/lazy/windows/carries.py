@@ -32,6 +32,7 @@ def scan(
     """The fold of every prefix along `axis`, or of every suffix, of arrays that broadcast."""
     ndim = max(x.ndim for x in arrays)
     named = [(x, range(ndim - x.ndim, ndim)) for x in arrays]
+    lazies: list[Any]
     lazies, lengths, steps = aligned(named)
     state_bytes = fold.dtype.itemsize
     work_bytes = (1 if fold.ufunc in (np.add, np.multiply) else 3) * state_bytes
@@ -52,7 +53,10 @@ def scan(
         return _with(range(ndim), axis, chosen)
 
     def rows(function: Any, length: int, *operands: Chunk, **options: Any) -> Lazy:
-        like = {"shape": tuple(_with(shape, axis, length)), "chunks": tuple(_with(chunks, axis, 1))}
+        like: Any = {
+            "shape": tuple(_with(shape, axis, length)),
+            "chunks": tuple(_with(chunks, axis, 1)),
+        }
         return operation(label, function, *operands, dtype=fold.dtype, **like, **options)
 
     carries: list[Stream] = []

@@ -76,7 +76,8 @@ def product_fold(dtype: Any, nan_as: Any = None) -> Fold:
 def _lift_factor(dtype: Any, nan_as: Any, x: Any) -> State:
     value = _lift_value(dtype, "f8", nan_as, x)["value"]
     is_plain = np.isfinite(value) & (value != 0)
-    return {"value": value, "sign": np.where(is_plain, np.sign(value), value).astype("f4")}
+    sign: Any = np.where(is_plain, np.sign(value), value)
+    return {"value": value, "sign": sign.astype("f4")}
 
 
 def _merge_factors(a: State, b: State) -> State:

@@ -90,7 +90,8 @@ def interp(
     fp = as_lazy(fp, spec)
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError("fp and xp must be vectors of the same length, and not empty")
-    dtype = np.interp(*(np.zeros(1, each.dtype) for each in (x, xp, fp)), period=period).dtype
+    samples: Any = [np.zeros(1, each.dtype) for each in (x, xp, fp)]
+    dtype = np.interp(samples[0], samples[1], samples[2], period=period).dtype
     period = abs(period) if period else None
     ends = (None, None) if period else (left, right)
     if not period and isinstance(x, np.ndarray) and isinstance(xp, np.ndarray):

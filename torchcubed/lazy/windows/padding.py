@@ -73,7 +73,9 @@ def _by_mode(x: Lazy, widths: list[list[int]], mode: str, options: dict[str, Any
         reaches: dict[int, Reach] = {}
         for axis in padded:
             follows_rule = mode in RULES and x.size
-            reaches |= reach(axis, mode if follows_rule else filled_with(*fills[axis], x.dtype))
+            reaches |= reach(
+                axis, mode if follows_rule else filled_with(fills[axis, 0], fills[axis, 1], x.dtype)
+            )
         return windowed("pad", unchanged, x, reaches, dtype=x.dtype) if reaches else x
     # Each axis is padded from the result of the one before, as NumPy fills the corners.
     for axis, (before, after) in padded.items():
