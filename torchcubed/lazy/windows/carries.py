@@ -32,8 +32,7 @@ def scan(
     """The fold of every prefix along `axis`, or of every suffix, of arrays that broadcast."""
     ndim = max(x.ndim for x in arrays)
     named = [(x, range(ndim - x.ndim, ndim)) for x in arrays]
-    lazies: list[Any]
-    lazies, lengths, steps = aligned(named)
+    ((first, _), *_), lengths, steps = aligned(named)
     state_bytes = fold.dtype.itemsize
     work_bytes = (1 if fold.ufunc in (np.add, np.multiply) else 3) * state_bytes
     cost = work_bytes + 3 * sum(
@@ -41,9 +40,9 @@ def scan(
     )
     # A carry and its reading take a few rows of states, which count when chunks are short.
     cost += -(-8 * state_bytes // steps[axis])
-    room = task_memory(lazies[0][0]) // cost
+    room = task_memory(first) // cost
     chunks = shrunk(shrunk([steps[a] for a in range(ndim)], room, keep=[axis]), room)
-    lazies, _, _ = aligned(named, dict(enumerate(chunks)))
+    lazies: list[Any] = aligned(named, dict(enumerate(chunks)))[0]
     shape = tuple(lengths[a] for a in range(ndim))
     count = -(-shape[axis] // chunks[axis]) if math.prod(shape) else 1
     order = np.arange(count)[:: -1 if backward else 1]
