@@ -54,11 +54,7 @@ def main(arguments):
     ]
     if arguments[:1] == ["--lazy"]:
         arguments, environment = arguments[1:], environment | LAZY_VARIABLES
-        options += [
-            f"--max-examples={LAZY_EXAMPLES}",
-            "--hypothesis-derandomize",
-            f"--xfails-file={HERE / 'expected_failures_lazy.txt'}",
-        ]
+        options += [f"--max-examples={LAZY_EXAMPLES}", "--hypothesis-derandomize"]
     command = [sys.executable, "-m", "pytest", *options, *arguments]
     return subprocess.run(command, cwd=suite, env=environment, check=False).returncode
 

@@ -142,8 +142,17 @@ class LazyArray(cubed.Array):
             )
         return np.asarray(as_numpy(self.compute()), dtype)
 
-    def __dlpack__(self, /, **options: Any) -> Any:
-        return self.tensor.__dlpack__(**options)
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+        return self.tensor.__dlpack__(**options, copy=copy)
 
     def __dlpack_device__(self) -> tuple[Any, int]:
         return torch.empty(0).__dlpack_device__()
