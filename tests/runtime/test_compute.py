@@ -237,3 +237,19 @@ def test_storing_into_an_array_that_is_also_read(make_spec, tmp_path, function, 
     cubed.store([function(xp, x * 2), xp.sum(x * 2, axis=0)[1:]], [target, tmp_path / "total"])
     np.testing.assert_allclose(target[...], function(np, data * 2))
     np.testing.assert_allclose(zarr.open_array(tmp_path / "total")[...], (data * 2).sum(0)[1:])
+
+
+def test_a_small_result_is_never_written(make_spec, path, tmp_path):
+    x = cubed.from_zarr(path, spec=make_spec())
+    first, again, total = cubed.compute(y := x[1:] + 1, y, cubed.sum(y, axis=0))
+    assert not (tmp_path / "work").exists()
+    np.asarray(first)[...] = 0
+    np.testing.assert_array_equal(again, np.asarray(x.compute())[1:] + 1)
+    np.testing.assert_allclose(total, np.sum(np.asarray(again), axis=0), rtol=1e-5)
+
+
+def test_a_refusal_for_memory_names_the_line_and_what_would_fit(make_spec):
+    x = cubed.from_array(np.ones((400, 400)), chunks=400, spec=make_spec(allowed_mem="1MB"))
+    doubled = cubed.map_blocks(lambda block: 2 * block, x, dtype=x.dtype)
+    with pytest.raises(ValueError, match=r"exceeds allowed_mem.*test_compute.py, line.*would fit"):
+        doubled.compute()

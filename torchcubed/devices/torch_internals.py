@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import hashlib
+import math
 import pkgutil
 import sys
 import threading
@@ -207,19 +208,39 @@ def _passing_symbols(names: list[str], specs: Sequence[TensorSpec]) -> str:
 
 
 def _name_large_expressions(module: torch.fx.GraphModule) -> None:
-    """Inductor expands a value at each use, which for `x = x * x` in a loop never ends."""
+    """Inductor expands a value at each use, which for `x = x * x` in a loop never ends.
+
+    It would also compute a value that is broadcast, such as a mean, again for each element.
+    """
     import torch._inductor.test_operators
 
     sizes: dict[Any, int] = {}
     for node in list(module.graph.nodes):
         operands = [each for each in node.args if isinstance(each, torch.fx.Node)]
         sizes[node] = 1 + sum(sizes.get(each, 1) for each in operands)
-        if sizes[node] > _LARGEST_EXPANSION and isinstance(node.meta.get("val"), torch.Tensor):
+        own, readers = _element_count(node), map(_element_count, node.users)
+        is_broadcast = node.op == "call_function" and own > 1 and max(readers, default=0) > own
+        if own and (sizes[node] > _LARGEST_EXPANSION or (is_broadcast and _computes(node))):
             with module.graph.inserting_after(node):
                 named = module.graph.call_function(torch.ops._inductor_test.realize.default)
             node.replace_all_uses_with(named)
             named.args = (node,)
     module.recompile()
+
+
+def _element_count(node: torch.fx.Node) -> int:
+    """In the call that the graph was traced for. Zero for anything but a tensor."""
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return 0
+    return math.prod(n if isinstance(n, int) else n.node.hint for n in value.shape)  # type: ignore[attr-defined]
+
+
+def _computes(node: torch.fx.Node) -> bool:
+    """Whether it is more than a view of an input."""
+    while getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node.op == "call_function"
 
 
 def _only_in_this_thread(callback: Callable[[str], None]) -> Callable[[str], None]:

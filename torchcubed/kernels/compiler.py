@@ -15,7 +15,7 @@ from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU
 from torchcubed.kernels.program import Call, Program
 from torchcubed.kernels.signature import Signature, signature_of
-from torchcubed.kernels.wrapper import cpp_kernels
+from torchcubed.kernels.wrapper import cpp_kernels, with_prefetching
 
 # Tracing changes state that the whole process shares.
 COMPILER_LOCK = threading.RLock()
@@ -56,6 +56,7 @@ def generate_from(recipe: Recipe) -> Build:
             program.runner(traced=True), specs, hints, device
         )
     conditions = list(dict.fromkeys([*signature.conditions, *conditions]))
+    source = with_prefetching(source) if device == CPU else source
     return Build(signature._replace(conditions=conditions), source, {})
 
 

@@ -36,7 +36,7 @@ class Operation:
     traced: Callable[..., torch.Tensor] | None
     # For a reduction: the pointwise operation that merges two results.
     merge: "Operation | None" = None
-    # `eager` with an `out=` argument, which for a pointwise operation may be one of its operands.
+    # `eager` on the CPU with `out=`, which for a pointwise operation may be one of its operands.
     into: Callable[..., object] | None = None
 
 

@@ -17,6 +17,8 @@ from torchcubed.kernels.program import Call
 
 # Inductor does not vectorise along an axis that was short when it compiled.
 _SHORT_AXIS, _LONG_AXIS = 16, 256
+# It unrolls a shorter axis than this if its length is fixed, which repays a kernel for large data.
+_UNROLLED_AXIS, _LARGE_INPUT = 8, 1 << 18
 
 
 class Signature(NamedTuple):
@@ -53,10 +55,18 @@ def signature_of(call: Call) -> tuple[Signature, dict[str, int]]:
         hints[name] = value
         return name
 
-    sizes = [
-        [symbol(axis, size) for axis, size in zip(axes, tensor.shape, strict=True)]
+    shapes = [
+        list(zip(axes, tensor.shape, strict=True))
         for tensor, axes in zip(call.inputs, _matched_axes(call), strict=True)
     ]
+    # The first axis is left out, as that is where ragged chunks and joins differ most.
+    unrolled = {
+        axis
+        for tensor, shape in zip(call.inputs, shapes, strict=True)
+        for axis, size in shape[1:]
+        if size < _UNROLLED_AXIS and tensor.numel() >= _LARGE_INPUT
+    }
+    sizes = [[n if axis in unrolled else symbol(axis, n) for axis, n in each] for each in shapes]
     conditions = [f"{name} < {_LONG_AXIS}" for name, size in hints.items() if size < _SHORT_AXIS]
     strides = [
         None

@@ -51,6 +51,20 @@ def spare_bytes(steps: Iterable[Step], spec: Spec) -> int:
     return int(_USABLE * (spec.allowed_mem - spec.reserved_mem - largest))
 
 
+def check_host_fits(steps: Iterable[Step], spec: Spec) -> None:
+    step = max(steps, key=lambda step: step.task_bytes, default=None)
+    if step is None or step.task_bytes <= spec.allowed_mem - spec.reserved_mem:
+        return
+    op = step.ops[-1]
+    problem = (
+        f"Projected blockwise memory ({memory_repr(step.task_bytes + spec.reserved_mem)}) exceeds "
+        f"allowed_mem ({memory_repr(spec.allowed_mem)}), including reserved_mem "
+        f"({memory_repr(spec.reserved_mem)}) for {step.name}: {op.label}"
+        + (f", built at {op.line}" if op.line else "")
+    )
+    _refuse(step, problem, spec.allowed_mem - spec.reserved_mem, "memory")
+
+
 def check_device_fits(step: Step, device: str, allowed: int) -> None:
     if step.task_bytes <= allowed:
         return
@@ -59,6 +73,11 @@ def check_device_fits(step: Step, device: str, allowed: int) -> None:
         f"A task of {step.ops[-1].label} ({step.name}) needs {memory_repr(step.task_bytes)} on "
         f"{device}, which exceeds {limit} ({memory_repr(allowed)})"
     )
+    _refuse(step, problem, allowed, "device memory")
+
+
+def _refuse(step: Step, problem: str, allowed: int, memory: str) -> None:
+    """Say what would fit."""
     weights = sum(op.weight_bytes for op in step.ops)
     stored = [each for each in step.variables.values() if each.role is not Role.VIRTUAL]
     largest = max(stored, key=lambda variable: variable.chunk_bytes)
@@ -66,7 +85,7 @@ def check_device_fits(step: Step, device: str, allowed: int) -> None:
     elements = math.prod(chunk) * (allowed - weights) // max(step.task_bytes - weights, 1)
     if elements < 1:
         share = f", as the weights of its model take {memory_repr(weights)}" if weights else ""
-        raise ValueError(f"{problem}. No chunk size would fit{share}: allow more device memory")
+        raise ValueError(f"{problem}. No chunk size would fit{share}: allow more {memory}")
     while math.prod(chunk) > elements:
         axis = chunk.index(max(chunk))
         chunk[axis] = (chunk[axis] + 1) // 2

@@ -10,6 +10,7 @@ from typing import Any
 
 import networkx as nx
 from cubed.core.plan import FinalizedPlan, intermediate_store
+from cubed.runtime.backup import use_backups_default
 from cubed.runtime.types import Callback, TaskEndEvent
 from cubed.storage.zarr import LazyZarrArray
 
@@ -19,9 +20,9 @@ from torchcubed.devices.precision import TORCH_DEFAULTS
 from torchcubed.devices.registry import driver
 from torchcubed.kernels.tiers import computation_ended
 from torchcubed.plan.steps import Role, Step, Variable
-from torchcubed.runtime import event_loops, executors, ray_gpus
+from torchcubed.runtime import event_loops, executors, ray_gpus, small_results
 from torchcubed.runtime.batches import Handouts, run_batch
-from torchcubed.runtime.budget import check_device_fits, share_memory, spare_bytes
+from torchcubed.runtime.budget import check_device_fits, check_host_fits, share_memory, spare_bytes
 from torchcubed.runtime.computation import Computation
 from torchcubed.runtime.handover import handing_over
 from torchcubed.runtime.parcels import Post
@@ -46,7 +47,7 @@ def execute(
     resume: bool | None,
     options: dict[str, Any],
 ) -> None:
-    plan.validate()
+    check_host_fits(schedule.steps.values(), schedule.spec)
     start = time.perf_counter()
     spec, in_process = schedule.spec, executors.is_in_process(executor)
     resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
@@ -59,7 +60,8 @@ def execute(
     if in_process:
         budget = share_memory(steps.values(), spec, workers or 1)
         device_types.update(device.type for device in budget.resident_bytes)
-        exchange = Exchange(budget.resident_bytes, resident, tuple(steps.values()))
+        results = small_results.allocate(schedule) if schedule.owns_storage and not resume else {}
+        exchange = Exchange(budget.resident_bytes, resident, tuple(steps.values()), results)
         computation = Computation(workers, exchange, budget.task_slots, tries=tries)
     else:
         executors.check_fork(executor, options, steps.values())
@@ -70,6 +72,10 @@ def execute(
             if (allowed := step.options.allowed_device_mem) and step.devices != ("cpu",):
                 check_device_fits(step, ",".join(step.devices), allowed)
 
+    chosen = executors.chosen_options(executor, options)
+    if schedule.overwrites and chosen.get("use_backups", use_backups_default(spec)):
+        # A backup that came late would read values that the plan has already replaced.
+        options = options | {"use_backups": False}
     executor, options, ask_for_gpus = ray_gpus.prepare(executor, options)
     post = Post(intermediate_store(spec), ask_for_gpus)
     runnable = copy.copy(plan)

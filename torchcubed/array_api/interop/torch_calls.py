@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from torchcubed._task import note_mode, span
+from torchcubed._task import current_task, note_mode, span
 from torchcubed.array_api.array import Array, extend_array, node_of, wrap
+from torchcubed.array_api.interop.torch_recording import recorded_form
 from torchcubed.array_api.operands import operand, result_node
 from torchcubed.devices.dtypes import NUMPY_DTYPES, from_torch, to_torch
 from torchcubed.devices.torch_internals import base_of, set_module_pre_hook, tree_map_only
@@ -39,11 +40,13 @@ def _only_reads(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
 
 def call_torch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call `function` with tensors for arrays. Only one that cannot write sees shared memory."""
+    reads = _only_reads(function, kwargs)
+    if reads and current_task() and (recorded := recorded_form(function.__name__, args, kwargs)):
+        return wrap(node_of(recorded(*args, **kwargs)), scalar=False)
     arrays: list[Array] = []
     others: list[torch.Tensor] = []
     tree_map_only(Array, arrays.append, (args, kwargs))
     tree_map_only(torch.Tensor, others.append, (args, kwargs))
-    reads = _only_reads(function, kwargs)
     nodes: list[Node] = [node_of(x) for x in arrays] if reads else []
     evaluate(nodes)
     if reads:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from cubed.array_api import Array, creation_functions
 from cubed.core import ops
-from cubed.core.array import CoreArray
+from cubed.core.array import CoreArray, compute
 from cubed.storage.virtual import VirtualArray
 
 from torchcubed.array_api.array import adopt
@@ -16,6 +16,7 @@ from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.lazy.lazy_array import LazyArray
 from torchcubed.lazy.operands import on_host
 from torchcubed.plan.options import options_of
+from torchcubed.runtime import small_results
 from torchcubed.runtime.task.storage import Storage
 
 
@@ -23,6 +24,7 @@ def install() -> None:
     replace_function(creation_functions.asarray, taking_tensors)
     replace_function(ops.from_array, taking_tensors)
     replace_method(CoreArray, "__init__", init)
+    replace_function(compute, returning_results)
     replace_method(CoreArray, "_read_stored", read_result)
 
 
@@ -44,6 +46,11 @@ def taking_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return original(*args, **kwargs)
 
 
+def returning_results(original: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
+    with small_results.returning(in_memory=options.get("_return_in_memory_array", True)):
+        return original(*arrays, **options)
+
+
 def read_result(original: Callable[..., Any], array: CoreArray) -> Any:
     if options_of(array.spec) is None:
         return original(array)
@@ -56,6 +63,8 @@ def _as_array(part: np.ndarray) -> Any:
 
 
 def _read_whole(array: CoreArray) -> Any:
+    if (kept := small_results.kept_result(array.name)) is not None:
+        return kept
     region = tuple(slice(0, length) for length in array.shape)
     if isinstance(array._zarray, VirtualArray):
         return np.array(array._zarray[region])

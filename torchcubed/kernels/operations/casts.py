@@ -18,12 +18,13 @@ def cast_operation(source: np.dtype[Any], target: np.dtype[Any]) -> Operation:
     cast = partial(_cast, source=families(source), target=families(target), dtype=target)
     traced = None if "c" in (source.kind, target.kind) else partial(cast, traced=True)
     widens = target.kind in "if" and target.itemsize >= 4 and np.can_cast(source, target)
-    into = _copy if widens and "unsigned" not in families(source) else None
+    narrows = (source, target) == (np.float64, np.float32)
+    into = _copy if narrows or (widens and "unsigned" not in families(source)) else None
     return Operation(f"astype[{source}->{target}]", partial(cast, traced=False), traced, into=into)
 
 
 def _copy(x: Tensor, out: Tensor) -> None:
-    out.copy_(x)
+    out.copy_(x.view(torch.uint8) if x.dtype == torch.bool else x)  # bytes are vectorised
 
 
 def _cast(

@@ -12,6 +12,7 @@ from torchcubed.devices.dtypes import STORAGE_DTYPES
 from torchcubed.kernels.node import Operation
 from torchcubed.kernels.operations import complexes, floats, integers
 from torchcubed.kernels.operations.complexes import by_parts
+from torchcubed.kernels.operations.cpu_tiles import quicker_form
 from torchcubed.kernels.operations.families import Function, choose, families, unchanged
 from torchcubed.kernels.operations.integers import unsigned_choice, unsigned_comparison
 
@@ -187,4 +188,5 @@ def pointwise_operation(name: str, *dtypes: np.dtype[Any]) -> Operation:
         eager = floats.in_float32(eager, STORAGE_DTYPES[dtype], traced=False)
         traced = floats.in_float32(traced, STORAGE_DTYPES[dtype], traced=True)
     into = eager if isinstance(eager, BuiltinFunctionType) or eager in _TAKE_OUT else None
+    into = quicker_form(name, dtype) or into
     return Operation(f"{name}[{dtype}]", eager, None if dtype.kind == "c" else traced, into=into)

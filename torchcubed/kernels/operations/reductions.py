@@ -45,6 +45,13 @@ def _min(x: Tensor, axes: Axes) -> Tensor:
     return torch.amin(x, axes, keepdim=True)
 
 
+def _on_bytes(reduce: Function) -> Function:
+    """On the CPU torch reduces bytes four times as fast as booleans."""
+    return lambda x, axes: (
+        reduce(x.view(torch.uint8), axes).view(torch.bool) if x.is_cpu else reduce(x, axes)
+    )
+
+
 def _unsigned(reduce: Function) -> Function:
     return lambda x, axes: flip_order(reduce(flip_order(x), axes))
 
@@ -73,7 +80,8 @@ def _table(sum_: Function, prod: Function, max_: Function, min_: Function) -> di
 
 
 _EAGER = _table(_sum, _prod, _max, _min)
-_EAGER["add"] |= dict(float=_accurate_sum, complex=_accurate_sum)
+_EAGER["add"] |= dict(float=_accurate_sum, complex=_accurate_sum, bool=_on_bytes(_max))
+_EAGER["multiply"] |= dict(bool=_on_bytes(_min))
 _TRACED = _table(
     _widened(_sum, torch.float64), *(_widened(each, torch.float32) for each in (_prod, _max, _min))
 )
@@ -88,5 +96,5 @@ def reduction_operation(name: str, dtype: np.dtype[Any]) -> Operation:
         choose(_EAGER[name], dtype),
         None if dtype.kind == "c" else choose(_TRACED[name], dtype),
         pointwise_operation(name, dtype, dtype),
-        _sum if name == "add" and dtype in (np.float64, np.int64) else None,
+        _sum if name == "add" and dtype in (np.float64, np.int64, np.int32) else None,
     )

@@ -68,7 +68,7 @@ def create_array(item: tuple[str, LazyZarrArray], *, config: Creation) -> None:
     name, target = item
     for names in config.devices:  # a worker that lacks one says so before anything is written
         config.computation.devices(names)
-    if name not in config.computation.exchange.resident:
+    if name not in config.computation.exchange.unstored:
         create = partial(storage.create, target, scratch=name in config.scratch)
         with suppress(Unwanted), config.computation.writing_for(None):
             config.computation.retries.run(create)

@@ -41,8 +41,10 @@ class Exchange:
         budgets: dict[torch.device, int] | None = None,
         resident: dict[str, Variable] | None = None,
         steps: tuple[Step, ...] = (),
+        results: dict[str, np.ndarray] | None = None,
     ) -> None:
         self.resident = resident or {}
+        self.unstored = {*self.resident, *(results or ())}
         self.table = ResidentTable(budgets or {}, self._spill)
         self._readers: dict[str, set[str]] = {}  # the steps that have yet to read each array
         self._reused: set[str] = set()
@@ -51,7 +53,7 @@ class Exchange:
                 if name in self._readers or rereads > 1:
                     self._reused.add(name)
                 self._readers.setdefault(name, set()).add(step.name)
-        self._opened: dict[Hashable, Any] = {}
+        self._opened: dict[Hashable, Any] = {n: Storage(x) for n, x in (results or {}).items()}
         self._spills: dict[str, Any] = {}
         self._wrapped: dict[str, bool] = {}  # loaded arrays that hide a Zarr array: is it direct?
         self._locks = [threading.RLock() for _ in range(61)]

@@ -62,11 +62,11 @@ class Storage:
 
 
 class _Foreign:
-    """An array of another of Cubed's storage libraries, such as TensorStore."""
-
-    direct, compressed = False, True
+    """An array of another of Cubed's storage libraries, such as TensorStore, or NumPy's."""
 
     def __init__(self, array: Any) -> None:
+        self.direct = isinstance(array, np.ndarray)
+        self.compressed = not self.direct
         self._array = array
 
     def read(self, region: Region, allocate: Allocate) -> np.ndarray:

@@ -1,0 +1,64 @@
+"""The forms that make kernels and tiles quick give the same values as the plain ones."""
+
+import cubed
+import numpy as np
+import pytest
+import torch
+
+import torchcubed
+from tests.support import random
+from torchcubed.array_api.interop import torch_recording
+from torchcubed.kernels import evaluate, tiles
+
+VALUES = random((6, 40)) * 4 - 2
+VALUES[:2] = np.nan
+VALUES[4, ::3] = np.inf
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    texts, run_call = [], evaluate.run_call
+    monkeypatch.setattr(evaluate, "run_call", lambda c: texts.append(c.program) or run_call(c))
+    return texts
+
+
+def mapped(function, spec):
+    x = cubed.from_array(VALUES, chunks=VALUES.shape, spec=spec)
+    return np.asarray(cubed.map_blocks(function, x, dtype="f4").compute())
+
+
+def test_masks_in_tiles(make_spec, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_SIZE", 20)
+
+    def function(x):
+        kept = np.where(np.isnan(x), 3, np.fmax(x, np.float32(0.5)))
+        return kept * (x > 1) + np.isfinite(x) + np.all(x != x, axis=1, keepdims=True)
+
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(mapped(function, make_spec()), function(VALUES))
+
+
+def test_torchs_calls_join_the_graph_and_keep_their_values(make_spec, graphs):
+    spec, calls = make_spec(executor_name="single-threaded"), {}
+    for name, (_, most, keywords) in torch_recording._TABLE.items():
+        f = getattr(torch, name)
+        if "dim" in keywords:
+            calls[name] = lambda x, f=f: f(x, dim=1, keepdim=True) + x
+        elif name == "where":
+            calls[name] = lambda x: torch.where(x > 0, x, 0.5)
+        else:
+            calls[name] = lambda x, f=f, most=most: f(*[[x], [x, x * x], [x, -1, 1]][most - 1])
+    for name, call in calls.items():
+        graphs.clear()
+        found = mapped(lambda x, call=call: call(x * 2) + 1, spec)
+        assert len(graphs) == 1, name
+        expected = call(torch.from_numpy(VALUES) * 2) + 1
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6, err_msg=name)
+
+
+def test_a_leading_axis_and_a_short_one_in_a_kernel(make_spec):
+    data = random((40, 3300, 2))
+    x = cubed.from_array(data, chunks=data.shape, spec=make_spec(compile=True))
+    y = cubed.max(cubed.std(x, axis=0), axis=-1)
+    assert "ahead(in_ptr" in str(torchcubed.explain(y))
+    np.testing.assert_allclose(y.compute(), data.std(0).max(-1), rtol=1e-5)
