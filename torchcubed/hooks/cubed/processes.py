@@ -12,7 +12,7 @@ import os
 import pickle
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ def _renumber() -> None:
     cubed_array.sym_counter += secrets.randbelow(10**12) * 1000
 
 
-def _with_state(array: CoreArray, state: dict[str, Any]) -> CoreArray:
+def _with_state(array: CoreArray, state: Mapping[str, Any]) -> CoreArray:
     vars(new := object.__new__(type(array))).update(state)
     return new
 
