@@ -54,8 +54,6 @@ class DirectArray:
             except OSError as error:
                 explain(error, f"Can't read the chunk {path}")
                 raise
-            except UnusualChunkError:
-                raise
             except ValueError as error:
                 explain(error, f"The chunk {path} is damaged; restore it or write it again")
                 raise

@@ -41,9 +41,15 @@ class StoredArray:
         shape = shape_of(region)
         if 0 in shape:
             return np.empty(shape, self.dtype)
-        with suppress(UnusualChunkError):
+        try:
             return self._reader.read(region, allocate)
-        return self._indirect.read(region, allocate)
+        except UnusualChunkError as unusual:
+            try:
+                return self._indirect.read(region, allocate)
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:  # each codec has errors of its own
+                raise ValueError(str(unusual)) from error
 
     async def read_async(self, region: Region, allocate: Allocate = host_array) -> np.ndarray:
         """`read`, for zarr's event loop."""

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 import torchcubed as xp
 from tests.array_api.compare import tier
 from torchcubed.array_api.array import node_of, wrap
+from torchcubed.array_api.array import node_of
+from torchcubed.kernels.evaluate import evaluate
 
 VALUES = np.arange(-6, 6, dtype="float32").reshape(3, 4)
 
@@ -29,6 +31,8 @@ VALUES = np.arange(-6, 6, dtype="float32").reshape(3, 4)
 def test_torch_calls_give_torchs_answers(call):
     with tier("eager") as task:
         result = call(xp.asarray(VALUES))
+        if isinstance(result, xp.Array):
+            evaluate([node_of(result)])
     expected = np.asarray(call(torch.tensor(VALUES)))
     np.testing.assert_array_equal(np.asarray(result), expected, strict=True)
     assert (task.mode, task.log.fallbacks) == ("eager", {})

@@ -72,7 +72,7 @@ def written(x: Lazy, write: Write, **cubeds: Any) -> Lazy:
     # Before and after the region the operation has the target's own chunks, and no tasks for them.
     edges = [_extended(each, stored.edges_along(axis)) for axis, each in enumerate(cuts)]
     axes = [_along(x, axis, cuts[axis], edges[axis]) for axis in range(x.ndim)]
-    is_one_to_one = check is None and all(isinstance(each, int) for each in axes)
+    is_one_to_one = check is None and not any(isinstance(each, Spans) for each in axes)
     largest = tuple(max(int(np.diff(each).max()), 1) for each in cuts)
 
     lengths = [np.diff(each).tolist() for each in edges]
