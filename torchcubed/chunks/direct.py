@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchcubed.chunks.encoding import Allocate, ChunkEncoding
-from torchcubed.chunks.errors import UnusualChunkError, explain
+from torchcubed.chunks.errors import explain
 from torchcubed.chunks.files import Draft, Opened
 from torchcubed.chunks.locks import exclusive
 from torchcubed.chunks.regions import (

@@ -87,8 +87,9 @@ def finalize(
 
 def fitted_to(plan: FinalizedPlan, executor: Any, options: dict[str, Any]) -> FinalizedPlan:
     """Cubed finalizes a plan before it looks at the executor that `compute` was given."""
-    schedule, workers = schedule_of(plan), local_workers(executor, options)
-    if schedule is None or workers == schedule.workers:
+    if (schedule := schedule_of(plan)) is None:
+        return plan
+    if (workers := local_workers(executor, options, schedule.spec)) == schedule.workers:
         return plan
     has_loops = any(op.loops for step in schedule.steps.values() for op in step.ops)
     return schedule.replan(workers) if has_loops else plan

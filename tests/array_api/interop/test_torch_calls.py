@@ -7,7 +7,6 @@ import torch.nn.functional as F
 import torchcubed as xp
 from tests.array_api.compare import tier
 from torchcubed.array_api.array import node_of, wrap
-from torchcubed.array_api.array import node_of
 from torchcubed.kernels.evaluate import evaluate
 
 VALUES = np.arange(-6, 6, dtype="float32").reshape(3, 4)
