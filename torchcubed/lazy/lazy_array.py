@@ -185,7 +185,8 @@ class LazyArray(cubed.Array):
     def __round__(self, digits: int | None = None) -> Any:
         if self.ndim:
             return lazy.round(self, digits or 0)
-        return round(np.asarray(self)[()], digits)
+        value: Any = np.asarray(self)[()]
+        return round(value, digits)
 
     def __format__(self, spec: str) -> str:
         if spec and self.ndim:

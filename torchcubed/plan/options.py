@@ -72,8 +72,8 @@ def parse_bytes(option: str, size: Any) -> int:
         return int(size)  # type: ignore[call-overload]
     if not isinstance(size, str) or not (match := _SIZE.fullmatch(_word(size).replace(" ", ""))):
         raise ValueError(
-            f"{option}={size!r} is not a size: use a number of bytes, or text such as '500MB' "
-            "or '4 GiB'"
+            f"Invalid value: {option}={size!r} is not a size: use a number of bytes, or text such "
+            "as '500MB' or '4 GiB'"
         )
     prefix = match["prefix"] or ""
     power = "kmgtp".index(prefix[0]) + 1 if prefix else 0

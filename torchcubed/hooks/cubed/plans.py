@@ -40,6 +40,8 @@ def _new(original: Callable[..., Plan], cls: type[Plan], *args: Any, **kwargs: A
     plan = LinkedPlan(own, sources)
     if isinstance(plan.function, Declared):
         plan.operation["func_name"] = plan.function.label
+    elif plan.operation["func_name"] == "_new":  # torchcubed called, and none of Cubed's functions
+        plan.operation["func_name"] = plan.operation["op_name"]
     return plan
 
 

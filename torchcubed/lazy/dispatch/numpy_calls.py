@@ -21,8 +21,8 @@ _GENERIC = """
 """
 _OTHER_NAMES = {"amax": "max", "amin": "min"}
 # These change their first argument.
-_WRITERS = (np.copyto, np.fill_diagonal, np.nan_to_num, np.place, np.put, np.put_along_axis)
-_WRITERS += (np.putmask,)
+_WRITERS: set[Function] = {np.copyto, np.fill_diagonal, np.nan_to_num, np.place, np.put}
+_WRITERS |= {np.put_along_axis, np.putmask}
 
 
 def is_plain(kind: type) -> bool:

@@ -23,8 +23,8 @@ _REDUCTIONS = {
     np.logical_or: "any",
 }
 # NumPy lets these reduce several axes at once, because the order does not matter to them.
-_REORDERABLE = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_xor, np.fmax, np.fmin}
-_REORDERABLE |= {np.gcd, np.hypot, np.logaddexp, np.logaddexp2}
+_REORDERABLE: set[np.ufunc] = {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_xor}
+_REORDERABLE |= {np.fmax, np.fmin, np.gcd, np.hypot, np.logaddexp, np.logaddexp2}
 
 
 def call_ufunc(
