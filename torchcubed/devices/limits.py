@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -36,22 +37,38 @@ def core_count() -> int:
     """The cores in this process's affinity, or fewer if a cgroup gives it the time of fewer."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    for version, folder in _cgroups("cpu"):
+    return min([cores, *_quotas(_ROOT, _second())])
+
+
+def _second() -> int:
+    """Limits are read at most once a second, as a small job asks for them several times."""
+    return int(time.monotonic())
+
+
+@lru_cache(maxsize=1)
+def _quotas(root: Path, second: int) -> list[int]:
+    found = []
+    for version, folder in _cgroups(root, "cpu"):
         words = [word for name in _QUOTA_FILES[version] for word in _read(folder / name).split()]
         if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
-    return cores
+            found.append(math.ceil(int(words[0]) / int(words[1])))
+    return found
 
 
 def total_memory() -> int:
-    return min([psutil.virtual_memory().total, *(limit for limit, _, _ in _memory_limits())])
+    return min(
+        [
+            psutil.virtual_memory().total,
+            *(limit for limit, _, _ in _memory_limits(_ROOT, _second())),
+        ]
+    )
 
 
 def available_memory() -> int:
     """What can still be allocated without swapping, or being killed by a cgroup."""
     host = psutil.virtual_memory()
     available = host.available
-    for limit, files, folder in _memory_limits():
+    for limit, files, folder in _memory_limits(_ROOT, _second()):
         if limit < host.total:
             words = _read(folder / "memory.stat").split()
             statistics = dict(zip(words[::2], words[1::2], strict=False))
@@ -61,23 +78,20 @@ def available_memory() -> int:
     return available
 
 
-def _memory_limits() -> Iterator[tuple[int, _MemoryFiles, Path]]:
-    for version, folder in _cgroups("memory"):
-        files = _MEMORY_FILES[version]
-        for name in files.limits:
-            if (text := _read(folder / name)).isdigit():
-                yield int(text), files, folder
+@lru_cache(maxsize=1)
+def _memory_limits(root: Path, second: int) -> list[tuple[int, _MemoryFiles, Path]]:
+    return [
+        (int(text), _MEMORY_FILES[version], folder)
+        for version, folder in _cgroups(root, "memory")
+        for name in _MEMORY_FILES[version].limits
+        if (text := _read(folder / name)).isdigit()
+    ]
 
 
-def _cgroups(controller: str) -> list[tuple[int, Path]]:
+def _cgroups(root: Path, controller: str) -> list[tuple[int, Path]]:
     """The version and folder of this process's cgroup and of its ancestors, whose limits apply."""
-    return _find_cgroups(_ROOT, _read(_ROOT / "proc/self/cgroup"), controller)
-
-
-@lru_cache(maxsize=8)
-def _find_cgroups(root: Path, memberships: str, controller: str) -> list[tuple[int, Path]]:
     found = []
-    for line in memberships.splitlines():
+    for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue

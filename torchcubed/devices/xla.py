@@ -52,13 +52,17 @@ class XlaDriver(Driver):
         torch_internals.use_highest_xla_precision()
         return xla
 
+    @cached_property
+    def _has_libtpu(self) -> bool:
+        return importlib.util.find_spec("libtpu") is not None
+
     def devices(self) -> tuple[torch.device, ...]:
         with self._lock:
             return () if isinstance(self._xla, ImportError) else tuple(self._xla.devices())
 
     def accelerators(self) -> tuple[torch.device, ...]:
         plugin = os.environ.get("PJRT_DEVICE")
-        likely = plugin != "CPU" if plugin else importlib.util.find_spec("libtpu")
+        likely = plugin != "CPU" if plugin else self._has_libtpu
         if not likely or isinstance(self._xla, ImportError) or self._is_cpu_plugin():
             return ()
         return self.devices()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,9 +78,7 @@ class Grid:
     @cached_property
     def largest(self) -> tuple[int, ...]:
         return tuple(
-            axis.step
-            if isinstance(axis, _EvenEdges)
-            else max(b - a for a, b in itertools.pairwise(axis))
+            axis.step if isinstance(axis, _EvenEdges) else max(map(operator.sub, axis[1:], axis))
             for axis in self.edges
         )
 
