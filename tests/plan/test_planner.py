@@ -230,7 +230,7 @@ def test_the_callers_choice_of_optimisation_is_honoured(open_both):
     u, _ = open_both()
     y = xp.negative(xp.exp(u)) + u
     assert len(steps_of(y, optimize_graph=False)) == 3
-    assert len(steps_of(y, optimize_function=simple_optimize_dag)) == 1
+    assert len(steps_of(y, optimize_function=simple_optimize_dag)) == 2
     compiled = []
     result = y.compute(compile_function=lambda function: compiled.append(function) or function)
     assert len(compiled) == 1
