@@ -9,6 +9,7 @@ from collections import defaultdict
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.draft import Draft
 from torchcubed.plan.footprint import task_bytes
+from torchcubed.plan.reads import Form
 from torchcubed.plan.steps import Op, Role
 from torchcubed.plan.usage import usages
 
@@ -88,7 +89,9 @@ class Fusion:
             return None
         if op.devices != draft.ops[0].devices:
             return "it is read on another device"
-        if not draft.computes_once(name):
+        # A transposition is a view of one chunk, so making it again costs nothing.
+        is_view = op.traits.copies and [read.form for read in op.reads] == [Form.CHUNK]
+        if not draft.computes_once(name) and not (is_view and draft.fan_in(name) > 1):
             return "its chunks are read more than once, and would be computed each time"
         if draft.fan_in(name) > 1 and not op.traits.cheap:
             if op.is_looping:

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from flox.aggregations import REDUCTIONS, SCANS
 
+import torchcubed
 from tests.lazy.algebra.cases import check, chunked, values
 from torchcubed.lazy.groups.layout import HostLabels, lay_out
 
@@ -147,3 +148,9 @@ def test_a_calendar_reads_each_chunk_about_once(lazy_spec, period):
     same, _, (reads,) = lay_out("mean", x, 1, labels, period, 21, 72)
     assert same is x
     assert (reads.stops - reads.starts).sum() <= 1.2 * 31
+
+
+def test_a_transposed_input_is_not_stored_although_chunks_are_read_twice(lazy_spec):
+    x = cubed.ones((1460, 181, 360), dtype="f4", chunks=(48, 181, 360), spec=lazy_spec())
+    result, _ = flox.groupby_reduce((x + x).T, np.arange(1460) // 2 % 365, func="nanmean")
+    assert "transpose, groupby mean" in str(torchcubed.explain(result))

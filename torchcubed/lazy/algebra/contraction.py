@@ -27,7 +27,7 @@ def contract(
     spec = spec_of(*(x for x, _ in operands))
     terms = [(as_operand(x), tuple(names)) for x, names in operands]
     dtype = np.result_type(*(x.dtype for x, _ in terms)) if dtype is None else np.dtype(dtype)
-    if dtype.kind not in "biufcmO":
+    if dtype.kind not in "biufcm":
         raise TypeError(f"{label} takes numbers, not {dtype}")
     lengths = lengths_of(terms)
     terms = [
@@ -158,7 +158,7 @@ def _multiply_and_sum(
     factors.sort(key=lambda x: x.size)
     product = factors[0]
     for factor in factors[1:]:
-        product = np.multiply(product, factor, out=...) if dtype.kind == "O" else product * factor
+        product = product * factor
     total = _summed(product, tuple(name for name in order if name not in kept), work)
     return _arranged(total, sorted(kept), kept)
 

@@ -91,8 +91,11 @@ def _total_row(name: str, identity: int, *, averages: bool = False) -> Row:
             total = members.reduce(name, x, identity, kind.total)
             if is_known_to_lack_nan(total):
                 return {"value": total, "count": members.lengths(kind.count)}
-        total = members.reduce(name, _only(kind.kept(x), x, identity), identity, kind.total)
-        return {"value": total}
+        kept = kind.kept(x)
+        state = {"value": members.reduce(name, _only(kept, x, identity), identity, kind.total)}
+        if averages and kept is not None:
+            state["count"] = counted(kind, members, kept)
+        return state
 
     def mean(kind: Kind, state: State) -> Any:
         return state["value"] / state["count"].astype(np.finfo(kind.total).dtype)
