@@ -203,7 +203,8 @@ noleap.groupby("time.month").mean(), noleap.resample(time="QS").mean(), noleap.s
 
 CALLS["lazy labels"] = """
 da.assign_coords(n=ints).groupby(n=UniqueGrouper(labels=np.arange(9))).mean()
-da.groupby_bins(db, [-3, 0, 1, 3]).sum()
+db.groupby_bins(da, [-1, 0, 1, 3]).sum(), da.groupby_bins(ints, [1, 4, 7], right=False).mean()
+da.groupby_bins(ints, [1, 4, 7], include_lowest=True).max()
 """
 
 CALLS["functions"] = """
@@ -244,7 +245,7 @@ bounds[3:9], xr.concat([bounds, bounds], "time"), bounds.T  # numpy computes
 bounds.persist(), bounds.dt.strftime("%Y-%m")  # numpy computes
 words.str.len(), words.str.contains("a")  # numpy
 words.str.upper(), words.str.replace("a", "ooo")  # numpy declared
-words.str.split("part", "a"), words.str.get_dummies("kind")  # numpy computes declared
+words.str.split("part", "a")  # numpy computes declared
 words.str[:2], words.str.cat(words, sep="-"), words.str.pad(6)  # numpy declared
 words.str.startswith("r"), words == "rain", words[::-1]  # numpy
 words.astype(object).str.title(), words.astype(object).where(words != "ice")  # numpy

@@ -66,7 +66,12 @@ def in_place(obj, change):
     return obj
 
 
-def scope(spec):
+@functools.cache
+def _noleap_dates():
+    return xr.date_range("2000-01-01", periods=24, freq="17D", calendar="noleap", use_cftime=True)
+
+
+def scope(spec, code):
     """The names that the calls use: lazy with a Spec, and in memory with None."""
 
     def chunked(obj):
@@ -75,24 +80,28 @@ def scope(spec):
 
     memory = dataset()
     ds = chunked(dataset())
-    dates = xr.date_range("2000-01-01", periods=24, freq="17D", calendar="noleap", use_cftime=True)
+    dates = _noleap_dates()
     edges = np.stack([dates[:-1], dates[1:]], -1)
-    return {name: getattr(groupers, name) for name in groupers.__all__} | {
+    costly = {
+        "months": lambda: ds.a.groupby("time.month"),
+        "noleap": lambda: ds.a.assign_coords(time=dates[:-1]),
+        "when": lambda: chunked(memory.time + memory.x.astype(int) * np.timedelta64(7, "h")),
+        "bounds": lambda: chunked(xr.DataArray(edges, dims=["time", "side"])),
+        "words": lambda: chunked(xr.DataArray(["rain", "ice", "hail", "snow"], dims="y")),
+        "weights": lambda: np.cos(np.deg2rad(ds.y)),
+        "regions": lambda: (memory.n[0].drop_vars("time") % 3).rename("region"),
+        "mask": lambda: ds.a > 0,
+    }
+    names = {name: make() for name, make in costly.items() if name in code}
+    names |= {name: getattr(groupers, name) for name in groupers.__all__}
+    return names | {
         "np": np,
         "xr": xr,
         "ds": ds,
         "da": ds.a,
         "db": ds.b,
         "ints": ds.n,
-        "mask": ds.a > 0,
         "loaded": memory.a,
-        "weights": np.cos(np.deg2rad(ds.y)),
-        "regions": (memory.n[0].drop_vars("time") % 3).rename("region"),
-        "months": ds.a.groupby("time.month"),
-        "noleap": ds.a.assign_coords(time=dates[:-1]),
-        "when": chunked(memory.time + memory.x.astype(int) * np.timedelta64(7, "h")),
-        "bounds": chunked(xr.DataArray(edges, dims=["time", "side"])),
-        "words": chunked(xr.DataArray(["rain", "ice", "hail", "snow"], dims="y")),
         "points": lambda *values: xr.DataArray(list(values), dims="point"),
         "ufunc": functools.partial(xr.apply_ufunc, dask="parallelized"),
         "in_place": in_place,
@@ -119,7 +128,7 @@ def in_memory(line):
     code = re.sub(r" ?\.chunk\(", ".pipe(unchunked, ", line.code)
     code = code.replace(".variable.pipe(unchunked, 3)", ".variable")
     code = code.replace('.pipe(unchunked, x=2)["two"]', '["two"]')
-    names = scope(None) | {"unchunked": lambda obj, *args, **kwargs: obj}
+    names = scope(None, code) | {"unchunked": lambda obj, *args, **kwargs: obj}
     fills = bool(re.search("[bf]fill|interpolate_na", code))  # which need one of the two
     return results_of(line._replace(code=code), names, use_numbagg=False, use_bottleneck=fills)
 
@@ -131,7 +140,7 @@ def variables_of(result):
 
 
 def check(line, spec, expected):
-    names = scope(spec)
+    names = scope(spec, line.code)
     with torchcubed.Report() as report, Computations() as building:
         results = results_of(line, names)
     if "loaded" not in line.allowed:

@@ -81,7 +81,8 @@ def interp(
 ) -> Any:
     """Other methods, and lazy coordinates, run SciPy on whole axes."""
     fill = kw.get("fill_value", np.nan)
-    is_plain = method in ("linear", "nearest") and kw.keys() <= {"fill_value"} and is_scalar(fill)
+    asked = kw.keys() - {"fill_value"} - (set() if kw.get("bounds_error") else {"bounds_error"})
+    is_plain = method in ("linear", "nearest") and not asked and is_scalar(fill)
     is_known = not any(each.chunks for pair in indexes_coords.values() for each in pair)
     if not (indexes_coords and is_plain and is_known and is_ours_of(var, "iufc")):
         return original(var, indexes_coords, method, **kw)

@@ -130,7 +130,7 @@ class _Call:
     def label(self) -> str:
         return getattr(self.function, "__name__", "map_blocks")
 
-    def __call__(self, *chunks: Any, block_id: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    def __call__(self, *chunks: Any, block_id: tuple[int, ...]) -> Any:
         arrays = [np.array(chunk) for chunk in chunks]
         note_mode("numpy")
         note_fallback(self.label, "xarray.map_blocks gives a function NumPy's arrays")
@@ -141,7 +141,8 @@ class _Call:
             ]
             result = self.function(*given, **self.options)
             variables = self._checked(result, block_id)
-            return tuple(each.set_dims(self.dims).values for each in variables)
+            arrays = [each.set_dims(self.dims).values for each in variables]
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
     def _slices(self, steps: Sizes, block_id: tuple[int, ...]) -> dict[Hashable, slice]:
         places = dict(zip(self.dims, block_id, strict=True))
