@@ -118,6 +118,8 @@ def _reduced(
         func, dtype, x.dtype, fill_value, min_count, finalize_kwargs
     )
     final, empty, scarce = agg.dtype["final"], agg.fill_value[agg.name], agg.fill_value["user"]
+    if name in ("mean", "median", "quantile") and _holds_dates(x):
+        final = source
     if fill_value is xrdtypes.NA:
         scarce = None
         # Only floats can say that a group is empty.
@@ -150,6 +152,13 @@ def _reduced(
     if is_time and name not in ("count", "any", "all", "argmax", "argmin"):
         return reducing.times_of(result, source)
     return lazy.astype(result, source) if source.kind == "b" and name in _PICKING else result
+
+
+def _holds_dates(x: Any) -> bool:
+    """Whether its objects are cftime's, which takes computing the first."""
+    from flox.xrutils import _contains_cftime_datetimes
+
+    return x.dtype.kind == "O" and _contains_cftime_datetimes(np.asarray(x[(slice(1),) * x.ndim]))
 
 
 def _by_flox(

@@ -82,7 +82,7 @@ xr.corr(da, db, ["y", "x"], weights=weights), xr.cov(da, db, ["y", "x"], weights
 xr.dot(db, weights), db.dot(db, dim="time"), db @ weights, xr.dot(db, ints, weights, dim=...)
 xr.cross(db.isel(x=slice(3)), da.isel(x=slice(3)), dim="x")
 da.polyfit("x", 1), db.polyfit("time", 1)
-db.polyfit("x", 2, full=True), ds.polyfit("y", 1)
+db.polyfit("x", 2, full=True)[["polyfit_coefficients", "polyfit_residuals"]], ds.polyfit("y", 1)
 xr.polyval(db.x, db.polyfit("x", 2).polyfit_coefficients)
 db[0].curvefit("x", lambda x, a, b: a * x + b).curvefit_coefficients.round(3)  # numpy
 """
@@ -242,6 +242,9 @@ when.mean("time")  # numpy computes
 bounds.dt.month, bounds.dt.dayofyear, bounds.dt.floor("D"), bounds.dt.season  # numpy computes
 bounds.diff("side")  # numpy computes declared
 bounds[3:9], xr.concat([bounds, bounds], "time"), bounds.T  # numpy computes
+bounds.assign_coords(noleap.time.coords).resample(time="QS").mean()  # numpy computes
+bounds.assign_coords(noleap.time.coords).groupby("time.month").first()  # numpy computes
+bounds.mean("side"), bounds.max("time"), bounds.isnull(), bounds > bounds[3]  # numpy computes
 bounds.persist(), bounds.dt.strftime("%Y-%m")  # numpy computes
 words.str.len(), words.str.contains("a")  # numpy
 words.str.upper(), words.str.replace("a", "ooo")  # numpy declared

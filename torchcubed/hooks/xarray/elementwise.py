@@ -44,13 +44,13 @@ def cross(original: Original, *chunks: Any, **options: Any) -> Any:
     return (np.cross if is_in_task else original)(*chunks, **options)
 
 
-@hook("xarray.groupers:BinGrouper._pandas_cut_wrapper", "self, data")
-def bin_numbers(original: Original, grouper: Any, chunk: Any) -> Any:
+@hook("xarray.groupers:BinGrouper._pandas_cut_wrapper", "self, data, **kwargs")
+def bin_numbers(original: Original, grouper: Any, chunk: Any, **options: Any) -> Any:
     """The bin of each value in a chunk, or -1. xarray asks pandas, which needs it on the host."""
     edges = np.asarray(grouper.bins)
     is_plain = edges.ndim == 1 and edges.dtype.kind in "iuf" and (edges[:-1] < edges[1:]).all()
     if not (isinstance(chunk, Array) and is_plain and grouper.labels is None):
-        return original(grouper, chunk)
+        return original(grouper, chunk, **options)
     places = np.searchsorted(edges, chunk, "left" if grouper.right else "right")
     if grouper.include_lowest:
         places = np.where(chunk == edges[0], 1, places)
