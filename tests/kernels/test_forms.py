@@ -62,3 +62,11 @@ def test_a_leading_axis_and_a_short_one_in_a_kernel(make_spec):
     y = cubed.max(cubed.std(x, axis=0), axis=-1)
     assert "ahead(in_ptr" in str(torchcubed.explain(y))
     np.testing.assert_allclose(y.compute(), data.std(0).max(-1), rtol=1e-5)
+
+
+def test_masks_into_and_out_of_a_kernel(make_spec):
+    spec = make_spec(compile=True)
+    x, mask = (cubed.from_array(a, chunks=VALUES.shape, spec=spec) for a in (VALUES, VALUES < 1))
+    found = cubed.compute((x > 0) & mask, cubed.where(mask, x, 0))
+    np.testing.assert_array_equal(found[0], (VALUES > 0) & (VALUES < 1), strict=True)
+    np.testing.assert_array_equal(found[1], np.where(VALUES < 1, VALUES, 0))

@@ -13,6 +13,7 @@ import torch
 
 from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU
+from torchcubed.kernels import masks
 from torchcubed.kernels.program import Call, Program
 from torchcubed.kernels.signature import Signature, signature_of
 from torchcubed.kernels.wrapper import cpp_kernels, with_prefetching
@@ -49,12 +50,13 @@ def generate(call: Call, device: torch.device) -> Build:
 
 def generate_from(recipe: Recipe) -> Build:
     program, dtypes, signature, hints, device = recipe
+    function = program.runner(traced=True)
+    if device == CPU:
+        function, dtypes = masks.on_bytes(function, dtypes), list(map(masks.stored_as, dtypes))
     specs = list(map(torch_internals.TensorSpec, dtypes, signature.sizes, signature.strides))
     with COMPILER_LOCK:
         _prepare_for_inductor()
-        source, conditions = torch_internals.inductor_source(
-            program.runner(traced=True), specs, hints, device
-        )
+        source, conditions = torch_internals.inductor_source(function, specs, hints, device)
     conditions = list(dict.fromkeys([*signature.conditions, *conditions]))
     source = with_prefetching(source) if device == CPU else source
     return Build(signature._replace(conditions=conditions), source, {})

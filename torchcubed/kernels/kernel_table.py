@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from torchcubed._task import Compilation, current_task, span
-from torchcubed.kernels import compiler, disk_cache, orders, wrapper
+from torchcubed.devices.driver import CPU
+from torchcubed.kernels import compiler, disk_cache, masks, orders, wrapper
 from torchcubed.kernels.program import Call, Program, Runner
 from torchcubed.kernels.signature import Signature
 
@@ -111,6 +112,7 @@ class Entry:
     ) -> Kernel:
         """A kernel is tried first, so that one which cannot run counts as a failed build."""
         run = wrapper.load(built.source, built.libraries, self.device)
+        run = masks.on_booleans(run, self.program) if self.device == CPU else run
         run(trial)
         self._kernels.append(kernel := Kernel(built.signature, built.source, run))
         if task := current_task():
