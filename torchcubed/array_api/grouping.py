@@ -101,6 +101,6 @@ def scattered(
     return wrap(computed("scatter", scatter, nodes, dtype))
 
 
-def running_maximum(positions: Array, axis: int) -> Array:
+def running_maximum(positions: Any, axis: int) -> Any:
     node = node_of(positions)
     return wrap(computed("cummax", lambda t: torch.cummax(t, axis).values, [node], node.dtype))

@@ -170,7 +170,7 @@ def _by_flox(
     result = np.full((*np.shape(request.q), size, *rows.shape[1:]), request.scarce, request.dtype)
     if (members := labels >= 0).any():
         values = np.moveaxis(np.asarray(rows)[members], 0, -1)
-        found, present = flox.groupby_reduce(values, labels[members], **options)
+        found, present, *_ = flox.groupby_reduce(values, labels[members], **options)
         first = np.ndim(request.q)
         result[(*[slice(None)] * first, present)] = np.moveaxis(found, -1, first)
     return result
@@ -193,7 +193,7 @@ def groupby_scan(original: Callable[..., Any], array: Any, *by: Any, **options: 
     host = tuple(map(np.asarray, by))
     if any(each.shape != (array.shape[axes[0]],) for each in host):
         raise ValueError("a grouped scan takes one label for each position along its axis")
-    (labels,), _, _ = core._factorize_multiple(host, (None,) * len(host), False, False)
+    labels = core._factorize_multiple(host, (None,) * len(host), False, False)[0][0]
     x = reducing.numbers_of(array, np.int64) if source.kind in "mM" else array
     dtype = np.dtype(options.get("dtype") or source)
     if x.dtype.kind in "biu":

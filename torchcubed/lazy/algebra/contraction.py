@@ -110,7 +110,7 @@ def _contract_once(
     # Operands are cast and put in order for BLAS. Outside the CPU's tiles a product exists whole.
     chunks = fitting_chunks(label, terms, [(out, work.itemsize)], scratch=work.itemsize)
     sizes = [math.prod(chunks[name] for name in _long_names(term)) for term in terms]
-    options = {
+    options: dict[str, Any] = {
         "chunks": chunks,
         "extra_bytes": work.itemsize * (sum(sizes) if is_matrix_product else max(sizes)),
         "traits": PURE if summed else CHEAP,

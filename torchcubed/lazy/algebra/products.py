@@ -111,7 +111,8 @@ def tensordot(a: Any, b: Any, /, axes: Any = 2, *, split_every: int | None = Non
     """
     if not np.iterable(axes):
         axes = range(-operator.index(axes), 0), range(axes)
-    return _paired("tensordot", as_operand(a), as_operand(b), *axes, split_every)
+    of_a, of_b = axes
+    return _paired("tensordot", as_operand(a), as_operand(b), of_a, of_b, split_every)
 
 
 def _paired(label: str, a: Any, b: Any, of_a: Any, of_b: Any, split_every: Any = None) -> Lazy:

@@ -124,7 +124,7 @@ def _solved(values: np.ndarray, vh: np.ndarray, length: int, sums: Any) -> Any:
     """Each lane's coefficients, and then zero if it has residuals or NaN if it has none."""
     (rank, order), lanes = vh.shape, sums.shape[1:]
     sums = np.reshape(sums, (len(sums), math.prod(lanes)))
-    result = array_api.zeros_like(sums, shape=(order + 1, sums.shape[1]))
+    result: Any = array_api.zeros_like(sums, shape=(order + 1, sums.shape[1]))
     result[:order] = array_api.matmul(vh.T / values, sums[:rank])
     if rank < order or length <= order:
         result[order] = math.nan

@@ -47,14 +47,15 @@ def factors_of(label: str, x: Lazy) -> tuple[list[Lazy], Lazy, Lazy]:
     The signs are those that LAPACK gives the whole matrix, so they do not depend on the chunks.
     """
     rounds, r = _factorised(label, x, keeps_q=True)
-    square: dict[str, Any] = {"shape": r.shape, "chunks": r.shape, "dtype": r.dtype}
     firsts = (Chunk(q, [Picks(None, [[0]]), 1]) for q in rounds)
     signs, r = operation(
         label,
         partial(_signed, len(rounds) > 1),
         Chunk(r, [0, 1]),
         *firsts,
-        **{name: [value] * 2 for name, value in square.items()},
+        shape=[r.shape] * 2,
+        chunks=[r.shape] * 2,
+        dtype=[r.dtype] * 2,
         extra_bytes=r.size * lapack_scratch(r.dtype),
     )
     return rounds, signs, r

@@ -84,7 +84,7 @@ def lay_out(
     def reads_for(step: int) -> list[Table]:
         if step >= size or not is_known:
             return everything
-        return [_table(*each, step, size, n) for each, n in zip(meetings, counts, strict=True)]
+        return [_table(a, b, step, size, n) for (a, b), n in zip(meetings, counts, strict=True)]
 
     def passes(step: int) -> float:
         rows = math.prod(each.stops - each.starts for each in reads_for(step))

@@ -96,7 +96,7 @@ def members_of(
     Labels on the device have all the chunk's axes, and broadcast to it.
     """
     lanes = chunk.shape[: chunk.ndim - positions.ndim]
-    values = np.reshape(chunk, (*lanes, positions.size))
+    values: Any = np.reshape(chunk, (*lanes, positions.size))
     axis = -1 if grouping.is_innermost(values, -1) else 0
     values, spare = np.moveaxis(values, -1, axis), [1] * len(lanes)
     if isinstance(labels, np.ndarray):

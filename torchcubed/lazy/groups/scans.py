@@ -131,7 +131,7 @@ def _continued(
 
 def _scanned(name: str, labels: np.ndarray, axis: int, dtype: np.dtype[Any], chunk: Any) -> Any:
     rows = np.moveaxis(chunk, axis, 0)
-    result = array_api.empty(rows.shape, dtype=dtype)
+    result: Any = array_api.empty(rows.shape, dtype=dtype)
     for _, members in members_by_length(labels):
         result[members] = _of_stack(name, dtype, gathered(rows, members))
     return np.moveaxis(result, 0, axis)

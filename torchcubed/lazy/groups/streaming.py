@@ -110,7 +110,7 @@ class _Adder:
             if "count" in self.fields and "count" not in found:
                 found["count"] = counted(self.kind, members, self.kind.present(members.values))
             if "members" in self.fields:
-                found["members"] = members.lengths(self.kind.count)
+                found["members"] = members.lengths(self.kind.tally)
             found = {name: members.groups_first(found[name]) for name in self.fields}
             rows: Any = groups
             if (np.diff(groups) == 1).all():

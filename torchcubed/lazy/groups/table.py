@@ -40,7 +40,7 @@ class Kind(NamedTuple):
     request: Request
     source: DType
     total: DType
-    count: DType
+    tally: DType  # of counts
     last_length: int  # of the reduced axes
 
     def present(self, x: Any) -> Any:
@@ -64,8 +64,8 @@ class Row(NamedTuple):
 
 def counted(kind: Kind, members: Members, mask: Any) -> Any:
     if mask is None:
-        return members.lengths(kind.count)
-    return members.reduce("add", mask, 0, kind.count)
+        return members.lengths(kind.tally)
+    return members.reduce("add", mask, 0, kind.tally)
 
 
 def _only(mask: Any, x: Any, otherwise: Any) -> Any:
@@ -82,7 +82,7 @@ def _merged_by(name: str, a: State, b: State) -> State:
 
 def _total_row(name: str, identity: int, *, averages: bool = False) -> Row:
     def fields(kind: Kind) -> Fields:
-        return {"value": (kind.total, identity)} | ({"count": (kind.count, 0)} if averages else {})
+        return {"value": (kind.total, identity)} | ({"count": (kind.tally, 0)} if averages else {})
 
     def start(kind: Kind, members: Members) -> State:
         x = members.values
@@ -90,7 +90,7 @@ def _total_row(name: str, identity: int, *, averages: bool = False) -> Row:
             # Most chunks have no NaN, and their totals show that far sooner than a mask would.
             total = members.reduce(name, x, identity, kind.total)
             if is_known_to_lack_nan(total):
-                return {"value": total, "count": members.lengths(kind.count)}
+                return {"value": total, "count": members.lengths(kind.tally)}
         kept = kind.kept(x)
         state = {"value": members.reduce(name, _only(kept, x, identity), identity, kind.total)}
         if averages and kept is not None:
@@ -117,7 +117,7 @@ def _extreme(name: str, kind: Kind, members: Members) -> State:
     if kind.request.skips and x.dtype.kind == "f":
         best = members.reduce(name, x, limit, x.dtype)
         if is_known_to_lack_nan(best):
-            return {"value": best, "count": members.lengths(kind.count)}
+            return {"value": best, "count": members.lengths(kind.tally)}
     return {"value": members.reduce(name, _only(kind.kept(x), x, limit), limit, x.dtype)}
 
 
@@ -140,7 +140,7 @@ def _truth_row(name: str) -> Row:
 
 def _moment_fields(kind: Kind) -> Fields:
     mean = np.promote_types(kind.source, DOUBLE)
-    return {"count": (kind.count, 0), "mean": (mean, 0), "squares": (DOUBLE, 0)}
+    return {"count": (kind.tally, 0), "mean": (mean, 0), "squares": (DOUBLE, 0)}
 
 
 def _squared(x: Any) -> Any:
@@ -236,7 +236,7 @@ ROWS = {
     "prod": _total_row("multiply", 1),
     "mean": _total_row("add", 0, averages=True),
     "count": Row(
-        lambda kind: {"count": (kind.count, 0)},
+        lambda kind: {"count": (kind.tally, 0)},
         lambda kind, members: {},
         lambda a, b: {},
         lambda kind, state: state["count"],
