@@ -15,6 +15,7 @@ import torch
 Mode = Literal["numpy", "eager", "compiled", "copy"]
 Phase = Literal["read", "copy", "compile", "compute", "write"]
 CompileOption = bool | Literal["auto"]
+_ROOMY_WORKSPACE = 256 << 20
 
 
 class Chunk(NamedTuple):
@@ -86,6 +87,8 @@ class Task:
     debug: bool = False
     # Pending operations are evaluated before they keep more than this many bytes alive.
     pending_limit: int = 256 << 20
+    # On an accelerator: the bytes that an operation's temporaries may take.
+    workspace: int = _ROOMY_WORKSPACE
     # How many more times this worker expects to evaluate the graphs of this task.
     repeats_ahead: float = 0
     threads: Callable[[], int] | None = None
@@ -113,6 +116,11 @@ def running(task: Task | None) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def workspace() -> int:
+    task = current_task()
+    return task.workspace if task else _ROOMY_WORKSPACE
 
 
 def note_mode(mode: Mode) -> None:

@@ -70,6 +70,7 @@ class DelayedCuda:
     def __init__(self, state):
         self.lock = threading.RLock()
         self.host_waits = 0
+        self.free_bytes = 1 << 30
         self.pinned = {}  # by address. A copy in flight does not keep a loan of one alive.
         self._default = [Stream(self, torch.device("sim", index)) for index in range(COUNT)]
         self._local = threading.local()
@@ -101,7 +102,10 @@ class DelayedCuda:
         self.current_stream(device).record_event().synchronize()
 
     def mem_get_info(self, device):
-        return 1 << 30, 1 << 31
+        return self.free_bytes, 1 << 31
+
+    def empty_cache(self):
+        pass
 
     def memory_reserved(self, device):
         return 1 << 28

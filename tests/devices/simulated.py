@@ -1,11 +1,13 @@
 """An accelerator in pure Python, "sim:0" to "sim:3", with real values and CUDA's rules.
 
-Like CUDA it refuses operands from different devices. `state` records every real copy, and can take
-dtypes or operations away and make allocations fail. Registration lasts as long as the process.
+Like CUDA it refuses operands from different devices and products of integer matrices, and sorts
+floats by their bits. `state` records every real copy, and can take dtypes or operations away and
+make allocations fail. Registration lasts as long as the process.
 """
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -28,6 +30,7 @@ _FACTORIES = (
     aten.eye.m,
     aten.linspace.default,
 )
+_PRODUCTS = (aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm)
 
 
 @dataclass
@@ -62,15 +65,24 @@ state = State()
 
 
 class Meter:
-    """The most device memory in use at once, given each tensor that is allocated."""
+    """The most memory in use on any one device at once, given each tensor that is allocated."""
 
     def __init__(self):
-        self.peak, self._sizes = 0, {}
+        self.peak, self._sizes, self._held = 0, {}, Counter()
+        self._lock = threading.RLock()
 
     def add(self, tensor):
-        self._sizes[id(tensor)] = tensor.nbytes
-        weakref.finalize(tensor, self._sizes.pop, id(tensor))
-        self.peak = max(self.peak, sum(list(self._sizes.values())))
+        storage = tensor.values_.untyped_storage()  # which lives as long as any view of it
+        with self._lock:
+            if id(storage) not in self._sizes:
+                self._sizes[id(storage)] = storage.nbytes()
+                self._held[tensor.device] += storage.nbytes()
+                self.peak = max(self.peak, self._held[tensor.device])
+                weakref.finalize(storage, self._free, id(storage), tensor.device).atexit = False
+
+    def _free(self, key, device):
+        with self._lock:
+            self._held[device] -= self._sizes.pop(key)
 
 
 class SimulatedTensor(torch.Tensor):
@@ -107,6 +119,8 @@ class SimulatedTensor(torch.Tensor):
                 kwargs["device"] = CPU
         device = target if source == CPU else source
         state.before(operation, device)
+        if operation.overloadpacket in _PRODUCTS and not _is_inexact(args[0]):
+            raise NotImplementedError(f"{operation} is not implemented for {args[0].dtype}")
         if operation in (aten.copy_.default, aten._to_copy.default) and source != target:
             copied = args[operation is aten.copy_.default]
             state.copies.append((str(source), str(target), copied.nbytes))
@@ -124,8 +138,23 @@ class SimulatedTensor(torch.Tensor):
                 state.allocated(tensor)
             return tensor
 
-        results = state.execute(operation, args, kwargs, device, target)
+        if operation.overloadpacket is aten.sort and args[0].is_floating_point():
+            _, order = operation(_bits_in_order(args[0]), *args[1:], **kwargs)
+            axis = kwargs.get("dim", args[1] if len(args) > 1 else -1)
+            results = args[0].gather(axis, order), order
+        else:
+            results = state.execute(operation, args, kwargs, device, target)
         return tree_map_only(torch.Tensor, wrap, results)
+
+
+def _is_inexact(tensor):
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _bits_in_order(values):
+    """As a radix sort sees floats: a NaN whose sign bit is set is the least."""
+    bits = values.view(getattr(torch, f"int{8 * values.itemsize}"))
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
 
 def _values(tensor):

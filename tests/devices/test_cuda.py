@@ -131,6 +131,14 @@ def tf32_settings():
 
 def check_tf32():
     backends = torch.backends
+    backends.fp32_precision = "ieee"
+    untouched = tf32_settings()
+    backends.fp32_precision = "none"
+    with without_tf32():
+        assert backends.cudnn.conv.fp32_precision == "ieee" and not backends.cudnn.allow_tf32
+    backends.fp32_precision = "ieee"
+    assert tf32_settings() == untouched
+    backends.fp32_precision = "none"
     choices = [
         lambda: None,
         lambda: torch.set_float32_matmul_precision("medium"),
@@ -146,6 +154,8 @@ def check_tf32():
             with without_tf32():
                 pass
             during = tf32_settings()
+        with without_tf32(), backends.cudnn.flags(enabled=False):
+            pass
         assert "tf32" not in during[0][:3], during
         assert during.count("unreadable") <= before.count("unreadable"), (before, during)
         assert tf32_settings() == before

@@ -122,7 +122,8 @@ def test_arrays_on_different_devices_combine(source):
 
 @pytest.mark.parametrize("device", ["sim:0", "sim"])
 def test_an_input_used_twice_goes_up_once_and_only_results_come_down(source, device):
-    report = computed(z_score(cubed, source(device=device)), z_score(np, DATA))
+    y = z_score(cubed, source(device=device))
+    report = computed(y, z_score(np, DATA), executor=create_executor("threads"), max_workers=2)
     assert moved(report, "cpu", "sim") == moved(report, "sim", "cpu") == DATA.nbytes
     assert moved(report, "sim", "sim") < DATA.nbytes / 2
     assert devices_of(report) == (ALL if device == "sim" else {device})

@@ -5,23 +5,12 @@ import torch
 import torchcubed
 
 
-@pytest.fixture
-def radix_sort(monkeypatch):
-    """Sorts floats by their bits, as CUDA does, so that a NaN with its sign bit set is least."""
-    argsort = torch.Tensor.argsort
-
-    def by_bits(keys, *args, **options):
-        if keys.is_floating_point():
-            bits = keys.view(getattr(torch, f"int{8 * keys.itemsize}"))
-            keys = torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
-        return argsort(keys, *args, **options)
-
-    monkeypatch.setattr(torch.Tensor, "argsort", by_bits)
-    assert torch.tensor([1, -np.nan]).argsort().tolist() == [1, 0]
+def test_the_simulation_sorts_as_cuda_does(sim):
+    assert torch.tensor([1, -np.nan]).to("sim").argsort().cpu().tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
-def test_a_nan_sorts_last_whatever_its_sign(sim, radix_sort, dtype):
+def test_a_nan_sorts_last_whatever_its_sign(sim, dtype):
     values = np.array([2, -np.nan, 0.0, -1, np.nan, -0.0, 5], dtype)
     x = torchcubed.asarray(values, device="sim")
     assert torchcubed.argsort(x).tolist() == np.argsort(values, stable=True).tolist()

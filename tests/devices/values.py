@@ -1,10 +1,13 @@
 """Value tests that hold on every device. A module that imports them supplies `device`."""
 
+import re
+
 import cubed
 import numpy as np
 import pytest
 
 import torchcubed
+from tests.devices.watch import is_a_lack, watching
 from torchcubed._task import Task, running
 from torchcubed.devices.names import resolve_device
 from torchcubed.devices.registry import driver
@@ -96,12 +99,11 @@ PROGRAMS = {
 def test_programs_match_numpy(name, device, make_spec):
     spec, data = make_spec(device=device), [sample("float32", seed) for seed in (0, 1)]
     result = PROGRAMS[name](cubed, *(cubed.from_array(x, CHUNKS, spec=spec) for x in data))
-    with torchcubed.Report() as report:
+    with watching(device), torchcubed.Report() as report:
         found = result.compute()
     assert_matches(found, PROGRAMS[name](np, *data))
-    # Whatever left the device must have said so.
-    kind = device.partition(":")[0]
-    assert report.fallbacks or all(chunk.device.startswith(kind) for chunk in report.chunks)
+    others = [each for each in report.fallbacks if not is_a_lack(each.reason, device)]
+    assert bool(others) == (name == "numpy-alone"), others
 
 
 @pytest.mark.parametrize("dtype", [name for name in DTYPES if name != "float16"])  # not Cubed's
@@ -115,7 +117,9 @@ def test_each_dtype_through_cubed(dtype, device, make_spec):
         return results
 
     spec, data = make_spec(device=device), [sample(dtype, seed) for seed in (2, 3)]
-    found = cubed.compute(*program(cubed, *(cubed.from_array(x, CHUNKS, spec=spec) for x in data)))
+    arrays = [cubed.from_array(x, CHUNKS, spec=spec) for x in data]
+    with watching(device):
+        found = cubed.compute(*program(cubed, *arrays))
     for index, pair in enumerate(zip(found, program(np, *data), strict=True)):
         assert_matches(*pair, f"result {index}")
 
@@ -149,6 +153,15 @@ def ufunc_cases(dtype):
             yield ufunc, operands
 
 
+def assert_ufunc_matches(found, ufunc, operands):
+    """Zeros have NumPy's signs too, except where NumPy itself may give either."""
+    found, expected = np.asarray(found), ufunc(*operands)
+    assert_matches(found, expected, ufunc.__name__)
+    if expected.dtype.kind == "f" and not re.search("max|min|nextafter", ufunc.__name__):
+        signs = [np.signbit(each[expected == 0]) for each in (found, expected)]
+        np.testing.assert_array_equal(*signs, f"the signs of the zeros of {ufunc.__name__}")
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_ufunc(dtype, device):
     target, wrong = resolve_device(device), {}
@@ -156,7 +169,7 @@ def test_each_ufunc(dtype, device):
         for ufunc, operands in ufunc_cases(dtype):
             found = ufunc(*(torchcubed.asarray(x, device=target) for x in operands))
             try:
-                assert_matches(found, ufunc(*operands))
+                assert_ufunc_matches(found, ufunc, operands)
             except AssertionError as error:
                 wrong[ufunc.__name__] = str(error)
     assert not wrong, "\n".join(f"{name}: {message}" for name, message in wrong.items())

@@ -8,7 +8,15 @@ import torch
 import torchcubed
 from tests.devices.accelerator import *  # noqa: F403
 from tests.devices.accelerator import stored
-from tests.devices.values import CHUNKS, DTYPES, PROGRAMS, assert_matches, sample, ufunc_cases
+from tests.devices.values import (
+    CHUNKS,
+    DTYPES,
+    PROGRAMS,
+    assert_matches,
+    assert_ufunc_matches,
+    sample,
+    ufunc_cases,
+)
 from torchcubed._task import Task, running
 from torchcubed.array_api.array import node_of
 from torchcubed.devices.registry import driver
@@ -39,7 +47,7 @@ def test_each_ufunc_in_triton(dtype):
         evaluate(map(node_of, found))
         assert task.mode == "compiled"
         for result, (ufunc, operands) in zip(found, cases, strict=True):
-            assert_matches(result, ufunc(*operands), ufunc.__name__)
+            assert_ufunc_matches(result, ufunc, operands)
 
 
 def test_a_kernel_takes_an_input_that_is_not_aligned():

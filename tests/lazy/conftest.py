@@ -2,6 +2,9 @@ import pytest
 
 
 @pytest.fixture
-def lazy_spec(make_spec):
-    """Makes the Spec of a test that should hold on every device."""
-    return lambda **options: make_spec(**{"executor_name": "single-threaded"} | options)
+def lazy_spec(make_spec, request):
+    """Makes the Spec of a test that should hold on every device: see tests/devices/plugin.py."""
+    defaults = {"executor_name": "single-threaded"}
+    if device := request.config.getoption("device", None):
+        defaults["device"] = device
+    return lambda **options: make_spec(**defaults | options)

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcubed._task import workspace
 from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.cpu import blas_threads
 from torchcubed.devices.driver import CPU
 
-# Elements in the temporary of an integer product on a device that has no kernel for one.
-_BLOCK_SIZE = 1 << 22
 # Fewer multiplications than this are over before another thread has started.
 _WORTH_A_THREAD = 1 << 25
 
@@ -62,11 +61,14 @@ def _blas_operand(x: Tensor) -> np.ndarray:
 
 
 def blockwise_product(a: Tensor, b: Tensor) -> Tensor:
-    """Multiply and add, a few steps of the inner axis at a time."""
+    """For integers on a device: multiply and add as many steps of the inner axis as will fit."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     result = a.new_zeros((*batch, a.shape[-2], b.shape[-1]))
-    step = max(1, _BLOCK_SIZE // max(result.numel(), 1))
+    step = max(1, workspace() // max(result.nbytes, 1) - 1)
     for start in range(0, a.shape[-1], step):
-        terms = a[..., start : start + step, None] * b[..., None, start : start + step, :]
-        result += terms.sum(-2, dtype=a.dtype)
+        left, right = a[..., start : start + step], b[..., start : start + step, :]
+        if step == 1:
+            result.addcmul_(left, right)
+        else:
+            result += (left[..., None] * right[..., None, :, :]).sum(-2, dtype=a.dtype)
     return result

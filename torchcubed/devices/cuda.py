@@ -42,6 +42,7 @@ class _Upload:
 class CudaDriver(Driver):
     compiler = "inductor"
     survives_fork = False
+    process_bytes = 600_000_000  # a context, and the libraries' kernels
 
     def __init__(self, device_type: str) -> None:
         super().__init__(device_type)
@@ -49,6 +50,7 @@ class CudaDriver(Driver):
         self._streams: dict[tuple[torch.device, str], cuda.Stream] = {}
         self._uploads: list[_Upload] = []
         self._lock = threading.Lock()
+        self._started: set[torch.device] = set()
 
     def devices(self) -> tuple[torch.device, ...]:
         # Unlike `is_available`, `device_count` leaves the process free to fork.
@@ -64,6 +66,13 @@ class CudaDriver(Driver):
         if _outdated_driver():
             return f" (NVIDIA's driver is too old for a torch built with CUDA {torch.version.cuda})"
         return ""
+
+    def defect(self, device: torch.device) -> str | None:
+        try:
+            self._start(device)
+        except RuntimeError as error:  # it is full or taken, or torch has no kernels for it
+            return str(error).strip().partition("\n")[0]
+        return None
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         return True
@@ -86,6 +95,7 @@ class CudaDriver(Driver):
 
     @contextlib.contextmanager
     def task_scope(self, device: torch.device) -> Iterator[None]:
+        self._start(device)
         with cuda.device(device), without_tf32():
             yield
 
@@ -145,6 +155,21 @@ class CudaDriver(Driver):
             uploads.clear()
             if self._pool.clear() > _KEPT_PINNED * total_memory():
                 free_cached_pinned_memory()
+
+    def free_cached_memory(self) -> None:
+        cuda.empty_cache()
+
+    def _start(self, device: torch.device) -> None:
+        """Launch a first kernel, in one thread alone."""
+        if device in self._started:
+            return
+        with self._lock:
+            if device not in self._started:
+                one = torch.ones((1, 1), dtype=torch.float32, device=device)
+                # torch loads its linear algebra on first use, and fails if two threads meet there.
+                with contextlib.suppress(RuntimeError):  # a job that needs it will say so
+                    torch.linalg.cholesky_ex(one)
+                self._started.add(device)
 
     def _wait_for_room(self) -> None:
         with self._lock:

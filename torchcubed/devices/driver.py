@@ -21,6 +21,8 @@ class Driver:
     # How many tasks of a computation may use one device at once, if not all that fit.
     tasks_at_once: int | None = None
     survives_fork = True
+    # What each process that uses a device takes of its memory, before it holds any data.
+    process_bytes = 0
 
     def __init__(self, device_type: str) -> None:
         self.type = device_type
@@ -40,6 +42,10 @@ class Driver:
     def absence_hint(self) -> str:
         """Why this process may have no such device, to follow "is not available"."""
         return ""
+
+    def defect(self, device: torch.device) -> str | None:
+        """Why a device that is present cannot compute, if it cannot. Asking starts the device."""
+        return None
 
     def holds(self, dtype: np.dtype[Any]) -> bool:
         """Whether this type of device computes in `dtype` at its full precision."""
@@ -99,6 +105,9 @@ class Driver:
     def release(self) -> None:
         """Give back what was kept for reuse."""
         self._holds.clear()
+
+    def free_cached_memory(self) -> None:
+        """Let other processes have the device memory that torch keeps for this one."""
 
     def _try_dtype(self, dtype: torch.dtype) -> bool:
         try:

@@ -13,7 +13,11 @@ from typing import Any
 import torch
 
 from torchcubed.devices.process_setting import ProcessSetting
-from torchcubed.devices.torch_internals import without_autocast, without_function_modes
+from torchcubed.devices.torch_internals import (
+    cudnn_tf32_reading_as_off,
+    without_autocast,
+    without_function_modes,
+)
 
 _ROUNDED = ("tf32", "bf16")
 
@@ -58,10 +62,19 @@ def _switch_off_cudnn(undo: ExitStack) -> None:
     for switch in (cudnn.conv, cudnn.rnn):
         undo.callback(_put_back, switch, switch.fp32_precision)
     with contextlib.suppress(RuntimeError):  # the user has moved on to the new switches
-        if cudnn.allow_tf32:
-            undo.callback(setattr, cudnn, "allow_tf32", True)
-            cudnn.allow_tf32 = False
+        undo.callback(_put_back_old_switch, cudnn.allow_tf32)
+    # Through their parent: once set themselves, they never follow `fp32_precision` as they did.
+    undo.callback(_put_back, cudnn, cudnn.fp32_precision)
+    cudnn.fp32_precision = "ieee"
     _keep_whole((cudnn.conv, cudnn.rnn))
+    undo.enter_context(cudnn_tf32_reading_as_off())
+
+
+def _put_back_old_switch(allowed: bool) -> None:
+    """A model that uses `cudnn.flags` leaves it as it read it."""
+    with contextlib.suppress(RuntimeError):
+        if torch.backends.cudnn.allow_tf32 != allowed:
+            torch.backends.cudnn.allow_tf32 = allowed
 
 
 def _keep_whole(switches: tuple[Any, ...]) -> None:

@@ -1,4 +1,7 @@
-"""The one place that knows torch's private names. The compiler is imported only on use."""
+"""The one place that knows torch's private names. The compiler is imported only on use.
+
+Whatever eager work needs has a public stand-in, for a torch in which the private name has moved.
+"""
 
 import contextlib
 import copyreg
@@ -9,11 +12,16 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+try:
+    from torch.utils._pytree import tree_leaves, tree_map_only
+except ImportError:
+    from torchcubed.devices.trees import tree_leaves, tree_map_only  # type: ignore[assignment]
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
@@ -21,6 +29,11 @@ Dimension = int | str  # a fixed length, or the name of a symbol
 _LARGEST_EXPANSION = 200
 # Integers must wrap. Otherwise the C++ compiler may turn `a + b > a` into `b > 0`.
 _CPP_FLAGS = ("-fwrapv",)
+_hook_handles: list[Any] = []
+
+
+class UnsupportedTorch(RuntimeError):
+    """This version of torch cannot compile kernels that give NumPy's answers."""
 
 
 class TensorSpec(NamedTuple):
@@ -52,6 +65,29 @@ _INDUCTOR_SETTINGS = {
     "eager_numerics.division_rounding": True,
     "eager_numerics.disable_ftz": True,
 }
+# Without these a kernel would give other values. torch 2.11 is the first that has Triton's.
+_NEEDED_SETTINGS = {
+    "pattern_matcher": "keep the order of arithmetic",
+    "joint_graph_constant_folding": "keep the sign of a zero",
+    "emulate_precision_casts": "round each product",
+}
+_NEEDED_IN_TRITON = {
+    "eager_numerics.division_rounding": "divide exactly",
+    "eager_numerics.disable_ftz": "keep subnormal numbers",
+}
+
+
+@cache
+def lacking_settings(device_type: str) -> list[str]:
+    """What this torch's Inductor cannot be told to do, and must on this type of device."""
+    try:
+        from torch._inductor import config
+
+        known = config.get_config_copy()
+    except (ImportError, AttributeError):  # compiling says that these have moved
+        return []
+    needed = _NEEDED_SETTINGS | ({} if device_type == "cpu" else _NEEDED_IN_TRITON)
+    return [what for name, what in needed.items() if name not in known]
 
 
 def native_library_path() -> str:
@@ -59,12 +95,15 @@ def native_library_path() -> str:
 
 
 def plugin_device_type() -> str:
-    return torch._C._get_privateuse1_backend_name()
+    if name := getattr(torch._C, "_get_privateuse1_backend_name", None):
+        return str(name())
+    return (torch.accelerator.current_accelerator() or torch.device("cpu")).type
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
 
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:
@@ -72,7 +111,10 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
     if tensor.device.type not in ("cpu", "cuda"):
         return False
     storage = tensor.untyped_storage()
-    users = torch._C._storage_Use_Count(storage._cdata) - 1  # one is `storage` itself
+    try:
+        users = torch._C._storage_Use_Count(storage._cdata) - 1  # one is `storage` itself
+    except AttributeError:
+        return False
     return users == 1 and tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
 
 
@@ -88,12 +130,22 @@ def forget_compiled_call(copied: object) -> None:
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     """On every type of device at once. Code inside may turn it on again."""
-    return torch._C._DisableAutocast()
+    if disable := getattr(torch._C, "_DisableAutocast", None):
+        return disable()
+    stack = contextlib.ExitStack()
+    for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xla")):
+        stack.enter_context(torch.autocast(kind, enabled=False))
+    return stack
 
 
 @contextlib.contextmanager
 def without_function_modes() -> Iterator[None]:
     """Set this thread's torch function modes aside. Code inside may enter modes of its own."""
+    names = (f"_{verb}_torch_function_stack" for verb in ("len", "pop", "push_on"))
+    if not all(hasattr(torch._C, name) for name in names):
+        with torch.device("cpu"):  # the default device is the mode that matters most
+            yield
+        return
     count = torch._C._len_torch_function_stack()
     modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
     try:
@@ -108,6 +160,18 @@ def memory_of(tensor: torch.Tensor) -> int:
     if tensor.is_cpu or tensor.is_cuda:  # views made by Inductor or in inference mode have no base
         return tensor.untyped_storage().data_ptr()
     return id(base_of(tensor))
+
+
+@contextlib.contextmanager
+def cudnn_tf32_reading_as_off() -> Iterator[None]:
+    """`cudnn.allow_tf32` and `cudnn.flags` raise while only the newer switches say that it is."""
+    old_switch = vars(type(torch.backends.cudnn)).get("allow_tf32")
+    with contextlib.ExitStack() as undo:
+        for owner, name in ((torch._C, "_get_cudnn_allow_tf32"), (old_switch, "getter")):
+            if hasattr(owner, name):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, lambda: False)
+        yield
 
 
 def free_cached_pinned_memory() -> None:
@@ -170,6 +234,11 @@ def inductor_source(
     def stop(source: str) -> None:
         raise _Generated(source)
 
+    if lacking := lacking_settings(device.type):
+        raise UnsupportedTorch(
+            f"torch {torch.__version__} cannot be told to {' or to '.join(lacking)} in "
+            f"{device.type} kernels"
+        )
     known = config.get_config_copy()
     settings = {name: value for name, value in _INDUCTOR_SETTINGS.items() if name in known}
     with contextlib.ExitStack() as stack:
@@ -306,7 +375,7 @@ def run_xla_program(results: list[torch.Tensor], *, wait: bool) -> None:
 
 def write_count(tensor: torch.Tensor) -> int | None:
     """How often a tensor and its views have been written to, if torch keeps count."""
-    return None if tensor.is_inference() else int(tensor._version)
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 def mark_first_axis_dynamic(tensor: torch.Tensor) -> None:
@@ -368,8 +437,12 @@ def set_module_pre_hook(hook: Callable[..., Any] | None) -> None:
 
     torch's own way numbers each registration, and Dynamo compiles again when the number changes.
     """
-    hooks = torch.nn.modules.module._global_forward_pre_hooks
-    if hook is None:
+    hooks = getattr(torch.nn.modules.module, "_global_forward_pre_hooks", None)
+    if hooks is None and hook is None:
+        _hook_handles.pop().remove()
+    elif hooks is None:
+        _hook_handles.append(torch.nn.modules.module.register_module_forward_pre_hook(hook))  # type: ignore[arg-type]
+    elif hook is None:
         del hooks[-1]
     else:
         hooks[-1] = hook

@@ -1,5 +1,6 @@
 """From a call to the files of its compiled kernel, through TorchInductor."""
 
+import math
 import os
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import torch
 from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU
 from torchcubed.kernels import masks
+from torchcubed.kernels.node import Kind
 from torchcubed.kernels.program import Call, Program
 from torchcubed.kernels.signature import Signature, signature_of
 from torchcubed.kernels.wrapper import cpp_kernels, with_prefetching
@@ -21,6 +23,8 @@ from torchcubed.kernels.wrapper import cpp_kernels, with_prefetching
 # Tracing changes state that the whole process shares.
 COMPILER_LOCK = threading.RLock()
 _SECONDS_BEFORE_NOTICE = 3
+# From this many elements on, Inductor gives a pointwise kernel its largest blocks.
+_FILLS_A_GPU = 1 << 17
 
 
 class Build(NamedTuple):
@@ -40,7 +44,23 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, call: Call, device: torch.device) -> "Recipe":
-        return cls(call.program, [each.dtype for each in call.inputs], *signature_of(call), device)
+        signature, hints = signature_of(call)
+        if device != CPU:
+            signature = _near_its_sizes(signature, hints, call)
+        return cls(call.program, [each.dtype for each in call.inputs], signature, hints, device)
+
+
+def _near_its_sizes(signature: Signature, hints: dict[str, int], call: Call) -> Signature:
+    """Inductor shares work among a GPU's blocks by the sizes that it is shown, and guards none.
+
+    So a reduction, or a kernel for few elements, serves no axis that is much longer than those.
+    """
+    reduces = any(each.kind is Kind.REDUCE for each in call.program.instructions)
+    if not reduces and max(map(math.prod, call.shapes)) >= _FILLS_A_GPU:
+        return signature
+    lengths = dict.fromkeys(n for sizes in signature.sizes for n in sizes if isinstance(n, str))
+    limits = [f"{name} <= {1 << hints[name].bit_length()}" for name in lengths]
+    return signature._replace(conditions=[*signature.conditions, *limits])
 
 
 def generate(call: Call, device: torch.device) -> Build:

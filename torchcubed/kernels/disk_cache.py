@@ -111,6 +111,21 @@ def building(key: str) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def keeping_binaries(device: torch.device) -> Iterator[None]:
+    """Have Triton keep what it builds here, unless the user has given it a directory."""
+    name = "TRITON_CACHE_DIR"
+    before = os.environ.get(name)
+    with contextlib.ExitStack() as undo:
+        # Inductor sets the variable itself, to a directory that does not outlive a reboot.
+        if device.type != "cpu" and (before is None or "torchinductor_" in before):
+            with contextlib.suppress(OSError):  # storing the kernel will warn of it
+                os.environ[name] = str(_make_folder("kernel-binaries"))
+                undo.callback(os.environ.update, {name: before} if before else {})
+                undo.callback(os.environ.pop, name, None)
+        yield
+
+
 def _make_folder(key: str) -> Path:
     root = directory()
     for folder in (root, root / key):

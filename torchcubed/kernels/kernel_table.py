@@ -111,9 +111,10 @@ class Entry:
         self, built: compiler.Build, start: float, trial: Sequence[torch.Tensor], *, cached: bool
     ) -> Kernel:
         """A kernel is tried first, so that one which cannot run counts as a failed build."""
-        run = wrapper.load(built.source, built.libraries, self.device)
-        run = masks.on_booleans(run, self.program) if self.device == CPU else run
-        run(trial)
+        with disk_cache.keeping_binaries(self.device):
+            run = wrapper.load(built.source, built.libraries, self.device)
+            run = masks.on_booleans(run, self.program) if self.device == CPU else run
+            run(trial)
         self._kernels.append(kernel := Kernel(built.signature, built.source, run))
         if task := current_task():
             task.log.compilations.append(Compilation(time.perf_counter() - start, cached))

@@ -9,6 +9,7 @@ import torch
 from torchcubed._task import GraphNote, Task, current_task, note_fallback, note_mode, span
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
+from torchcubed.devices.torch_internals import lacking_settings
 from torchcubed.kernels import compiler, disk_cache
 from torchcubed.kernels.kernel_table import BuilderError, Entry, Kernel, entry_for
 from torchcubed.kernels.program import Call
@@ -18,6 +19,13 @@ from torchcubed.kernels.tiles import run_tiled
 _SECONDS_OF_EAGER_WORK = 5.0
 # Or when it comes back, after computations that took this long in all. Shorter ones don't count.
 _SECONDS_TO_EARN, _SHORTEST_EARNING = 0.8, 0.1
+_SIGNS_OF_ANOTHER_TORCH = (
+    "UnsupportedTorch",
+    "ImportError",
+    "ModuleNotFoundError",
+    "AttributeError",
+    "TypeError",
+)
 _warned = False
 _ran_eagerly: set[Entry] = set()  # since the last computation ended
 
@@ -47,7 +55,7 @@ def run_call(call: Call) -> list[torch.Tensor]:
     kernel = entry.find(call.inputs)
     if task.graphs is not None:
         return _rehearse(task, call, entry, kernel)
-    if kernel is None and task.compile is True:
+    if kernel is None and task.compile is True and not lacking_settings(device.type):
         kernel = _build_or_raise(entry, call)
     if kernel is not None:
         note_mode("compiled")
@@ -57,7 +65,8 @@ def run_call(call: Call) -> list[torch.Tensor]:
     _ran_eagerly.add(entry)
     # The quicker of two runs, as one alone may have paid for torch's own start-up.
     ahead = min(entry.last_seconds, entry.eager_seconds - entry.last_seconds) * task.repeats_ahead
-    if entry.failure is None and _is_due(entry, max(ahead, entry.eager_seconds)):
+    is_due = task.compile is True or _is_due(entry, max(ahead, entry.eager_seconds))
+    if entry.failure is None and is_due:
         _try_to_build(entry, call)
     if entry.failure is not None:
         note_fallback("torch.compile", f"it failed, so the graph ran eagerly: {entry.failure}")
@@ -89,7 +98,8 @@ def why_eager(task: Task, device: torch.device) -> str | None:
 def _run_eagerly(call: Call, device: torch.device) -> list[torch.Tensor]:
     note_mode("eager")
     with span("compute"):
-        return run_tiled(call) if device == CPU else call.program.run(call.inputs)
+        is_lazy = driver(device.type).compiler == "device"
+        return call.program.run(call.inputs) if is_lazy else run_tiled(call)
 
 
 def _run_timed(call: Call, device: torch.device) -> tuple[list[torch.Tensor], float]:
@@ -146,6 +156,11 @@ def _cause(error: Exception, device: torch.device) -> str:
     needs = "a C++ compiler" if device == CPU else "Triton, a C compiler"
     summary = (str(error).strip() or "no message").splitlines()[0]
     kind = "" if isinstance(error, BuilderError) else f"{type(error).__name__}: "
+    if f"{kind}{summary}".startswith(_SIGNS_OF_ANOTHER_TORCH) and "triton" not in summary.lower():
+        return (
+            f"{kind}{summary}. The compiler of torch {torch.__version__} is not one that this "
+            "torchcubed knows: install a torch from 2.11 to 2.14, or a newer torchcubed"
+        )
     return (
         f"{kind}{summary}. Inductor needs {needs} and Python's headers: "
         "install them (on Debian, `apt install g++ python3-dev`), or name the compiler in CXX"

@@ -1,4 +1,4 @@
-"""Eager evaluation in tiles that fit the CPU's cache, so that temporaries never reach memory."""
+"""Eager evaluation in tiles, whose temporaries fit the CPU's cache or a device's workspace."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchcubed._task import workspace
 from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
@@ -22,18 +23,35 @@ TILE_SIZE = 1 << 16
 _LONE_OPERATION_FACTOR = 4
 # A tile is not cut into contiguous runs shorter than this for the sake of a reduction.
 _SHORTEST_RUN = 1024
+# For each element, what an operation that is made of several of torch's may hold at once.
+_TEMPORARY_BYTES = 56
+_SMALLEST_TILE = 1024
 
 Shape = tuple[int, ...]
 Tensors = Sequence[torch.Tensor]
 
 
 def run_tiled(call: Call) -> list[torch.Tensor]:
-    tile_size = TILE_SIZE * torch.get_num_threads()
+    on_cpu = call.inputs[0].device == CPU
+    tile_size = TILE_SIZE * torch.get_num_threads() if on_cpu else _fitting_tile(call.program)
     if max(map(math.prod, call.shapes)) <= tile_size:
         return call.program.run(call.inputs)
     tiling = _Tiling(call, tile_size)
     tiling.materialise(list(call.program.outputs))
     return [tiling.values[slot] for slot in call.program.outputs]
+
+
+def _fitting_tile(program: Program) -> int:
+    """On an accelerator, tiles are as large as the task's workspace lets their temporaries be."""
+    live = most = 0
+    for each, finished in zip(program.instructions, _finished_by(program), strict=True):
+        if each.kind is not Kind.LEAF:
+            live += each.dtype.itemsize
+            has_temporaries = each.operation and not each.operation.into
+            most = max(most, live + (_TEMPORARY_BYTES if has_temporaries else 0))
+        done = (program.instructions[slot] for slot in finished)
+        live -= sum(slot.dtype.itemsize for slot in done if slot.kind is not Kind.LEAF)
+    return max(_SMALLEST_TILE, workspace() // max(most, 1))
 
 
 class _Tiling:
@@ -43,6 +61,7 @@ class _Tiling:
         self.instructions = call.program.instructions
         self.shapes = call.shapes
         self.tile_size = tile_size
+        self.device = call.inputs[0].device
         self.values = dict(zip(call.program.input_slots, call.inputs, strict=True))
 
     def materialise(self, slots: list[int]) -> None:
@@ -80,7 +99,8 @@ class _Tiling:
             return
 
         reduced = [self._reduced_axes(slot) for slot in wanted]
-        size = self.tile_size * (_LONE_OPERATION_FACTOR if len(body) == 1 else 1)
+        on_cpu = self.device == CPU
+        size = self.tile_size * (_LONE_OPERATION_FACTOR if len(body) == 1 and on_cpu else 1)
         tile = _tile_shape(shape, set().union(*reduced), size)
         counts = [-(-n // step) for n, step in zip(shape, tile, strict=True)]
         # A reduction leaves one partial result for each tile along its axes.
@@ -88,7 +108,7 @@ class _Tiling:
             empty_tensor(
                 tuple(counts[axis] if axis in axes else n for axis, n in enumerate(shape)),
                 STORAGE_DTYPES[self.instructions[slot].dtype],
-                CPU,
+                self.device,
             )
             for slot, axes in zip(wanted, reduced, strict=True)
         ]
@@ -100,7 +120,7 @@ class _Tiling:
             _split(result, tuple(1 if axis in axes else n for axis, n in enumerate(tile)))
             for result, axes in zip(results, reduced, strict=True)
         ]
-        run = _tile_runner(program)
+        run = _tile_runner(program, on_cpu)
         tiles = zip(*input_tiles, strict=False), zip(*result_tiles, strict=True)
         for sources, targets in zip(*tiles, strict=False):
             run(sources, targets)
@@ -123,7 +143,7 @@ class _Tiling:
         return Program((*leaves, *steps), tuple(position[slot] for slot in wanted))
 
 
-def _tile_runner(program: Program) -> Callable[[Tensors, Tensors], None]:
+def _tile_runner(program: Program, on_cpu: bool) -> Callable[[Tensors, Tensors], None]:
     """Like `Program.runner`, for operands of one shape, with its results put into given tensors.
 
     Where it can, an operation writes to its target or to one of a few scratch tiles, which stay in
@@ -139,7 +159,7 @@ def _tile_runner(program: Program) -> Callable[[Tensors, Tensors], None]:
     for (slot, each), finished in zip(enumerate(instructions), _finished_by(program), strict=True):
         for used in finished & places.keys():
             free[instructions[used].dtype].append(places[used])
-        if each.operation and each.operation.into:
+        if on_cpu and each.operation and each.operation.into:
             if slot not in places and not free[each.dtype]:
                 places[slot] = first_scratch + len(scratch_dtypes)
                 scratch_dtypes.append(STORAGE_DTYPES[each.dtype])

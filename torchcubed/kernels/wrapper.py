@@ -23,7 +23,7 @@ from torchcubed.kernels.program import Runner
 # Inductor's accelerator kernels assume it of every input.
 _ALIGNMENT = 16
 # A kernel's first launch times its variants and unloads the losers. Modules may share a kernel.
-_TUNING_LOCK = threading.Lock()
+TUNING_LOCK = threading.Lock()
 _AHEAD = """template <typename T> struct Ahead {
     const T* row;
     const T* operator+(int64_t i) const {
@@ -78,7 +78,7 @@ def _launcher(call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]) -> R
 
     def launch(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         nonlocal is_tuned
-        with contextlib.nullcontext() if is_tuned else _TUNING_LOCK:
+        with contextlib.nullcontext() if is_tuned else TUNING_LOCK:
             results = list(call([_aligned(tensor) for tensor in inputs]))
             is_tuned = True
         return results

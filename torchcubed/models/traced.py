@@ -18,6 +18,7 @@ from torchcubed.array_api.interop import users_code
 from torchcubed.devices import torch_internals
 from torchcubed.devices.cpu import use_threads
 from torchcubed.kernels.evaluate import take_threads
+from torchcubed.kernels.wrapper import TUNING_LOCK
 
 _numbers = itertools.count()
 
@@ -79,7 +80,11 @@ def _build(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[...
     def run(*inputs: Any) -> Any:
         take_threads()
         if not verdict:
-            verdict.append(_agree(reference(*_scratch(inputs)), kernels(*_scratch(inputs))))
+            # Other threads find this graph as soon as Dynamo has it, before its first launch.
+            with TUNING_LOCK:
+                if not verdict:
+                    eager = reference(*_scratch(inputs))
+                    verdict.append(_agree(eager, kernels(*_scratch(inputs))))
         if not verdict[0]:
             raise ArithmeticError("the compiled graph's values differ from the eager ones")
         return kernels(*inputs)

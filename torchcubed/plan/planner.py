@@ -45,14 +45,31 @@ def plan_steps(flow: Dataflow, options: Options, workers: int | None) -> Planned
     least_tasks = workers or _WORKERS_OF_A_CLUSTER
     fusion = Fusion(flow, least_tasks, host_bytes, options.allowed_device_mem)
     steps = [_fused_step(draft, fusion, options, host_bytes) for draft in fusion.drafts]
-    return Planned(flow, steps, overwrites)
+    return Planned(flow, _copies_on_host(steps, flow), overwrites)
 
 
 def lone_steps(flow: Dataflow, options: Options, workers: int | None) -> Planned:
     """A step for each operation, when the caller has chosen how the plan is optimised."""
     overwrites = find_overwrites(flow)
     flow = split_reductions(staged(flow, overwrites), workers)
-    return Planned(flow, [_lone_step(op, flow, options) for op in flow.ops], overwrites)
+    steps = [_lone_step(op, flow, options) for op in flow.ops]
+    return Planned(flow, _copies_on_host(steps, flow), overwrites)
+
+
+def _copies_on_host(steps: list[Step], flow: Dataflow) -> list[Step]:
+    """A step that only moves elements goes to a device only if an input may be waiting there."""
+    makers = {name: step for step in steps for name in step.outputs}
+    on_device: set[Step] = set()
+    for name in (name for op in flow.ops for name in op.outputs if name in makers):
+        step = makers[name]
+        may_follow = any(
+            makers.get(each) in on_device and flow.variables[each].role is Role.INTERMEDIATE
+            for each in step.rereads
+        )
+        fits = step.task_bytes <= (step.options.allowed_device_mem or step.task_bytes)
+        if step.devices != ("cpu",) and (not step.only_copies or (may_follow and fits)):
+            on_device.add(step)
+    return [step if step in on_device else replace(step, on_host=True) for step in steps]
 
 
 def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int) -> Step:

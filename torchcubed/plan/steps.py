@@ -153,6 +153,7 @@ class Step:
     # As Cubed gives them for the last operation, for tools that inspect a plan.
     num_input_blocks: tuple[int, ...] = ()
     num_output_blocks: tuple[int, ...] = ()
+    on_host: bool = False  # whichever devices its operations name
 
     @cached_property
     def num_tasks(self) -> int:
@@ -160,7 +161,11 @@ class Step:
 
     @property
     def devices(self) -> tuple[str, ...]:
-        return self.ops[-1].devices
+        return ("cpu",) if self.on_host else self.ops[-1].devices
+
+    @cached_property
+    def only_copies(self) -> bool:
+        return all(op.loads or op.traits.copies for op in self.ops)
 
     @cached_property
     def producers(self) -> dict[str, Op]:

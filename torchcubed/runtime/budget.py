@@ -13,36 +13,75 @@ from torchcubed.devices.limits import available_memory
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver
 from torchcubed.plan.steps import Role, Step
+from torchcubed.runtime.placement import usable_devices
 
 # The share of spare memory that chunks may take. Allocators keep some of what has been freed.
 _USABLE = 0.75
+# A task's bound counts the buffers in which chunks are decoded and encoded. No device holds those.
+_WORKSPACE_IN_A_TASK = 1 / 6
+_WORKSPACE_OF_SPARE = 1 / 8
+# The share of a GPU that worker processes may take up before they hold any data.
+_FOR_PROCESSES = 1 / 4
+
+
+class Share(NamedTuple):
+    """How tasks share one accelerator."""
+
+    slots: int  # how many may use it at once
+    workspace: int  # the bytes that each has for the temporaries of an operation
+    resident_bytes: int
 
 
 class Budget(NamedTuple):
     resident_bytes: dict[torch.device, int]
-    task_slots: dict[torch.device, int]  # how many tasks may use an accelerator at once
+    shares: dict[torch.device, Share]
+    devices: dict[tuple[str, ...], tuple[torch.device, ...]]  # what the steps' names stand for
 
 
 def share_memory(steps: Iterable[Step], spec: Spec, workers: int) -> Budget:
     """Raises if a device is missing, or too small for one of its steps."""
-    largest: dict[torch.device, Step] = {}
-    for step in sorted(steps, key=lambda step: step.task_bytes):
-        largest.update(dict.fromkeys((CPU, *resolve_devices(step.devices)), step))
-    budget = Budget({}, {})
+    ordered = sorted(steps, key=lambda step: step.task_bytes)
+    budget = Budget({}, {}, {})
+    for names, step in {step.devices: step for step in ordered}.items():
+        needed = min(step.task_bytes, step.options.allowed_device_mem or step.task_bytes)
+        budget.devices[names] = usable_devices(names, resolve_devices(names), needed)
+    largest = {device: step for step in ordered for device in (CPU, *budget.devices[step.devices])}
     for device, step in largest.items():
         if device == CPU:
             room = spare_bytes([step], spec) * workers
             budget.resident_bytes[CPU] = min(room, available_memory() * 3 // 8)
         else:
-            kind = driver(device.type)
-            allowed = step.options.allowed_device_mem or kind.memory(device)
-            if allowed is None:  # the device does not say, so take it to be like the host
-                allowed = spec.allowed_mem * workers
+            # A device that does not say is taken to be like the host.
+            allowed = allowed_bytes(step, device, spec.allowed_mem * workers)
             check_device_fits(step, str(device), allowed)
-            slots = min(kind.tasks_at_once or workers, allowed // max(step.task_bytes, 1))
-            budget.task_slots[device] = slots
-            budget.resident_bytes[device] = int(_USABLE * (allowed - slots * step.task_bytes))
+            share = share_device(step, allowed, driver(device.type).tasks_at_once or workers)
+            budget.shares[device], budget.resident_bytes[device] = share, share.resident_bytes
     return budget
+
+
+def allowed_bytes(step: Step, device: torch.device, otherwise: int) -> int:
+    allowed = step.options.allowed_device_mem or driver(device.type).memory(device)
+    return otherwise if allowed is None else allowed
+
+
+def share_device(step: Step, allowed: int, workers: int) -> Share:
+    slots = max(1, min(workers, allowed // max(step.task_bytes, 1)))
+    spare = max(0, allowed - slots * step.task_bytes)
+    workspace = _WORKSPACE_IN_A_TASK * step.task_bytes + _WORKSPACE_OF_SPARE * spare / slots
+    return Share(slots, int(workspace), int(_USABLE * spare))
+
+
+def processes_for_devices(steps: Iterable[Step], workers: int) -> int:
+    """How many worker processes to start, when each takes memory of a GPU just by using it."""
+    for names in {step.devices for step in steps}:
+        kinds = {name.partition(":")[0].replace("auto", "cuda") for name in names}
+        for kind in [each for each in map(driver, kinds) if each.process_bytes]:
+            wanted = {"auto", kind.type}.intersection(names)
+            devices = [d for d in kind.devices() if wanted or str(d) in names]
+            if free := [kind.memory(d) or 0 for d in devices if not kind.defect(d)]:
+                each = max(1, int(_FOR_PROCESSES * min(free)) // kind.process_bytes)
+                workers = min(workers, each * len(free))
+    return workers
 
 
 def spare_bytes(steps: Iterable[Step], spec: Spec) -> int:

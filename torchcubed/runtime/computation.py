@@ -5,18 +5,21 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from torchcubed._task import Task
 from torchcubed.chunks.prefetch import Allowance, Background
 from torchcubed.devices.cpu import core_count, trim_heap
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.names import resolve_devices
 from torchcubed.plan.steps import Step
-from torchcubed.runtime.placement import share_of_process
+from torchcubed.runtime.budget import Budget, allowed_bytes, share_device
+from torchcubed.runtime.placement import share_of_process, usable_devices
 from torchcubed.runtime.retries import Retries
+from torchcubed.runtime.slots import slot_on
 from torchcubed.runtime.task.exchange import Exchange
 from torchcubed.runtime.task.read_ahead import ReadAhead
 
@@ -35,7 +38,7 @@ class Computation:
         self,
         workers: int | None,
         exchange: Exchange | None = None,
-        device_slots: dict[torch.device, int] | None = None,
+        budget: Budget | None = None,
         spare_bytes: int = 0,
         tries: int = 1,
     ) -> None:
@@ -52,8 +55,9 @@ class Computation:
         self.writing = Allowance(self.exchange.table, _SHARE_IN_FLIGHT)
         self._spare_bytes = spare_bytes
         self._ahead: dict[str, ReadAhead] = {}
-        self._slots = {d: threading.Semaphore(n) for d, n in (device_slots or {}).items()}
-        self._devices: dict[tuple[str, ...], tuple[torch.device, ...]] = {}
+        self._shares = budget.shares if budget else {}
+        self._slots = {d: threading.Semaphore(share.slots) for d, share in self._shares.items()}
+        self._devices = dict(budget.devices) if budget else {}
         self._done: Counter[str] = Counter()
         self._active = 0
         self._ended: set[str] = set()
@@ -70,8 +74,9 @@ class Computation:
     def devices(self, names: tuple[str, ...]) -> tuple[torch.device, ...]:
         if names not in self._devices:
             devices = resolve_devices(names)
-            in_pool = self.workers and not self.is_shared
-            self._devices[names] = share_of_process(devices, self.workers) if in_pool else devices  # type: ignore[arg-type]
+            if self.workers and not self.is_shared:
+                devices = share_of_process(devices, self.workers)
+            self._devices[names] = usable_devices(names, devices)
         return self._devices[names]
 
     def narrow(self, names: tuple[str, ...], chosen: tuple[str, ...]) -> None:
@@ -79,8 +84,8 @@ class Computation:
         self._devices[names] = resolve_devices(chosen)
 
     @contextmanager
-    def working(self, step: Step, device: torch.device, tasks: int) -> Iterator[None]:
-        with self._slots.get(device) or nullcontext():
+    def working(self, step: Step, task: Task, tasks: int) -> Iterator[None]:
+        with self._turn(step, task):
             with self._lock:
                 self._active += 1
             try:
@@ -89,6 +94,19 @@ class Computation:
                 with self._lock:
                     self._active -= 1
                     self._done[step.name] += tasks
+
+    def _turn(self, step: Step, task: Task) -> AbstractContextManager[Any]:
+        """Waits until the task's device has room for it. The task is told its workspace."""
+        device, peers = task.device, self.workers or self.cores
+        if device == CPU:
+            return nullcontext()
+        if device in self._shares:
+            task.workspace = self._shares[device].workspace
+            return self._slots[device]
+        allowed = allowed_bytes(step, device, peers * step.task_bytes)
+        share = share_device(step, allowed, peers)
+        task.workspace = share.workspace
+        return slot_on(device, share.slots) if share.slots < peers else nullcontext()
 
     def read_ahead(self, step: Step) -> ReadAhead:
         with self._lock:

@@ -22,7 +22,13 @@ from torchcubed.kernels.tiers import computation_ended
 from torchcubed.plan.steps import Role, Step, Variable
 from torchcubed.runtime import event_loops, executors, ray_gpus, small_results
 from torchcubed.runtime.batches import Handouts, run_batch
-from torchcubed.runtime.budget import check_device_fits, check_host_fits, share_memory, spare_bytes
+from torchcubed.runtime.budget import (
+    check_device_fits,
+    check_host_fits,
+    processes_for_devices,
+    share_memory,
+    spare_bytes,
+)
 from torchcubed.runtime.computation import Computation
 from torchcubed.runtime.handover import handing_over
 from torchcubed.runtime.parcels import Post
@@ -62,9 +68,10 @@ def execute(
         device_types.update(device.type for device in budget.resident_bytes)
         results = small_results.allocate(schedule) if schedule.owns_storage and not resume else {}
         exchange = Exchange(budget.resident_bytes, resident, tuple(steps.values()), results)
-        computation = Computation(workers, exchange, budget.task_slots, tries=tries)
+        computation = Computation(workers, exchange, budget, tries=tries)
     else:
         executors.check_fork(executor, options, steps.values())
+        workers = workers and processes_for_devices(steps.values(), workers)
         computation = Computation(
             workers, spare_bytes=spare_bytes(steps.values(), spec), tries=tries
         )

@@ -1,12 +1,15 @@
 """Choosing the device of a task."""
 
 import multiprocessing
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 
 import torch
+from cubed.utils import memory_repr
 
 from torchcubed.chunks.resident import ResidentTable
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver
 from torchcubed.plan.grid import Coords
@@ -17,6 +20,10 @@ def choose_device(
     step: Step, coords: Coords, devices: tuple[torch.device, ...], table: ResidentTable
 ) -> torch.device:
     """Where most of the task's input already is, or else the next device in turn."""
+    if step.only_copies and devices != (CPU,):
+        places = {place for key in step.reads(coords) for place in table.locate(*key)}
+        if places.isdisjoint(devices):  # its input is in storage, or was spilled to the host
+            return CPU
     if len(devices) == 1:
         return devices[0]
     present: Counter[torch.device] = Counter()
@@ -31,6 +38,33 @@ def choose_device(
     for index, count in zip(coords, step.grid_of(step.outputs[0]).counts, strict=True):
         position = position * count + index
     return devices[position % len(devices)]
+
+
+def usable_devices(
+    names: tuple[str, ...], devices: tuple[torch.device, ...], needed: int = 0
+) -> tuple[torch.device, ...]:
+    """`"auto"` passes over a device that cannot compute, or lacks `needed` bytes, and warns."""
+    if names != ("auto",) or devices == (CPU,):
+        return devices
+    problems = {device: _problem(device, needed) for device in devices}
+    usable = tuple(device for device in devices if not problems[device]) or (CPU,)
+    for device in filter(problems.get, devices):
+        warnings.warn(
+            f"device='auto' leaves out {device} and computes on {', '.join(map(str, usable))}: "
+            f"{problems[device]}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return usable
+
+
+def _problem(device: torch.device, needed: int) -> str | None:
+    kind = driver(device.type)
+    if defect := kind.defect(device):
+        return defect
+    if needed and (free := kind.memory(device)) is not None and free < needed:
+        return f"a task needs {memory_repr(needed)}, and it has {memory_repr(max(free, 0))} free"
+    return None
 
 
 def share_of_process(devices: tuple[torch.device, ...], processes: int) -> tuple[torch.device, ...]:

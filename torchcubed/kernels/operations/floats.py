@@ -17,6 +17,20 @@ def sign(x: Tensor) -> Tensor:
     return torch.where(x != x, x, torch.sign(x))
 
 
+def _bits(x: Tensor) -> Tensor:
+    return x.view(torch.int64 if x.dtype == torch.float64 else torch.int32)
+
+
+def signbit(x: Tensor) -> Tensor:
+    """Triton's compares a float64 with zero, and so misses -0.0 and NaN."""
+    return torch.signbit(x) if x.is_cpu else _bits(x) < 0
+
+
+def negative(x: Tensor) -> Tensor:
+    """Triton's subtracts from zero, and so leaves 0.0 as it is."""
+    return -x if x.is_cpu else (_bits(x) ^ torch.iinfo(_bits(x).dtype).min).view(x.dtype)
+
+
 def sqrt(x: Tensor) -> Tensor:
     """Correctly rounded. On the CPU torch calls MKL, which is one unit off even for two."""
     root = torch.sqrt(x)

@@ -49,8 +49,13 @@ def _safe_divisor(b: Tensor) -> Tensor:
 
 
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    quotient = torch.div(a, _safe_divisor(b), rounding_mode="floor")
-    return quotient * torch.where(_safe_divisor(b) == b, 1, b)
+    divisor = _safe_divisor(b)
+    if a.is_cpu or not a.dtype.is_signed:
+        quotient = torch.div(a, divisor, rounding_mode="floor")
+    else:  # in Triton that negates both operands, which the lowest value does not survive
+        quotient = torch.div(a, divisor, rounding_mode="trunc")
+        quotient = quotient - ((quotient * divisor != a) & ((a ^ divisor) < 0)).to(a.dtype)
+    return quotient * torch.where(divisor == b, 1, b)
 
 
 def remainder(a: Tensor, b: Tensor) -> Tensor:

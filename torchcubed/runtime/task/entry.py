@@ -89,7 +89,7 @@ def run_tasks(places: Sequence[Coords], join: Join | None, config: Assignment) -
     task = new_task(step, device, computation.tasks_ahead(step))
     task.threads = lambda: computation.threads(step)
     with (
-        computation.working(step, device, len(places)),
+        computation.working(step, task, len(places)),
         running(task),
         default_modes(),
         BLAS_LIMIT.held(computation.least_threads),

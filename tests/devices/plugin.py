@@ -1,0 +1,78 @@
+"""Runs the tests that take `lazy_spec` on a device, and watches each of their tasks.
+
+    python -m pytest -p tests.devices.plugin --device sim --one-in 8 tests/lazy tests/hooks/xarray
+
+TORCHCUBED_LONG_TESTS=1 overrides `--one-in`.
+"""
+
+import json
+import zlib
+from pathlib import Path
+
+import pytest
+
+import torchcubed
+from tests.devices import simulated
+from tests.devices.watch import is_a_lack, watching
+from tests.support import LONG
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", required=True, help="sim, xla, cuda or one device of those")
+    parser.addoption("--one-in", type=int, default=1, help="run a fixed sample of the lazy tests")
+    parser.addoption("--outcomes", type=Path, help="a file that gets a line as each test ends")
+
+
+def pytest_configure(config):
+    if config.getoption("device").startswith("sim"):
+        simulated.register()
+    if (path := config.getoption("outcomes")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Outcomes(path))
+
+
+def pytest_collection_modifyitems(config, items):
+    every = 1 if LONG else config.getoption("one_in")
+
+    def is_wanted(item):
+        if item.path.parent.name in ("gpu", "xla"):
+            return True
+        return "lazy_spec" in item.fixturenames and not zlib.crc32(item.name.encode()) % every
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if "lazy_spec" not in item.fixturenames:
+        return (yield)
+    device, reported = item.config.getoption("device"), torchcubed.Report.fallbacks.fget
+
+    def unexpected(report):
+        """The tests allow no fallback, and don't know what the device lacks."""
+        return [each for each in reported(report) if not is_a_lack(each.reason, device)]
+
+    with pytest.MonkeyPatch.context() as patch, watching(device):
+        patch.setattr(torchcubed.Report, "fallbacks", property(unexpected))
+        return (yield)
+
+
+class _Outcomes:
+    """What has been written survives a run that is ended for taking too long."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" or not report.passed:
+            self._write(report)
+
+    def pytest_collectreport(self, report):
+        if report.failed:
+            self._write(report)
+
+    def _write(self, report):
+        crash = getattr(report.longrepr, "reprcrash", None)
+        cause = crash.message if crash else report.longreprtext[-300:]
+        with self._path.open("a") as file:
+            print(json.dumps([report.nodeid, report.outcome, cause]), file=file)
