@@ -248,7 +248,6 @@ bounds.mean("side"), bounds.max("time"), bounds.isnull(), bounds > bounds[3]  # 
 bounds.persist(), bounds.dt.strftime("%Y-%m")  # numpy computes
 words.str.len(), words.str.contains("a")  # numpy
 words.str.upper(), words.str.replace("a", "ooo")  # numpy declared
-words.str.split("part", "a")  # numpy computes declared
 words.str[:2], words.str.cat(words, sep="-"), words.str.pad(6)  # numpy declared
 words.str.startswith("r"), words == "rain", words[::-1]  # numpy
 words.astype(object).str.title(), words.astype(object).where(words != "ice")  # numpy

@@ -1,6 +1,8 @@
 """xarray's outer and vectorised indexing, and assignment, in terms of NumPy's."""
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -65,6 +67,21 @@ def _lazy_array_of(indexable: Any) -> Lazy | None:
     return indexable.array if is_lazy else None
 
 
+@hook("xarray.core.indexing:create_mask", "indexer, shape, data")
+def gaps(original: Original, indexer: Any, shape: Any, data: Any = None) -> Any:
+    """Where `reindex` found no label. It spans only the axes that were reindexed."""
+    key = indexer.tuple
+    is_outer = isinstance(indexer, OuterIndexer)
+    if not (is_ours(data) and is_outer and all(isinstance(k, slice | np.ndarray) for k in key)):
+        return original(indexer, shape, data)
+    masks = [
+        as_lazy((part == -1).reshape(-1, *[1] * len(key[axis + 1 :])), data.spec)
+        for axis, part in enumerate(key)
+        if isinstance(part, np.ndarray)
+    ]
+    return reduce(operator.or_, masks) if masks else original(indexer, shape, data)
+
+
 @hook("xarray.core.variable:IndexVariable._finalize_indexing_result", "self, dims, data")
 def selected_labels(original: Original, labels: xr.Variable, dims: Any, data: Any) -> xr.Variable:
     """Labels at lazy indices along another dimension are no index, so they need not be loaded."""
@@ -94,6 +111,6 @@ def select(original: Original, dataset: xr.Dataset, indexers: Any, **options: An
 
 
 def _is_lazy_mask(index: Any) -> bool:
-    data = index.variable._data if isinstance(index, xr.DataArray) else index
+    data: Any = index.variable._data if isinstance(index, xr.DataArray) else index
     data = data._data if isinstance(data, xr.Variable) else data
     return is_ours(data) and data.dtype == bool and data.ndim == 1

@@ -172,6 +172,7 @@ class _Call:
 
 
 def _unindexed(obj: Labelled) -> dict[Hashable, xr.Variable]:
+    data: dict[Hashable, xr.Variable]
     if isinstance(obj, xr.DataArray):
         data = {_DATA: obj.variable}
     else:

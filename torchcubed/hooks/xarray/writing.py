@@ -84,7 +84,10 @@ def store(
     writes = list(zip(sources, targets, regions, strict=True))
     lock = threading.Lock() if lock is True else lock or nullcontext()
     delayed = Delayed(partial(_write, writes, lock, **options))
-    return delayed.compute() if compute else delayed
+    if not compute:
+        return delayed
+    delayed.compute()
+    return None
 
 
 def _write(writes: list[tuple[Lazy, Any, Any]], lock: Any, **options: Any) -> None:

@@ -22,7 +22,8 @@ class Storage:
     """A structured array is a group with an array for each field, and its chunks are dicts."""
 
     def __init__(self, target: Any) -> None:
-        self.array = _Objects(target) if _holds_objects(target) else open_if_lazy_zarr_array(target)
+        opening: Any = _Objects if _holds_objects(target) else open_if_lazy_zarr_array
+        self.array = opening(target)
         self._slots = target if isinstance(target, SlottedArray) else None
         self.is_group = isinstance(self.array, dict)
         arrays = dict(self.array.items()) if self.is_group else {None: self.array}
