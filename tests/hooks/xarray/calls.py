@@ -107,7 +107,7 @@ da.sortby("x", ascending=False), ds.sortby(["y", "time"], ascending=False)
 da.sortby(db.isel(x=0, y=0, drop=True))  # computes
 da.reindex(x=[0.0, 3.0, 7.0]), ints.reindex(y=[10.0, 11.0], x=[1.0, 9.0], fill_value=-1)
 da.reindex(x=[0.4, 3.9], method="nearest"), da[::2].reindex_like(da), ds.reindex(y=[1.0, 2.0])
-da[::2].reindex(time=da.time, method="ffill")
+da[::2].reindex(time=da.time, method="ffill"), ds.reindex(x=[9.0, 1.0], y=[10.0, 3.0])
 xr.align(da[2:], db[:9]), xr.align(da[2:], db[:9], join="outer")
 xr.concat([da, da[:3]], "time").drop_duplicates("time"), ds.query(x="x > 1")
 assigned(da, 0, 1), assigned(da, {"time": slice(5, 16), "x": 2}, -1), da
@@ -250,6 +250,7 @@ words.str.len(), words.str.contains("a")  # numpy
 words.str.upper(), words.str.replace("a", "ooo")  # numpy declared
 words.str[:2], words.str.cat(words, sep="-"), words.str.pad(6)  # numpy declared
 words.str.startswith("r"), words == "rain", words[::-1]  # numpy
+words.astype(object).where(words != "ice", None).fillna("none")  # numpy
 words.astype(object).str.title(), words.astype(object).where(words != "ice")  # numpy
 """
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from cubed.core.array import CoreArray
 from xarray.core.dtypes import result_type
 
@@ -11,6 +12,8 @@ from torchcubed import lazy
 from torchcubed.array_api.array import Array
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
+from torchcubed.lazy.blockwise import pointwise
+from torchcubed.plan.declared import PURE
 
 Original = Callable[..., Any]
 
@@ -35,6 +38,14 @@ def where(original: Original, condition: Any, x: Any, y: Any) -> Any:
 def _scalar(value: Any, dtype: np.dtype[Any]) -> Any:
     held = np.asarray(value).astype(dtype)
     return held if dtype.kind == "O" else held[()]
+
+
+@hook("xarray.core.duck_array_ops:isnull", "data")
+def is_missing(original: Original, data: Any) -> Any:
+    """Among objects, xarray would find NaN but not None."""
+    if not (is_ours(data) and data.dtype.kind == "O"):
+        return original(data)
+    return pointwise("isnull", pd.isnull, data, dtype=bool, traits=PURE)
 
 
 @hook("xarray.core.duck_array_ops:cross", "*args, **kwargs")
