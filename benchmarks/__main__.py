@@ -10,7 +10,7 @@ from benchmarks.settings import Settings
 from benchmarks.speed import RUNNERS
 
 _DEFAULT = ("field", "speed", "slicing", "scaling", "inference", "latency")
-_ALL = (*_DEFAULT, "memory", "leaks", "gpu")
+_ALL = (*_DEFAULT, "cluster", "memory", "leaks", "gpu")
 
 
 def main(arguments: list[str]) -> int:

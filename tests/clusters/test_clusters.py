@@ -1,9 +1,11 @@
 """The same programs on real Ray and Dask clusters, each of two worker processes."""
 
+import multiprocessing
 import os
 import signal
 import time
 import uuid
+from dataclasses import replace
 
 import cubed
 import numpy as np
@@ -15,8 +17,14 @@ from cubed.runtime.create import create_executor
 from torch import nn
 
 import torchcubed
+from benchmarks.field_jobs import prepare
+from benchmarks.field_programs import PROGRAMS
+from benchmarks.workloads import TINY
 from tests.clusters.servers import dask_cluster, ray_cluster, s3_bucket
 from tests.models.networks import ROWS, assert_computes, directly, mapped, modes, network
+from tests.support import LONG, random
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +158,110 @@ def test_ray_tasks_ask_for_a_gpu_only_where_they_may_use_one(make_spec, executor
     assert set(np.asarray(on_cpu.compute())[:, 0]) == {0}
     with pytest.raises(ValueError, match="from 0 to 1"):
         x.compute(num_gpus=2)
+
+
+@pytest.fixture(scope="module")
+def field_jobs(bucket, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("field")
+    jobs = {name: prepare(program, "float32", TINY, folder) for name, program in PROGRAMS.items()}
+    (source,) = {job.source for job in jobs.values()}
+    s3fs.S3FileSystem().put(str(source), f"{bucket}/{source.name}", recursive=True)
+    return jobs
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_field_job(name, field_jobs, bucket, executor):
+    assert_job_is_right(field_jobs[name], bucket, executor)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_field_job_in_processes(name, field_jobs, bucket):
+    # Spawned workers would import all this again for each job.
+    multiprocessing.set_forkserver_preload(["torchcubed", "xarray", "flox.xarray", "s3fs"])
+    executor = create_executor("processes", {"use_processes": "forkserver", "max_workers": 2})
+    assert_job_is_right(field_jobs[name], bucket, executor)
+
+
+def assert_job_is_right(job, bucket, executor):
+    """Its input, its output and its work directory are all in the bucket."""
+    url = f"{bucket}/{executor.name}-{job.program.name}"
+    stores = {job.source: f"{bucket}/{job.source.name}", job.output: f"{url}/output"}
+    spec = cubed.Spec(
+        f"{url}/work", allowed_mem="500MB", array_namespace=torchcubed, executor=executor
+    )
+    with torchcubed.Report() as report:
+        replace(job, store=stores.get).run(
+            chunks={}, chunked_array_type="cubed", from_array_kwargs={"spec": spec}
+        )
+    assert report.chunks
+    job.reset()
+    s3fs.S3FileSystem(skip_instance_cache=True).get(f"{url}/output", str(job.output), True)
+    job.check()
+
+
+def test_large_steps(spec, tmp_path):
+    first, second = random(50_000), random(50_000, seed=1)
+    x, y = (cubed.from_array(each, chunks=10_000, spec=spec) for each in (first, second))
+    assert_computes((x - cubed.mean(x)) * y, (first - first.mean()) * second)
+    assert not list(tmp_path.rglob("step-*"))
+
+
+def test_small_tasks_are_reported_one_by_one(spec):
+    y = cubed.arange(700, chunks=1, spec=spec) * 2
+    report = assert_computes(y, np.arange(700) * 2)
+    assert sorted(chunk.coords for chunk in report.chunks) == [(i,) for i in range(700)]
+
+
+def test_a_failure_is_retried_and_then_stops_the_job(spec, tmp_path):
+    (folder := tmp_path / "calls").mkdir()
+
+    def failing(chunk):
+        (folder / f"{int(chunk[0])}.{uuid.uuid4()}").touch()
+        time.sleep(0.1)
+        raise ValueError("negative pressure")
+
+    y = cubed.map_blocks(failing, cubed.arange(60, chunks=1, spec=spec), dtype="i8")
+    with pytest.raises(ValueError, match="negative pressure"):
+        y.compute(retries=0)
+    assert_computes(rows(spec) + 1, ROWS + 1)  # behind whatever was left in the queues
+    assert len({path.stem for path in folder.iterdir()}) < 40
+
+    def failing_once(chunk):
+        if not (marker := tmp_path / "failed").exists():
+            marker.touch()
+            raise OSError("try again")
+        return chunk
+
+    assert_computes(cubed.map_blocks(failing_once, rows(spec), dtype="f4"), ROWS)
+    with pytest.raises(TypeError, match="has no option 'max_workers'"):
+        y.compute(max_workers=2)
+
+
+def test_a_straggler_gets_a_backup(spec, tmp_path):
+    def stuck_once(chunk, block_id):
+        if block_id[0] == 10 and not (tmp_path / "stuck").exists():
+            (tmp_path / "stuck").touch()
+            deadline = time.monotonic() + 60
+            while not (tmp_path / "backup").exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+        elif block_id[0] == 10:
+            (tmp_path / "backup").touch()
+        return chunk
+
+    y = cubed.map_blocks(stuck_once, rows(spec), dtype="f4")
+    assert len(assert_computes(y, ROWS, use_backups=True).chunks) == 11
+    assert (tmp_path / "backup").exists()
+
+
+@pytest.mark.skipif(not LONG, reason="it writes 100,000 files: set TORCHCUBED_LONG_TESTS=1")
+@pytest.mark.parametrize("executor", ["dask"], indirect=True)
+def test_a_hundred_thousand_chunks(spec, tmp_path):
+    size = 400_000
+    cubed.to_zarr(cubed.arange(size, chunks=4, spec=spec) * 2 + 1, tmp_path / "odd")
+    x = cubed.from_zarr(tmp_path / "odd", spec=spec)
+    assert x.npartitions == 100_000
+    total, wrong = cubed.sum(x), x != cubed.arange(1, 2 * size, 2, chunks=4, spec=spec)
+    assert list(map(int, cubed.compute(total, cubed.any(wrong)))) == [size**2, 0]
 
 
 def test_a_worker_that_is_killed_mid_job(spec, tmp_path):

@@ -11,10 +11,11 @@ from cubed.runtime.create import create_executor
 from tests.clusters.servers import dask_cluster, ray_cluster
 from torchcubed.devices.registry import driver
 from torchcubed.runtime import ray_gpus
+from torchcubed.runtime.clusters import seeing_dask_workers
 from torchcubed.runtime.computation import Computation
-from torchcubed.runtime.executors import seeing_dask_workers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cluster", [ray_cluster, dask_cluster])
 def test_workers_without_torchcubed(cluster, make_spec, tmp_path, monkeypatch):
     blocker = "import sys; sys.modules['torchcubed'] = sys.modules['torch'] = None"

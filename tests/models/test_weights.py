@@ -199,7 +199,8 @@ def test_weights_travel_once_and_are_removed(make_spec, tmp_path, mocker):
     once = directly(model)
     assert_computes(twice, directly(model, once - once.mean(0)), executor=executor)
     assert max(executor.sizes) < 100_000 < model[0].weight.nbytes
-    assert reads.call_count == 1
+    paths = [getattr(call.args[0].source, "path", "") for call in reads.call_args_list]
+    assert sum(path.startswith("model-") for path in paths) == 1
     assert not list(tmp_path.rglob("model-*"))
 
 
@@ -208,6 +209,7 @@ def test_weights_travel_once_and_are_removed(make_spec, tmp_path, mocker):
     [
         ("model-*/zarr.json", lambda path: path.unlink(), "work_dir that the client and all"),
         ("model-*/c/0", lambda path: path.write_bytes(path.read_bytes()[::-1]), "not those"),
+        ("model-*/c/0", lambda path: path.unlink(), "not those"),
     ],
 )
 def test_weights_that_a_worker_cannot_trust(make_spec, tmp_path, pattern, harm, message):

@@ -1,7 +1,11 @@
-"""Sending a model to other processes once, through the intermediate store, not with each task."""
+"""Sending steps and models to other processes once, through the work directory.
+
+A task carries a ticket of bounded size. Its worker keeps what the ticket stood for.
+"""
 
 import hashlib
 import io
+import pickle
 import threading
 import uuid
 from collections import deque
@@ -13,12 +17,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 import torch
-import zarr
 from cubed.core.array import CoreArray
+from cubed.spec import Spec
+from cubed.storage.zarr import LazyZarrArray
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from zarr.core.sync import sync
 
+from torchcubed.compat.stores import work_array
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.transfers import move
 from torchcubed.models.function import TensorFunction
@@ -29,30 +35,33 @@ from torchcubed.models.structure import Structure
 _SMALLEST_STORED = 16 << 10
 _BYTES_PER_OBJECT = 32 << 20
 _MOST_COMPUTATIONS = 4
+# A worker is not told when a step is over, so it keeps the latest: one, and more if they are small.
+_MOST_STEPS, _MOST_BYTES_OF_STEPS = 8, 16 << 20
 
 
 class _Ticket(NamedTuple):
-    """What a task carries in place of a model."""
+    """What a task carries in place of a step or a model."""
 
     digest: str
-    source: bytes | tuple[Any, str]  # the pickle itself, or the store and path that hold it
+    source: bytes | LazyZarrArray  # the pickle itself, or the array that holds it
+    nbytes: int
 
 
 class Dispatch:
     """The client's side, for one computation."""
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
         self._computation = uuid.uuid4().hex
         self._tickets: dict[int, _Ticket] = {}
         self._stored: list[Any] = []
 
-    def dumps(self, payload: Any) -> bytes:
-        """A pickle in which each tensor function is a reference."""
+    def send(self, step: Any, *, is_kept: bool) -> bytes:
+        """What `receive` needs. Each tensor function travels apart, as steps may share one."""
 
         def reduce(each: TensorFunction) -> Any:
             if id(each.function) not in self._tickets:
-                self._tickets[id(each.function)] = self._publish(each.function)
+                self._tickets[id(each.function)] = self._publish("model", _saved(each.function))
             ticket = self._tickets[id(each.function)]
             return _collect, (self._computation, id(each.function), ticket, each.batch_size)
 
@@ -64,30 +73,34 @@ class Dispatch:
                     return object.__reduce_ex__(each, cloudpickle.DEFAULT_PROTOCOL)
                 return super().reducer_override(each)
 
-        Pickler(file := io.BytesIO()).dump((_Arrival(self._computation), payload))
-        return file.getvalue()
+        Pickler(file := io.BytesIO()).dump(step)
+        return cloudpickle.dumps((self._computation, self._publish("step", file), is_kept))
 
     def close(self) -> None:
         for array in self._stored:
             with suppress(OSError):  # the result matters more than a leftover in the work directory
-                sync(array.store_path.delete_dir())
+                if hasattr(array, "store_path"):  # TensorStore's arrays have no way to go
+                    sync(array.store_path.delete_dir())
 
-    def _publish(self, function: Callable[..., Any]) -> _Ticket:
-        structure = Structure(function)
-        on_host = {key: move(tensor.detach(), CPU) for key, tensor in structure.tensors.items()}
-        torch.save(structure.with_tensors(on_host), file := io.BytesIO(), _PICKLE)
+    def _publish(self, kind: str, file: io.BytesIO) -> _Ticket:
         data = np.frombuffer(file.getbuffer(), np.uint8)
         digest = hashlib.sha256(data.data).hexdigest()
         if data.size < _SMALLEST_STORED:
-            return _Ticket(digest, data.tobytes())
-        path = f"model-{self._computation}-{len(self._stored)}"
+            return _Ticket(digest, data.tobytes(), data.size)
+        name = f"{kind}-{self._computation}-{len(self._stored)}"
         chunks = (min(data.size, _BYTES_PER_OBJECT),)
-        array = zarr.create_array(
-            self._store, name=path, shape=data.shape, dtype="u1", chunks=chunks, compressors=None
-        )
-        self._stored.append(array)
+        # Made as Cubed makes its own, so that it is reached through the same storage library.
+        target = work_array(self._spec, name, data.shape, data.dtype, chunks)
+        self._stored.append(array := target.create())
         array[:] = data
-        return _Ticket(digest, (self._store, path))
+        return _Ticket(digest, target, data.size)
+
+
+def _saved(function: Callable[..., Any]) -> io.BytesIO:
+    structure = Structure(function)
+    on_host = {key: move(tensor.detach(), CPU) for key, tensor in structure.tensors.items()}
+    torch.save(structure.with_tensors(on_host), file := io.BytesIO(), _PICKLE)
+    return file
 
 
 class _ModelPickler(cloudpickle.Pickler):
@@ -115,7 +128,23 @@ class _Computation:
     def __init__(self) -> None:
         self.models = Models()
         self.functions: dict[int, Callable[..., Any]] = {}
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
+        self._steps: dict[str, tuple[Any, int]] = {}  # with their sizes, the latest last
+
+    def step(self, ticket: _Ticket) -> Any:
+        with self.lock:
+            if ticket.digest not in self._steps:
+                self._make_room(ticket.nbytes)
+            entry = self._steps.pop(ticket.digest, None)
+            self._steps[ticket.digest] = entry or (pickle.loads(_read(ticket)), ticket.nbytes)
+            return self._steps[ticket.digest][0]
+
+    def _make_room(self, nbytes: int) -> None:
+        while self._steps and (
+            len(self._steps) >= _MOST_STEPS
+            or nbytes + sum(size for _, size in self._steps.values()) > _MOST_BYTES_OF_STEPS
+        ):
+            del self._steps[next(iter(self._steps))]
 
 
 _computations: dict[str, _Computation] = {}
@@ -127,7 +156,7 @@ def _computation(name: str) -> _Computation:
     with _lock:
         if name not in _computations:
             # Nobody tells a worker that a computation is over, so a new one drops all the others.
-            # Any of those that is still running loads its models again, and is then kept.
+            # Any of those that is still running loads its work again, and is then kept.
             if name not in _seen:
                 _seen.append(name)
                 _computations.clear()
@@ -137,17 +166,11 @@ def _computation(name: str) -> _Computation:
         return _computations[name]
 
 
-class _Arrival(NamedTuple):
-    """Unpickles as the worker's `Models` for a computation."""
-
-    computation: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _models_of, (self.computation,)
-
-
-def _models_of(computation: str) -> Models:
-    return _computation(computation).models
+def receive(sent: bytes) -> tuple[Models, Any]:
+    """The worker's models for the computation, and the step that `Dispatch.send` was given."""
+    computation, ticket, is_kept = pickle.loads(sent)
+    kept = _computation(computation)
+    return kept.models, kept.step(ticket) if is_kept else pickle.loads(_read(ticket))
 
 
 def _collect(computation: str, key: int, ticket: _Ticket, batch_size: int | None) -> TensorFunction:
@@ -158,18 +181,23 @@ def _collect(computation: str, key: int, ticket: _Ticket, batch_size: int | None
     return TensorFunction(kept.functions[key], batch_size)
 
 
-def _read(ticket: _Ticket) -> bytes:
+def _read(ticket: _Ticket) -> bytes | memoryview:
     if isinstance(ticket.source, bytes):
         return ticket.source
-    store, path = ticket.source
+    where = f"{ticket.source.store}/{ticket.source.path}"
     try:
-        data = np.asarray(zarr.open_array(store, path=path, mode="r")[:]).tobytes()
+        array = ticket.source.open()
     except FileNotFoundError as error:
         raise FileNotFoundError(
-            f"this worker cannot find the model's weights in {store}: give the Spec a work_dir "
-            "that the client and all the workers can see"
+            f"this worker cannot find {where}, which holds its work or a model's weights: give "
+            "the Spec a work_dir that the client and all the workers can see"
         ) from error
+    damaged = OSError(f"the bytes in {where} are not those that the client wrote")
+    try:
+        data = np.ascontiguousarray(array[:]).data
+    except RuntimeError as error:  # from the codec
+        raise damaged from error
     # A pickle is code, so only the very bytes that the client wrote are loaded.
     if hashlib.sha256(data).hexdigest() != ticket.digest:
-        raise OSError(f"the model's weights in {store}/{path} are not those that the client wrote")
+        raise damaged
     return data

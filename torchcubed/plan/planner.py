@@ -15,7 +15,7 @@ from torchcubed.plan.overwrites import Overwrites, find_overwrites, staged
 from torchcubed.plan.reduction_trees import split_reductions
 from torchcubed.plan.steps import Op, Role, Step
 
-# A cluster's size is not known, so a costly operation keeps up to this many tasks of its own.
+# Where a cluster's size is not known, a costly operation keeps up to this many tasks of its own.
 _WORKERS_OF_A_CLUSTER = 64
 _MOST_CHUNKS = 16
 # Beyond this, copying chunks together costs more than the calls that it saves.
@@ -37,7 +37,7 @@ def join_limit(task_bytes: int, allowed_bytes: int) -> int:
 
 
 def plan_steps(flow: Dataflow, options: Options, workers: int | None) -> Planned:
-    """`workers` is how many tasks run at once on this machine, or None on a cluster."""
+    """`workers` is how many tasks run at once, or None if that is not known."""
     flow = merge_duplicates(flow)
     overwrites = find_overwrites(flow)
     flow = split_reductions(cull(staged(flow, overwrites)), workers)

@@ -20,7 +20,7 @@ from torchcubed.plan.steps import Op
 
 # Bounds the work that a failed task loses, and the rounding error of a running total.
 _LONGEST_RUN = 16
-# A cluster's size is not known, so its tasks are kept as short as Cubed's own.
+# Where a cluster's size is not known, its tasks are kept as short as Cubed's own.
 _RUN_ON_A_CLUSTER = 4
 # States beyond this share of a large input's elements cost more to merge than short runs save.
 _LARGE_STATES, _SMALL_INPUT = 1 / 16, 1 << 18

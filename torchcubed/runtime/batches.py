@@ -18,7 +18,6 @@ from torchcubed.runtime.task.joins import Join, join_of_tasks, stretches
 from torchcubed.runtime.task.read_ahead import in_order
 
 _SMALL_TASK_BYTES = 4 << 20
-_LARGEST_BATCH = 16
 _BATCHES_FOR_EACH_WORKER = 8
 
 
@@ -31,11 +30,11 @@ class Finished(NamedTuple):
 
 
 class Handouts:
-    """What local workers are given: single tasks or batches. Together they take them in order."""
+    """What workers are given: single tasks or batches. Together they take them in order."""
 
-    def __init__(self, step: Step, workers: int) -> None:
+    def __init__(self, step: Step, workers: int, largest: int) -> None:
         self._tasks, self._workers = step.tasks, workers
-        self._size = min(_LARGEST_BATCH, step.num_tasks // (workers * _BATCHES_FOR_EACH_WORKER))
+        self._size = min(largest, step.num_tasks // (workers * _BATCHES_FOR_EACH_WORKER))
         self.are_batches = self._size >= 4 and step.task_bytes <= _SMALL_TASK_BYTES
 
     def __iter__(self) -> Iterator[list[Any]]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import networkx as nx
-from cubed.core.plan import FinalizedPlan, intermediate_store
+from cubed.core.plan import FinalizedPlan
 from cubed.runtime.backup import use_backups_default
 from cubed.runtime.types import Callback, TaskEndEvent
 from cubed.storage.zarr import LazyZarrArray
@@ -29,9 +29,11 @@ from torchcubed.runtime.budget import (
     share_memory,
     spare_bytes,
 )
+from torchcubed.runtime.clusters import Cluster, seeing_dask_workers
 from torchcubed.runtime.computation import Computation
 from torchcubed.runtime.handover import handing_over
 from torchcubed.runtime.parcels import Post
+from torchcubed.runtime.pools import Pool
 from torchcubed.runtime.resume import unfinished_steps
 from torchcubed.runtime.schedule import Schedule
 from torchcubed.runtime.task.entry import Assignment, Creation, TaskResult, create_array, is_written
@@ -49,6 +51,7 @@ def execute(
     schedule: Schedule,
     cubed_execute: Callable[..., None],
     executor: Any,
+    cluster: Cluster | None,
     callbacks: Sequence[Callback] | None,
     resume: bool | None,
     options: dict[str, Any],
@@ -84,11 +87,12 @@ def execute(
         # A backup that came late would read values that the plan has already replaced.
         options = options | {"use_backups": False}
     executor, options, ask_for_gpus = ray_gpus.prepare(executor, options)
-    post = Post(intermediate_store(spec), ask_for_gpus)
+    post = Post(spec, ask_for_gpus)
+    pool = cluster or executors.local_pool(executor, options, workers)
     runnable = copy.copy(plan)
-    runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, post)
+    runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, post, pool)
     relay = _Relay(callbacks or (), steps, computation)
-    executor, options = executors.prepared(executor, options, workers, computation.stop)
+    executor, options = executors.prepared(executor, options, workers, pool, computation.stop)
     with ExitStack() as stack:
         for device_type in device_types:
             stack.callback(driver(device_type).release)
@@ -98,7 +102,7 @@ def execute(
         stack.callback(lambda: computation_ended(time.perf_counter() - start))
         stack.callback(post.close)
         stack.callback(computation.close)
-        with executors.seeing_dask_workers(executor), event_loops.interruptible():
+        with seeing_dask_workers(executor), event_loops.interruptible():
             cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
 
 
@@ -119,17 +123,20 @@ def _runnable_dag(
     steps: dict[str, Step],
     computation: Computation,
     post: Post,
+    pool: Pool | None,
 ) -> nx.MultiDiGraph:
     dag = planned.copy()
     for name in schedule.steps:
         node = dag.nodes[name]
         if name in steps:
             pipeline = replace(node["pipeline"], config=Assignment(steps[name], computation))
-            if computation.workers:
-                handouts = Handouts(steps[name], computation.workers)
+            if workers := pool.workers if pool else computation.workers:
+                handouts = Handouts(steps[name], workers, (pool or Pool).largest_batch)
                 function = run_batch if handouts.are_batches else pipeline.function
                 pipeline = replace(pipeline, function=function, mappable=handouts)
-            node["pipeline"] = post.pack(pipeline, {steps[name].devices})
+            # Icechunk takes a task's changes from the store that it returns, so each has its own.
+            is_kept = not any(op.returns_stores for op in steps[name].ops)
+            node["pipeline"] = post.pack(pipeline, {steps[name].devices}, is_kept=is_kept)
         else:
             node["computed"] = True
     if _CREATE_ARRAYS in dag:

@@ -1,8 +1,6 @@
 """What torchcubed needs to know about the executor that runs a plan."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
@@ -18,29 +16,25 @@ from cubed.utils import memory_repr
 from torchcubed.devices.limits import core_count, total_memory
 from torchcubed.plan.options import parse_executor_options
 from torchcubed.plan.steps import Step
-from torchcubed.runtime.local_loop import LocalLoop
 from torchcubed.runtime.placement import check_start_method
+from torchcubed.runtime.pools import Pool, Processes, Threads
+from torchcubed.runtime.task_loop import TaskLoop
 
 _LOCAL = {
     "single-threaded": SingleThreadedExecutor,
     "threads": ThreadsExecutor,
     "processes": ProcessesExecutor,
 }
-_POOL_OPTIONS = (
-    "batch_size",
-    "compute_arrays_in_parallel",
-    "max_workers",
-    "retries",
-    "use_backups",
-)
+_LOOP_OPTIONS = ("batch_size", "compute_arrays_in_parallel", "retries", "use_backups")
 _OPTIONS = {
-    "threads": _POOL_OPTIONS,
-    "processes": (*_POOL_OPTIONS, "max_tasks_per_child", "use_processes"),
+    "threads": (*_LOOP_OPTIONS, "max_workers"),
+    "processes": (*_LOOP_OPTIONS, "max_workers", "max_tasks_per_child", "use_processes"),
+    "dask": (*_LOOP_OPTIONS, "compute_kwargs"),
+    "ray": (*_LOOP_OPTIONS, "num_gpus", "ray_init"),
 }
 # By default the workers get this share of a container's memory. The rest is for the program.
 _WORKERS_SHARE = 0.9
 _IMPORTS_BYTES = 400_000_000  # torch, in each worker process
-_SECONDS_FOR_A_DASK_WORKER = 30
 
 
 def is_in_process(executor: Any) -> bool:
@@ -96,42 +90,32 @@ def check_fork(executor: Any, options: dict[str, Any], steps: Iterable[Step]) ->
         check_start_method(chosen_options(executor, options).get("use_processes"), steps)
 
 
-@contextmanager
-def seeing_dask_workers(executor: Any) -> Iterator[None]:
-    """Cubed checks the memory of Dask's workers, which a recent client lists only once asked."""
-    module: Any = sys.modules.get("cubed.runtime.executors.dask")
-    if module is None or not isinstance(executor, module.DaskExecutor):
-        yield
-        return
-    plain = sys.modules["dask.distributed"].Client
-
-    class Client(plain):  # type: ignore[misc, valid-type]
-        async def __aenter__(self) -> "Client":
-            await super().__aenter__()
-            with suppress(TimeoutError):  # Cubed then says that there are none
-                await self.wait_for_workers(1, timeout=_SECONDS_FOR_A_DASK_WORKER)
-            return self
-
-    before, module.Client = module.Client, Client
-    try:
-        yield
-    finally:
-        module.Client = before
+def local_pool(executor: Any, options: dict[str, Any], workers: int | None) -> Pool | None:
+    """Where the tasks of Cubed's own local executors run. None for any other."""
+    for name, kind in _LOCAL.items():
+        if workers and type(executor).execute_dag is kind.execute_dag:
+            if kind is ProcessesExecutor:
+                return Processes(workers, chosen_options(executor, options))
+            return Threads(name, workers)
+    return None
 
 
 def prepared(
-    executor: Any, options: dict[str, Any], workers: int | None, stop: Callable[[], None]
+    executor: Any,
+    options: dict[str, Any],
+    workers: int | None,
+    pool: Pool | None,
+    stop: Callable[[], None],
 ) -> tuple[Any, dict[str, Any]]:
-    """What runs the plan, and its options: torchcubed's loop for Cubed's own local executors."""
+    """What runs the plan, and its options: torchcubed's loop wherever there is a pool."""
     chosen = chosen_options(executor, options)
-    for name, kind in _LOCAL.items():
-        if workers and type(executor).execute_dag is kind.execute_dag:
-            if unknown := chosen.keys() - _OPTIONS.get(name, chosen):
-                raise TypeError(
-                    f"The {name} executor has no option {min(unknown)!r}. "
-                    f"Its options are: {', '.join(_OPTIONS[name])}"
-                )
-            return LocalLoop(name, workers, chosen, stop), {}
+    if pool is not None:
+        if unknown := chosen.keys() - _OPTIONS.get(pool.name, chosen):
+            raise TypeError(
+                f"The {pool.name} executor has no option {min(unknown)!r}. "
+                f"Its options are: {', '.join(sorted(_OPTIONS[pool.name]))}"
+            )
+        return TaskLoop(pool, chosen, stop), {}
     own = getattr(executor, "kwargs", {})
     options = {k: v for k, v in chosen.items() if k in options or v is not own[k]}
     if isinstance(executor, ThreadsExecutor | ProcessesExecutor):  # a subclass with its own loop

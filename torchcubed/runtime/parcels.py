@@ -1,11 +1,10 @@
 """A step's work as executors carry it: as it is within a process, and as bytes to another one.
 
 Bytes need nothing installed to pass through a scheduler, and let a worker that lacks torchcubed
-say so. The work is pickled once for each step, however many tasks there are.
+say so. The work is pickled once for each step, and unpickled once in each worker.
 """
 
 import importlib
-import pickle
 import platform
 import sys
 from collections.abc import Callable
@@ -13,22 +12,26 @@ from dataclasses import replace
 from typing import Any
 
 from cubed.runtime.types import CubedPipeline
+from cubed.spec import Spec
 
 from torchcubed.models.model import Models
-from torchcubed.models.shipping import Dispatch
+from torchcubed.models.shipping import Dispatch, receive
 from torchcubed.runtime import ray_gpus
 
 
 class Post:
     """Packs the work of one computation."""
 
-    def __init__(self, store: Any, ask_for_gpus: ray_gpus.Ask) -> None:
+    def __init__(self, spec: Spec, ask_for_gpus: ray_gpus.Ask) -> None:
         self._ask_for_gpus = ask_for_gpus
         self.models = Models()
-        self.dispatch = Dispatch(store)
+        self.dispatch = Dispatch(spec)
 
-    def pack(self, pipeline: CubedPipeline, devices: set[tuple[str, ...]]) -> CubedPipeline:
-        parcel = Parcel(self, pipeline.function, pipeline.config, self._ask_for_gpus(devices))
+    def pack(
+        self, pipeline: CubedPipeline, devices: set[tuple[str, ...]], *, is_kept: bool = True
+    ) -> CubedPipeline:
+        """If the work `is_kept`, the tasks in one worker share it and the stores that it opens."""
+        parcel = Parcel(self, pipeline, self._ask_for_gpus(devices), is_kept)
         return replace(pipeline, function=_opener(), config=parcel)
 
     def close(self) -> None:
@@ -38,12 +41,13 @@ class Post:
 
 class Parcel:
     def __init__(
-        self, post: Post, function: Callable[..., Any], config: Any, gpus: ray_gpus.Request | None
+        self, post: Post, pipeline: CubedPipeline, gpus: ray_gpus.Request | None, is_kept: bool
     ) -> None:
         self.gpus = gpus
         self._post = post
-        self._function = function
-        self._config = config
+        self._function = pipeline.function
+        self._config = pipeline.config
+        self._is_kept = is_kept
         self._packed: bytes | None = None
 
     def run(self, item: Any) -> Any:
@@ -52,16 +56,20 @@ class Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._packed is None:
-            self._packed = self._post.dispatch.dumps((self._function, self._config, self.gpus))
+            work = self._function, self._config, self.gpus
+            self._packed = self._post.dispatch.send(work, is_kept=self._is_kept)
         return bytes, (self._packed,)
 
 
 def run_packed(item: Any, packed: bytes) -> Any:
-    models, (function, config, gpus) = pickle.loads(packed)
+    models, (function, config, gpus) = receive(packed)
     if gpus:
         gpus.use_the_one_given(config.computation)
-    with models.in_use():
-        return function(item, config=config)
+    try:
+        with models.in_use():
+            return function(item, config=config)
+    finally:
+        config.computation.retries.forget()
 
 
 def _opener() -> Callable[..., Any]:

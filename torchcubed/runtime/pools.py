@@ -1,10 +1,11 @@
-"""Where the tasks of a local executor run: on threads, or in processes. Both start on demand."""
+"""Where tasks run. The pools of this machine, threads and processes, start on demand."""
 
 import multiprocessing
 import signal
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import cloudpickle
@@ -13,7 +14,7 @@ from cubed.runtime.types import CubedPipeline
 
 # A task's result, and the times and memory that go into its event.
 Outcome = tuple[Any, dict[str, Any]]
-Submit = Callable[[Any], Future[Outcome]]
+Submit = Callable[[Sequence[Any]], list[Future[Outcome]]]
 
 # How long the tasks that are running get to end by themselves, when a computation stops.
 _GRACE_SECONDS = 2
@@ -23,14 +24,47 @@ def run_here(pipeline: CubedPipeline, item: Any) -> Outcome:
     return run_func_threads(item, func=pipeline.function, config=pipeline.config)
 
 
-class Threads:
-    # With a task in reserve for each thread, none waits while the callbacks run.
-    tasks_per_worker = 2
+def pickled_call(pipeline: CubedPipeline, **more: Any) -> Callable[[bytes], Outcome]:
+    """Runs a pickled task. Whoever passes it on needs only Cubed."""
+    shared = {"func": pipeline.function, "config": pipeline.config, **more}
+    pickled = {key: cloudpickle.dumps(value) for key, value in shared.items()}
+    return partial(unpickle_and_call, cloudpickle.dumps(run_func_processes), **pickled)
 
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
+
+class Pool:
+    name: str  # of the executor that it stands for
+    workers: int
+    defaults: Mapping[str, Any] = MappingProxyType({})  # of the executor's options
+    least_samples = 1  # the tasks of a step that must have ended before one counts as slow
+    largest_batch = 16
+
+    def room(self, *, use_backups: bool) -> int:
+        """How many tasks may be in flight."""
+        return self.workers
+
+    def least_launch(self, room: int) -> int:
+        """How much of the room must be free before more tasks are handed out."""
+        return 1
+
+    def submitter(self, name: str, pipeline: CubedPipeline) -> Submit:
+        raise NotImplementedError
+
+    def abandon(self, futures: Collection[Future[Outcome]], *, grace: bool) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Threads(Pool):
+    def __init__(self, name: str, workers: int) -> None:
+        self.name, self.workers = name, workers
         self._pool: ThreadPoolExecutor | None = None
         self._has_stragglers = False
+
+    def room(self, *, use_backups: bool) -> int:
+        """With a task in reserve for each thread, none waits while the callbacks run."""
+        return self.workers * (1 if use_backups else 2)
 
     def submitter(self, name: str, pipeline: CubedPipeline) -> Submit:
         return partial(self._submit, pipeline)
@@ -46,16 +80,19 @@ class Threads:
         if self._pool is not None:
             self._pool.shutdown(wait=not self._has_stragglers, cancel_futures=True)
 
-    def _submit(self, pipeline: CubedPipeline, item: Any) -> Future[Outcome]:
-        self._pool = self._pool or ThreadPoolExecutor(self._workers)
-        return self._pool.submit(run_here, pipeline, item)
+    def _submit(self, pipeline: CubedPipeline, items: Sequence[Any]) -> list[Future[Outcome]]:
+        self._pool = self._pool or ThreadPoolExecutor(self.workers)
+        return [self._pool.submit(run_here, pipeline, item) for item in items]
 
 
-class Processes:
-    # A task in a process pool's queue cannot be taken back.
-    tasks_per_worker = 1
+class Processes(Pool):
+    """No task waits in the pool's queue, as it could not be taken back."""
 
-    def __init__(self, workers: int, options: dict[str, Any], compute_id: str | None) -> None:
+    name = "processes"
+
+    def __init__(self, workers: int, options: dict[str, Any]) -> None:
+        self.workers = workers
+        self.compute_id: str | None = None  # Cubed names memray's files after it
         method = options.get("use_processes")
         self._new_pool = partial(
             ProcessPoolExecutor,
@@ -66,15 +103,10 @@ class Processes:
             (signal.SIGINT, signal.SIG_IGN),
             max_tasks_per_child=options.get("max_tasks_per_child"),
         )
-        self._compute_id = compute_id
         self._pool: ProcessPoolExecutor | None = None
 
     def submitter(self, name: str, pipeline: CubedPipeline) -> Submit:
-        shared = {"func": pipeline.function, "config": pipeline.config, "name": name}
-        shared["compute_id"] = self._compute_id
-        pickled = {key: cloudpickle.dumps(value) for key, value in shared.items()}
-        call = partial(unpickle_and_call, cloudpickle.dumps(run_func_processes), **pickled)
-        return partial(self._submit, call)
+        return partial(self._submit, pickled_call(pipeline, name=name, compute_id=self.compute_id))
 
     def abandon(self, futures: Collection[Future[Outcome]], *, grace: bool) -> None:
         """Ends the workers if any is still busy, as nothing else stops it from writing later."""
@@ -94,6 +126,6 @@ class Processes:
         if pool is not None:
             pool.shutdown(wait=False)
 
-    def _submit(self, call: Callable[[bytes], Outcome], item: Any) -> Future[Outcome]:
+    def _submit(self, call: Callable[..., Outcome], items: Sequence[Any]) -> list[Future[Outcome]]:
         self._pool = self._pool or self._new_pool()
-        return self._pool.submit(call, cloudpickle.dumps(item))
+        return [self._pool.submit(call, cloudpickle.dumps(item)) for item in items]

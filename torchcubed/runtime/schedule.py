@@ -33,7 +33,7 @@ class Schedule:
     # False if the user chose Cubed's own optimisation, and so its use of storage too.
     owns_storage: bool
     overwrites: Overwrites
-    workers: int | None  # that it was planned for, or None for a cluster
+    workers: int | None  # that it was planned for, or None for a cluster of unknown size
     replan: Callable[[int | None], FinalizedPlan]
 
 
@@ -85,11 +85,9 @@ def finalize(
     return for_workers(core_count() if spec.executor is None else local_workers(spec.executor, {}))
 
 
-def fitted_to(plan: FinalizedPlan, executor: Any, options: dict[str, Any]) -> FinalizedPlan:
-    """Cubed finalizes a plan before it looks at the executor that `compute` was given."""
-    if (schedule := schedule_of(plan)) is None:
-        return plan
-    if (workers := local_workers(executor, options, schedule.spec)) == schedule.workers:
+def fitted_to(plan: FinalizedPlan, schedule: Schedule, workers: int | None) -> FinalizedPlan:
+    """Cubed finalizes a plan before it knows the executor of `compute`, or a cluster's size."""
+    if workers == schedule.workers:
         return plan
     has_loops = any(op.loops for step in schedule.steps.values() for op in step.ops)
     return schedule.replan(workers) if has_loops else plan

@@ -16,7 +16,7 @@ from torchcubed.hooks.cubed import stacks
 from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.plan.declared import Declared
 from torchcubed.plan.options import options_of
-from torchcubed.runtime import execution
+from torchcubed.runtime import clusters, execution, executors
 from torchcubed.runtime.schedule import finalize, fitted_to, schedule_of
 
 
@@ -82,7 +82,14 @@ def _execute(
     **options: Any,
 ) -> None:
     with running(None):  # a chunk function may start a computation of its own
-        if schedule := schedule_of(plan := fitted_to(plan, executor, options)):
-            execution.execute(plan, schedule, original, executor, callbacks, resume, options)
-        else:
+        if (schedule := schedule_of(plan)) is None:
             original(plan, executor, callbacks, resume, spec, **options)
+            return
+        chosen = executors.chosen_options(executor, options)
+        with clusters.connected(executor, chosen, schedule.spec) as cluster:
+            local = executors.local_workers(executor, options, schedule.spec)
+            plan = fitted_to(plan, schedule, cluster.workers if cluster else local)
+            schedule = schedule_of(plan) or schedule
+            execution.execute(
+                plan, schedule, original, executor, cluster, callbacks, resume, options
+            )

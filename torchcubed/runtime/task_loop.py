@@ -1,10 +1,11 @@
-"""Handing out tasks on this machine, in place of the loop in Cubed's three local executors.
+"""Handing out tasks, in place of the loop in Cubed's local, Dask and Ray executors.
 
 Cubed's loop keeps every task of a step, and runs under asyncio, where Ctrl-C cannot reach it from a
 notebook. This one has the same options and events, and knows only the tasks that are in flight.
 """
 
 import itertools
+import math
 import statistics
 import time
 from collections import deque
@@ -22,7 +23,7 @@ from cubed.runtime.types import Callback, CubedPipeline, OperationEndEvent, Oper
 from cubed.runtime.utils import handle_callbacks
 
 from torchcubed.runtime.event_loops import is_loop_running
-from torchcubed.runtime.pools import Outcome, Processes, Submit, Threads, run_here
+from torchcubed.runtime.pools import Outcome, Pool, Processes, Submit, run_here
 
 # The main thread sleeps no longer than this, as a signal may be delivered to another thread.
 _POLL_SECONDS = 0.1
@@ -49,22 +50,20 @@ class _Flight:
     is_backed_up: bool = False
     is_reported: bool = False
 
-    def is_straggling(self) -> bool:
-        if self.is_backed_up or not self.step.recent_seconds:
+    def is_straggling(self, least_samples: int, queued_until: float) -> bool:
+        if self.is_backed_up or len(self.step.recent_seconds) < least_samples:
             return False
         limit = _STRAGGLER_FACTOR * statistics.median(self.step.recent_seconds)
-        return time.time() - self.created > max(limit, _STRAGGLER_SECONDS)
+        return time.time() - max(self.created, queued_until) > max(limit, _STRAGGLER_SECONDS)
 
 
-class LocalLoop:
+class TaskLoop:
     """An executor for one computation. `stop` tells the running tasks that nobody waits."""
 
-    def __init__(
-        self, name: str, workers: int, options: dict[str, Any], stop: Callable[[], None]
-    ) -> None:
-        self.name = name
-        self._workers = workers
-        self._options = options
+    def __init__(self, pool: Pool, options: dict[str, Any], stop: Callable[[], None]) -> None:
+        self.name = pool.name
+        self._pool = pool
+        self._options = {**pool.defaults, **{k: v for k, v in options.items() if v is not None}}
         self._stop = stop
         self._flights: dict[Future[Outcome], _Flight] = {}
         self._landed: SimpleQueue[Future[Outcome]] = SimpleQueue()
@@ -73,11 +72,8 @@ class LocalLoop:
         self, dag: nx.MultiDiGraph, callbacks: Sequence[Callback], compute_id: str, spec: Any
     ) -> None:
         self._callbacks = callbacks
-        self._pool: Threads | Processes = (
-            Processes(self._workers, self._options, compute_id)
-            if self.name == "processes"
-            else Threads(self._workers)
-        )
+        if isinstance(self._pool, Processes):
+            self._pool.compute_id = compute_id
         in_parallel = self._options.get("compute_arrays_in_parallel")
         stages = visit_node_generations(dag) if in_parallel else ([n] for n in visit_nodes(dag))
         try:
@@ -113,33 +109,39 @@ class LocalLoop:
 
     def _may_run_here(self, *, is_lone_task: bool) -> bool:
         if self.name == "threads":  # a chunk function may want an event loop of its own
-            return (is_lone_task or self._workers == 1) and not is_loop_running()
+            return (is_lone_task or self._pool.workers == 1) and not is_loop_running()
         return self.name == "single-threaded"
 
     def _run_in_pool(self, waiting: Iterator[_Flight]) -> None:
-        use_backups = self._options.get("use_backups")
-        # With backups nothing is queued, so that a task's age is the time that it has run.
-        room = self._workers * (1 if use_backups else self._pool.tasks_per_worker)
+        pool, use_backups = self._pool, bool(self._options.get("use_backups"))
+        room = pool.room(use_backups=use_backups)
         room = min(room, self._options.get("batch_size") or room)
         unreported: set[_Flight] = set()
+        queued_until = 0.0  # until when a task may have been waiting for a worker
         while True:
-            while len(self._flights) < room and (flight := next(waiting, None)):
-                unreported.add(flight)
-                self._launch(flight)
+            if (free := room - len(self._flights)) >= pool.least_launch(room):
+                unreported.update(flights := list(itertools.islice(waiting, free)))
+                self._launch(flights)
             if not unreported:
                 return
-            for flight in unreported if use_backups else ():
-                if len(self._flights) < room and flight.is_straggling():
-                    flight.is_backed_up = True
-                    self._launch(flight)
+            if len(self._flights) > pool.workers:
+                queued_until = math.inf
+            elif use_backups:
+                queued_until = min(queued_until, time.time())
+                slow = (f for f in unreported if f.is_straggling(pool.least_samples, queued_until))
+                idle = min(room, pool.workers) - len(self._flights)
+                self._launch(list(itertools.islice(slow, idle)))
             if (future := self._next_landed()) and (flight := self._land(future)):
                 unreported.remove(flight)
 
-    def _launch(self, flight: _Flight) -> None:
-        future = flight.step.submit(flight.item)
-        self._flights[future] = flight
-        flight.copies += 1
-        future.add_done_callback(self._landed.put)
+    def _launch(self, flights: list[_Flight]) -> None:
+        for step, run in itertools.groupby(flights, lambda flight: flight.step):
+            alike = list(run)
+            for flight, future in zip(alike, step.submit([f.item for f in alike]), strict=True):
+                self._flights[future] = flight
+                flight.is_backed_up = flight.copies > 0
+                flight.copies += 1
+                future.add_done_callback(self._landed.put)
 
     def _next_landed(self) -> Future[Outcome] | None:
         with suppress(Empty):
