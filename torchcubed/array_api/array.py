@@ -92,7 +92,7 @@ class Array:
     Inside a task, operations are recorded and run when a value is needed.
     """
 
-    __slots__ = ("__weakref__", "_dtype", "_is_scalar", "_memory", "_shape", "_steps", "_viewed")
+    # It has no `__slots__`, or `Result` could not derive from both it and NumPy's array.
     __hash__ = None  # type: ignore[assignment]
 
     _memory: Memory
@@ -329,12 +329,21 @@ def node_of(x: Array) -> Node:
     return x._viewed[1]
 
 
+def is_plain_numpy(kind: type) -> bool:
+    """Whether this class is NumPy's array, or a subclass that gives its values no other meaning."""
+    return kind in (np.ndarray, np.memmap) or (
+        issubclass(kind, np.ndarray) and issubclass(kind, Array)
+    )
+
+
 def device_of(x: Array) -> torch.device:
-    return x._memory.device
+    return CPU if isinstance(x, np.ndarray) else x._memory.device
 
 
 def as_numpy(x: Array) -> np.ndarray:
     """A NumPy array to write to. On the CPU, and in a task, it shares the memory of `x`."""
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
     if x._memory.device != CPU:
         if current_task() is None:
             return np.array(record.to_host(node_of(x)))

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from torchcubed._task import note_fallback, note_mode
-from torchcubed.array_api.array import Array, as_numpy, node_of, wrap
+from torchcubed._task import current_task, note_fallback, note_mode
+from torchcubed.array_api.array import Array, as_numpy, is_plain_numpy, node_of, view, wrap
 from torchcubed.array_api.memory import copied
 from torchcubed.array_api.views import Shape
 from torchcubed.devices.dtypes import NUMPY_DTYPES, TORCH_DTYPES, from_torch, native
@@ -60,7 +60,7 @@ def target_device(device: Any) -> torch.device:
 
 def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     """`np.asarray`, for what torch can hold without losing anything."""
-    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+    if isinstance(value, np.ndarray) and not is_plain_numpy(type(value)):
         raise NeedsNumpy(f"torch has no {type(value).__name__}")
     values = np.asarray(value, dtype)
     held_dtype(values.dtype)
@@ -88,7 +88,11 @@ def operand_as(value: Any, dtype: DType, device: torch.device | None = None) -> 
 
 
 def as_array(value: Any) -> Array:
-    return value if type(value) is Array else wrap(operand(value), scalar=False)
+    if type(value) is Array:
+        return value
+    if isinstance(value, Array) and current_task() is None:  # a result, which views may write to
+        return view(value, (), value.shape)
+    return wrap(operand(value), scalar=False)
 
 
 def _holds_arrays(items: Sequence[Any]) -> bool:
@@ -224,7 +228,9 @@ def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
 def _to_numpy(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return any_dtype(value)
-    return as_numpy(as_array(value)) if isinstance(value, Array | torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        value = as_array(value)
+    return as_numpy(value) if isinstance(value, Array) else value
 
 
 def _from_numpy(value: Any) -> Any:

@@ -218,7 +218,7 @@ def test_what_released_programs_got_at_once_still_is(x):
         assert result == pytest.approx(expected)
     assert np.allclose(x, V) is np.True_
     results = torchcubed.mean(x, axis=0), torchcubed.linalg.vector_norm(x, axis=0)
-    assert all(type(each) is torchcubed.Array for each in results)
+    assert all(isinstance(each, torchcubed.Array) for each in results)
     np.testing.assert_allclose(results, [V.mean(0), np.linalg.norm(V, axis=0)], 1e-6)
 
 

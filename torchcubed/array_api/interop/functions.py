@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed.array_api.array import Array, extend_array, node_of, overwrite
+from torchcubed.array_api.array import Array, extend_array, is_plain_numpy, node_of, overwrite
 from torchcubed.array_api.interop import algebra, numerics, ordering, reductions, shapes
 from torchcubed.array_api.interop.fallback import (
     NOT_IMPLEMENTED,
@@ -106,6 +106,6 @@ class _Protocol:
         self, function: Function, types: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         for each in types:
-            if each is not Array and each is not np.ndarray and each is not np.memmap:
+            if each is not Array and not is_plain_numpy(each):
                 return fall_back(_name(function), OTHER_LIBRARY, function, args, kwargs)
         return call_function(function, args, kwargs)

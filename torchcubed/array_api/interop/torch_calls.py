@@ -22,7 +22,7 @@ _CORE_MODULES = ("torch", "torch._tensor", "torch.functional", "torch.nn.functio
 # Words in the names of functions that write to an argument with no underscore to say so.
 _QUIET_WRITERS = ("batch_norm", "instance_norm", "embedding", "rrelu", "fused", "__set", "numpy")
 # ndarray has none of these. Other libraries probe arrays for some of Tensor's, so not all are here.
-_TENSOR_METHODS = (
+TENSOR_METHODS = (
     "abs bfloat16 bool clamp clone contiguous cpu cuda detach dim double exp expand float half int "
     "log long numel numpy permute pow relu sigmoid softmax sqrt tanh to unsqueeze"
 )
@@ -90,7 +90,7 @@ def _tensor_method(name: str) -> Callable[..., Any]:
 
 
 _IN_PLACE = [name for name in dir(torch.Tensor) if name[-1] == "_" != name[0]]
-for _name in (*_TENSOR_METHODS.split(), *_IN_PLACE):
+for _name in (*TENSOR_METHODS.split(), *_IN_PLACE):
     setattr(Array, _name, _tensor_method(_name))
 
 
@@ -117,10 +117,10 @@ class _ModuleHook:
 
 
 def _unwrapped(module: torch.nn.Module, args: tuple[Any, ...]) -> Any:
-    if not any(type(x) is Array for x in args):
+    if not any(isinstance(x, Array) for x in args):
         return None
     note_mode("eager")
-    return tuple(x.tensor if type(x) is Array else x for x in args)
+    return tuple(x.tensor if isinstance(x, Array) else x for x in args)
 
 
 # Inside this context an nn.Module gets tensors: its `x.std()` and `x.size(0)` must be torch's.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 import torchcubed.array_api as api
-from torchcubed.array_api.array import Array, extend_array, node_of, overwrite, wrap
+from torchcubed.array_api.array import Array, extend_array, is_plain_numpy, node_of, overwrite, wrap
 from torchcubed.array_api.data_types import casts_within_kind
 from torchcubed.array_api.interop.composites import COMPOSITES
 from torchcubed.array_api.interop.fallback import (
@@ -58,7 +58,7 @@ _ASSOCIATIVE = {
 }
 # `reduceat` records one reduction for each segment.
 _MOST_SEGMENTS = 1024
-_PLAIN = {Array, int, float, complex, bool, np.ndarray, np.memmap, type(None)}
+_PLAIN = {Array, int, float, complex, bool, np.ndarray, type(None)}
 
 
 def _call(function: np.ufunc, *args: Any, dtype: Any = None, **options: Any) -> Any:
@@ -180,7 +180,9 @@ def _delivered(result: Array, out: Array | None, where: Any) -> Array:
 
 
 def _is_foreign(value: Any) -> bool:
-    return type(value) not in _PLAIN and hasattr(value, "__array_ufunc__")
+    if type(value) in _PLAIN:
+        return False
+    return hasattr(value, "__array_ufunc__") and not is_plain_numpy(type(value))
 
 
 @extend_array

@@ -9,9 +9,9 @@ from cubed.core import ops
 from cubed.core.array import CoreArray, compute
 from cubed.storage.virtual import VirtualArray
 
-from torchcubed.array_api.array import adopt
+from torchcubed.array_api.result import result_of
 from torchcubed.chunks import values
-from torchcubed.devices.dtypes import from_numpy, native, torch_holds
+from torchcubed.devices.dtypes import native
 from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.lazy.lazy_array import LazyArray
 from torchcubed.lazy.operands import on_host
@@ -55,11 +55,7 @@ def read_result(original: Callable[..., Any], array: CoreArray) -> Any:
     if options_of(array.spec) is None:
         return original(array)
     data = _read_whole(array) if array.size else np.empty(array.shape, array.dtype)
-    return values.map_fields(_as_array, data)
-
-
-def _as_array(part: np.ndarray) -> Any:
-    return adopt(from_numpy(part), native(part.dtype)) if torch_holds(part.dtype) else part
+    return values.map_fields(result_of, data)
 
 
 def _read_whole(array: CoreArray) -> Any:

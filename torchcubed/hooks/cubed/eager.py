@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from torchcubed import array_api
+from torchcubed.array_api.result import as_result
 from torchcubed.lazy.dispatch.binding import Function, bound, lazy_function
 from torchcubed.lazy.dispatch.results import computed, lazies_in, warn_if_large
 from torchcubed.plan.options import options_of
@@ -45,6 +46,6 @@ def _through_a_plan(function: Function, name: str, chapter: str) -> Function:
             return computed(call())
         warn_if_large(f"torchcubed.{name}", (args, kwargs))
         args, kwargs = computed((args, kwargs))
-        return function(*args, **kwargs)
+        return as_result(function(*args, **kwargs))
 
     return served

@@ -16,6 +16,7 @@ from cubed_xarray.cubedmanager import CubedManager
 from xarray.namedarray.pycompat import is_chunked_array
 
 from torchcubed import lazy
+from torchcubed.array_api.result import Result
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray import folding, reading, sizing, writing
 from torchcubed.hooks.xarray.recognising import is_ours, spec_in
@@ -133,6 +134,7 @@ def manager_of(original: Callable[..., Any], *args: Any) -> Any:
 @hook("xarray.compat.array_api_compat:get_array_namespace", "*values")
 def namespace_of(original: Callable[..., Any], *values: Any) -> Any:
     """An array that was made with no Spec goes along with one that has torchcubed's."""
+    values = tuple(np.asarray(x) if isinstance(x, Result) else x for x in values)
     if not any(map(is_ours, values)):
         return original(*values)
     manager_of(_refuse_mixture, *values)

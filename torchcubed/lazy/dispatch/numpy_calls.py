@@ -27,7 +27,7 @@ _WRITERS |= {np.put_along_axis, np.putmask}
 
 def is_plain(kind: type) -> bool:
     """Whether an array of this class holds nothing but values: no mask, labels or units."""
-    return kind in (np.ndarray, np.memmap, Array) or issubclass(kind, CoreArray | torch.Tensor)
+    return kind in (np.ndarray, np.memmap) or issubclass(kind, Array | CoreArray | torch.Tensor)
 
 
 def call_function(function: Function, args: Any, kwargs: dict[str, Any], plain: bool = True) -> Any:
