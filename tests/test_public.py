@@ -8,6 +8,7 @@ import pytest
 import torchcubed
 
 OURS = {"Array", "Report", "array", "explain", "lazy", "persist", "precompile", "tensor_function"}
+OURS |= {"ArrayDataset", "map_batches", "map_tiles"}
 NAMESPACE = """
     __array_api_version__ __array_namespace_info__ abs acos acosh add all any arange argmax
     argmin argsort asarray asin asinh astype atan atan2 atanh bfloat16 bitwise_and
@@ -46,6 +47,16 @@ def test_the_names():
         (torchcubed.explain, "(*arrays)"),
         (torchcubed.precompile, "(*arrays)"),
         (torchcubed.tensor_function, "(f, batch_size=None)"),
+        (torchcubed.map_batches, "(f, *arrays, batch_size=None, autocast=None, like=None)"),
+        (
+            torchcubed.map_tiles,
+            "(f, x, *, tile, halo=0, multiple_of=1, pad_mode='reflect', blend=None, "
+            "batch_size=None, autocast=None)",
+        ),
+        (
+            torchcubed.ArrayDataset,
+            "(*arrays, batch_size=None, patch=None, shuffle=False, seed=0, drop_last=False)",
+        ),
         (torchcubed.Array.to_device, "(self, device, /, *, stream=None)"),
     ],
 )

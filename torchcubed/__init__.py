@@ -18,10 +18,14 @@ from torchcubed.diagnostics.rehearsal import precompile
 from torchcubed.diagnostics.report import Report
 from torchcubed.hooks.installation import install as _install
 from torchcubed.lazy.storing.persisting import persist
+from torchcubed.lazy.verbs.dataset import ArrayDataset
+from torchcubed.lazy.verbs.rows import map_batches
+from torchcubed.lazy.verbs.tiles import map_tiles
 from torchcubed.models.function import tensor_function
 
 __version__ = "0.1.0"
-__all__ = ["Report", "array", "explain", "lazy", "persist", "precompile", "tensor_function"]
+__all__ = ["Report", "array", "explain", "lazy", "persist", "precompile"]
+__all__ += ["ArrayDataset", "map_batches", "map_tiles", "tensor_function"]
 __all__ += _standard
 
 _install()

@@ -92,6 +92,8 @@ class Task:
     # How many more times this worker expects to evaluate the graphs of this task.
     repeats_ahead: float = 0
     threads: Callable[[], int] | None = None
+    # For work at which the tasks of this process take turns, if they share the machine's cores.
+    all_threads: int | None = None
     # A list only while a plan is being explained.
     graphs: list[GraphNote] | None = None
     log: TaskLog = field(default_factory=TaskLog)

@@ -14,9 +14,11 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 try:
     from torch.utils._pytree import tree_leaves, tree_map_only
@@ -123,9 +125,54 @@ def uncompiled_module(module: torch.nn.Module) -> torch.nn.Module:
     return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
 
 
-def forget_compiled_call(copied: object) -> None:
-    """After `Module.compile`, a copy of the module would otherwise call the original."""
-    vars(copied).pop("_compiled_call_impl", None)
+def compiled_alike(compiled: Any, inner: torch.nn.Module) -> torch.nn.Module:
+    """Another module, compiled with the options of one that `torch.compile` returned."""
+    return type(compiled)(inner, compiled.dynamo_ctx)
+
+
+def compiler_and_source(each: Any) -> tuple[Any, Callable[..., Any]] | None:
+    """For a function that `torch.compile` returned: what compiles alike, and what it was given."""
+    if not isinstance(each, FunctionType) or "_torchdynamo_orig_callable" not in vars(each):
+        return None
+    cell = dict(zip(each.__code__.co_freevars, each.__closure__ or (), strict=True)).get("self")
+    if cell is None or type(cell.cell_contents).__name__ != "OptimizeContext":
+        return None
+    return cell.cell_contents, vars(each)["_torchdynamo_orig_callable"]
+
+
+def keep_compiled_call(copied: object) -> None:
+    """Move what `Module.compile` made to an attribute that pickling the module does not drop."""
+    if call := vars(copied).pop("_compiled_call_impl", None):
+        vars(copied)["_call_impl"] = call
+
+
+def dynamo_counts() -> tuple[int, int]:
+    """How many graphs Dynamo has captured, and how many of those Inductor's cache had."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
+
+
+def hook_tables(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that hold a module's forward and backward hooks, and their options."""
+    return {k: v for k, v in vars(module).items() if k.startswith(("_forward_", "_backward_"))}
+
+
+class OperationWatcher(TorchDispatchMode):
+    """Tells `seen` the name, the arguments and the result of each of this thread's operations."""
+
+    def __init__(self, seen: Callable[[str, Sequence[Any], Any], None]) -> None:
+        super().__init__()
+        self._seen = seen
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would import the compiler to hide this class from it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._seen(func.overloadpacket.__name__, args, result)
+        return result
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:

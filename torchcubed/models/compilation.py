@@ -8,10 +8,20 @@ from typing import Any
 
 import torch
 
-from torchcubed._task import GraphNote, Task, current_task, note_fallback, note_mode, span
+from torchcubed._task import (
+    Compilation,
+    GraphNote,
+    Task,
+    current_task,
+    note_fallback,
+    note_mode,
+    span,
+)
 from torchcubed.devices.registry import driver
+from torchcubed.devices.torch_internals import dynamo_counts
 from torchcubed.kernels import compiler
 from torchcubed.kernels.tiers import why_eager
+from torchcubed.models.structure import Structure
 from torchcubed.models.traced import Traced
 
 # A model's time goes mostly to convolutions and products, which compiling leaves as they are.
@@ -23,8 +33,9 @@ _MOST_GRAPHS = 6
 class Tiers:
     """How one model runs on one device."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, structure: Structure) -> None:
         self._name = name
+        self._structure = structure
         self._device = device
         self._driver = driver(device.type)
         self._traced = Traced()
@@ -37,6 +48,8 @@ class Tiers:
         task, call = current_task(), partial(function, *args, **kwargs)
         if task is None:
             return call()
+        if self._structure.is_compiled:
+            return self._run_as_compiled(task, call)
         if self._driver.compiler == "device" and not task.debug:
             self._explain(task, f"compiled by {self._device.type} itself")
             note_mode("compiled")
@@ -59,6 +72,21 @@ class Tiers:
         result = self._run_eagerly(task, call)
         if self._failure:
             note_fallback(self._name, f"it would not compile, so it ran eagerly: {self._failure}")
+        return result
+
+    def _run_as_compiled(self, task: Task, call: Callable[[], Any]) -> Any:
+        """The user's own `torch.compile` decides, whatever the Spec says."""
+        self._explain(task, "compiled by your own call of torch.compile")
+        note_mode("eager" if self._structure.has_eager_modules else "compiled")
+        if task.graphs is not None:
+            with torch.compiler.set_stance("force_eager"):
+                return call()
+        (graphs, hits), start = dynamo_counts(), time.perf_counter()
+        with span("compute"):
+            result = self._driver.call(self._name, call, ())
+        if (now := dynamo_counts())[0] > graphs:
+            is_cached = now[1] - hits >= now[0] - graphs
+            task.log.compilations.append(Compilation(time.perf_counter() - start, is_cached))
         return result
 
     def _run_eagerly(self, task: Task, call: Callable[[], Any]) -> Any:

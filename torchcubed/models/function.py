@@ -12,11 +12,15 @@ from torch import nn
 from torchcubed._task import current_task, note_fallback
 from torchcubed.array_api.array import Array, node_of
 from torchcubed.devices.driver import CPU
-from torchcubed.devices.registry import driver
-from torchcubed.devices.torch_internals import tree_leaves, tree_map_only, write_count
+from torchcubed.devices.torch_internals import (
+    tree_leaves,
+    tree_map_only,
+    uncompiled_module,
+    write_count,
+)
 from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
-from torchcubed.kernels.evaluate import evaluate, take_threads
+from torchcubed.kernels.evaluate import evaluate
 from torchcubed.models import tensors
 from torchcubed.models.model import Model, model_of
 
@@ -32,8 +36,8 @@ def tensor_function(f: Callable[..., Any], batch_size: int | None = None) -> "Te
 
     It also serves `map_overlap`, `apply_gufunc` and xarray's `apply_ufunc`. Chunks arrive as
     tensors on their device. Modules, those that a function refers to as well, run there in eval
-    and inference mode, and the caller's are left as they are. `batch_size` splits the positional
-    arguments along their first axis.
+    mode with gradients off, and the caller's are left as they are. `batch_size` splits the
+    positional arguments along their first axis.
     """
     if isinstance(f, TensorFunction):
         return tensor_function(f.function, f.batch_size if batch_size is None else batch_size)
@@ -59,6 +63,7 @@ class TensorFunction:
     @property
     def __name__(self) -> str:
         inner = self.function.func if isinstance(self.function, partial) else self.function
+        inner = uncompiled_module(inner) if isinstance(inner, nn.Module) else inner
         return str(getattr(inner, "__name__", type(inner).__name__))
 
     @property
@@ -85,7 +90,8 @@ class TensorFunction:
         device = record.device_for(name, home, *needed)
         evaluate(node_of(each) for each in arrays if isinstance(each, Array))
         args = tree_map_only(tensors.ARRAYS, partial(to_tensor, device=device), args)
-        outputs, several = self._run_somewhere(model, device, args, kwargs)
+        with model.turn():
+            outputs, several = self._run_somewhere(model, device, args, kwargs)
 
         results: list[Any]
         if arrays and isinstance(arrays[0], torch.Tensor):
@@ -109,9 +115,7 @@ class TensorFunction:
                 raise
         args = tree_map_only(torch.Tensor, partial(move, target=CPU), args)
         outputs = self._run(model, CPU, args, kwargs, set())
-        note_fallback(
-            self.__name__, f"{device.type} devices lack this operation, so it ran on the CPU"
-        )
+        note_lacking(self.__name__, device)
         return outputs
 
     def _run(
@@ -122,7 +126,6 @@ class TensorFunction:
         kwargs = tree_map_only(
             tensors.ARRAYS, partial(tensors.shared_tensor, device=device), kwargs
         )
-        is_lazy = driver(device.type).compiler == "device"  # its views fail in inference mode
         length = self._length(args)
         size = min(self.batch_size or length, length)
 
@@ -137,8 +140,7 @@ class TensorFunction:
         def call(rows: slice | None) -> _Outputs:
             batch = [writable(each, rows) for each in args]
             keywords = {key: writable(each, None) for key, each in kwargs.items()}
-            take_threads()
-            with torch.no_grad() if is_lazy else torch.inference_mode():
+            with model.turn(), torch.no_grad():  # the share of the cores may have grown
                 result = tiers.run(function, batch, keywords, length / size)
             return tensors.returned_tensors(result, self.__name__), isinstance(result, tuple | list)
 
@@ -175,6 +177,10 @@ class TensorFunction:
             )
         for target, part in zip(targets, parts, strict=True):
             target.copy_(part)
+
+
+def note_lacking(name: str, device: torch.device) -> None:
+    note_fallback(name, f"{device.type} devices lack this operation, so it ran on the CPU")
 
 
 def _is_split(argument: Any) -> bool:

@@ -4,7 +4,7 @@ import dis
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -12,11 +12,36 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchcubed.devices.torch_internals import compiler_and_source
+
 CONTAINERS = (dict, list, tuple, set)
 _LIBRARIES = {"cubed", "numpy", "torch", "torchcubed", "triton", "xarray", *sys.stdlib_module_names}
 _PLAIN = {bool, int, float, str, type(None)}
 # A longer container holds data, and looking through it would take time.
 _MOST_ITEMS = 10_000
+
+
+class Compiled:
+    """Stands for a function that the user passed to `torch.compile`. Unlike that, it pickles."""
+
+    def __init__(self, compiler: Any, source: Callable[..., Any]) -> None:
+        self.compiler = compiler
+        self.source = source
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        return self.compiler(self.source)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"compiler": self.compiler, "source": self.source}
+
+
+def compilation_of(each: Any) -> tuple[Any, Callable[..., Any]] | None:
+    """The compiler and the source of a function that the user compiled."""
+    return (each.compiler, each.source) if type(each) is Compiled else compiler_and_source(each)
 
 
 def reachable(root: Any) -> Iterator[tuple[Any, list[Any]]]:
@@ -48,6 +73,8 @@ def globals_of(function: FunctionType) -> dict[str, Any]:
 def _parts(each: Any) -> list[Any]:
     if isinstance(each, torch.jit.ScriptModule):
         return [*each.parameters(), *each.buffers()]
+    if compilation := compilation_of(each):
+        return [compilation[1]]
     if isinstance(each, CONTAINERS):
         if len(each) > _MOST_ITEMS or (isinstance(each, dict) and "__builtins__" in each):
             return []
@@ -55,7 +82,8 @@ def _parts(each: Any) -> list[Any]:
     for kind, parts in _PARTS.items():
         if isinstance(each, kind):
             return parts(each)
-    return list(vars(each).values()) if callable(each) and is_users_object(each) else []
+    held = list(vars(each).values()) if is_users_object(each) else []
+    return held if callable(each) or any(isinstance(part, nn.Module) for part in held) else []
 
 
 def _contents(cell: CellType) -> list[Any]:
@@ -66,7 +94,7 @@ def _contents(cell: CellType) -> list[Any]:
 
 def _method_parts(method: MethodType) -> list[Any]:
     owner = method.__self__
-    # An object that is not callable is looked into only by way of its method.
+    # An object that is not callable and holds no module is looked into only by way of its method.
     return [owner, method.__func__, *(vars(owner).values() if is_users_object(owner) else ())]
 
 
@@ -86,8 +114,22 @@ _PARTS: dict[type, Callable[[Any], list[Any]]] = {
 
 
 def is_users_object(each: Any) -> bool:
-    plain = hasattr(each, "__dict__") and not isinstance(each, type | nn.Module)
+    plain = hasattr(each, "__dict__") and not isinstance(each, type | nn.Module | torch.Tensor)
     return plain and not _is_library(type(each).__module__)
+
+
+def is_users_callable(each: Any) -> bool:
+    while isinstance(each, partial):
+        each = each.func
+    return not _is_library(getattr(each, "__module__", None))
+
+
+def adds_hooks(each: Any) -> bool:
+    """Whether it is a user's function that registers a hook when it is called."""
+    names = each.__code__.co_names if isinstance(each, FunctionType) else ()
+    return any(n.startswith("register_") and n.endswith("_hook") for n in names) and (
+        is_users_callable(each)
+    )
 
 
 def _is_library(module: str | None) -> bool:

@@ -11,10 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchcubed.devices.torch_internals import forget_compiled_call, uncompiled_module
+from torchcubed.devices.torch_internals import (
+    compiled_alike,
+    hook_tables,
+    keep_compiled_call,
+    uncompiled_module,
+)
 from torchcubed.models.references import (
     CONTAINERS,
+    Compiled,
+    adds_hooks,
+    compilation_of,
     globals_of,
+    is_users_callable,
     is_users_object,
     reachable,
 )
@@ -31,7 +40,19 @@ class Structure:
         for each, held in found:
             for part in held:
                 self._holders[id(part)].append(id(each))
+            if isinstance(each, MethodType) and is_users_object(each.__self__):
+                # A copied method has a copy of its owner, which everything else must then use too.
+                self._holders[id(each)].append(id(each.__self__))
         self._modules = [each for each, _ in found if isinstance(each, nn.Module)]
+
+        tables = [each for module in self._modules for each in _hooks_of(module)]
+        self._hooks = [each for each in tables if callable(each) and is_users_callable(each)]
+        self.has_hooks = bool(self._hooks) or any(adds_hooks(each) for each, _ in found)
+        self._compiled = [each for each, _ in found if compilation_of(each)]
+        by_class = [each for each in self._modules if compilation_of(type(each).forward)]
+        self.is_compiled = bool(self._compiled or by_class)
+        inside = {id(each) for each, _ in reachable([*self._compiled, *by_class])}
+        self.has_eager_modules = any(id(uncompiled_module(m)) not in inside for m in self._modules)
 
         # A module's containers are its own. A function's may be there to collect its results.
         owned: list[Any] = list(self._modules)
@@ -65,8 +86,11 @@ class Structure:
     def nbytes(self) -> int:
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
 
-    def replica(self, values: dict[int, torch.Tensor]) -> Any:
-        """A copy in eval mode, with `values` for its tensors. Only its state is not shared."""
+    def replica(self, values: dict[int, torch.Tensor], *, casts: bool = False) -> Any:
+        """A copy in eval mode, with `values` for its tensors. Only its state is not shared.
+
+        With `casts`, each outermost module gets floats in the dtype of its parameters.
+        """
         copier = self._copier(
             {key: value.clone() if key in self.state else value for key, value in values.items()}
         )
@@ -77,6 +101,8 @@ class Structure:
             if id(module) not in children:
                 with suppress(NotImplementedError):  # an exported module has no modes
                     module.eval()
+                if casts:
+                    _cast_arguments(module)
         return function
 
     def with_tensors(self, values: dict[int, torch.Tensor]) -> Any:
@@ -87,17 +113,56 @@ class Structure:
         tensors = {}
         for key, original in self.tensors.items():
             if isinstance(original, nn.Parameter):
-                tensors[key] = nn.Parameter(values[key].detach(), requires_grad=False)
+                # A function that enables gradients finds them where it would in the original.
+                has_grad = original.requires_grad and not values[key].is_inference()
+                tensors[key] = nn.Parameter(values[key].detach(), requires_grad=has_grad)
                 vars(tensors[key]).update(vars(original) | vars(tensors[key]))
             elif values[key] is not original:
                 tensors[key] = values[key].detach()  # type: ignore[assignment]
-        changed = [*self._owned, *tensors]
+        changed = self._with_holders([*self._owned, *tensors, *map(id, self._compiled)])
+        # A hook must write to the same globals as the copy of the function that reads them.
+        scopes = {id(each.__globals__) for each, _ in self._found if _needs_scope(each, changed)}
+        hooks = [
+            id(each)
+            for each, _ in reachable(self._hooks)
+            if isinstance(each, FunctionType) and id(each.__globals__) in scopes
+        ]
+        changed = self._with_holders([*changed, *hooks])
+        return _Copier(changed, tensors, set(hooks), new_code=self.is_compiled)
+
+    def _with_holders(self, changed: list[int]) -> set[int]:
         known = set(changed)
         for key in changed:
             fresh = [holder for holder in self._holders[key] if holder not in known]
             known.update(fresh)
             changed += fresh
-        return _Copier(known, tensors)
+        return known
+
+
+def _hooks_of(module: nn.Module) -> list[Any]:
+    tables = [each for each in hook_tables(module).values() if isinstance(each, dict)]
+    return [each for table in tables for each in table.values()]
+
+
+def _needs_scope(each: Any, changed: set[int]) -> bool:
+    """Whether it is a function that names a global which is copied."""
+    named = globals_of(each).values() if isinstance(each, FunctionType) else ()
+    return any(id(value) in changed for value in named)
+
+
+def _cast_arguments(module: nn.Module) -> None:
+    dtypes = {each.dtype for each in module.parameters() if each.is_floating_point()}
+    if len(dtypes) == 1:
+        hook = partial(_as_dtype, dtypes.pop())
+        nn.Module.register_forward_pre_hook(module, hook, prepend=True, with_kwargs=True)
+
+
+def _as_dtype(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def cast(each: Any) -> Any:
+        is_float = isinstance(each, torch.Tensor) and each.is_floating_point()
+        return each.to(dtype) if is_float else each
+
+    return tuple(map(cast, args)), {key: cast(each) for key, each in kwargs.items()}
 
 
 def _writes_parameters(module: nn.Module) -> bool:
@@ -109,8 +174,13 @@ def _writes_parameters(module: nn.Module) -> bool:
 class _Copier:
     """Copies the objects in `changed`, and shares the rest."""
 
-    def __init__(self, changed: set[int], tensors: dict[int, Any]) -> None:
+    def __init__(
+        self, changed: set[int], tensors: dict[int, Any], hooks: set[int], *, new_code: bool
+    ) -> None:
         self._changed = changed
+        self._hooks = hooks
+        self._new_code = new_code
+        self._scopes: dict[int, dict[str, Any]] = {}
         self._copies: dict[int, Any] = dict(tensors)
 
     def copy(self, each: Any) -> Any:
@@ -124,7 +194,11 @@ class _Copier:
         if isinstance(each, torch.jit.ScriptModule):
             return self._script(each)
         if isinstance(each, nn.Module) and (inner := uncompiled_module(each)) is not each:
-            return self.copy(inner)
+            wrapper = compiled_alike(each, self.copy(inner))
+            vars(wrapper).update(self._values(hook_tables(each)))
+            return wrapper
+        if compilation := compilation_of(each):
+            return Compiled(compilation[0], self.copy(compilation[1]))
         if isinstance(each, tuple | set):
             return getattr(type(each), "_make", type(each))(map(self.copy, list(each)))
         if isinstance(each, partial):
@@ -161,16 +235,20 @@ class _Copier:
         if id(each) not in self._copies:
             new = self._copies[id(each)] = object.__new__(type(each))
             vars(new).update(self._values(vars(each)))
-            forget_compiled_call(new)
+            keep_compiled_call(new)
         return self._copies[id(each)]
 
     def _function(self, function: FunctionType) -> FunctionType:
-        scope, named = function.__globals__, globals_of(function)
-        if any(id(value) in self._changed for value in named.values()):
-            # With a name, Dynamo would take these globals for those of the Python module.
-            scope = {name: value for name, value in scope.items() if name != "__name__"}
+        scope, named, code = function.__globals__, globals_of(function), function.__code__
+        if id(function) in self._hooks or _needs_scope(function, self._changed):
+            if id(scope) not in self._scopes:
+                # With a name, Dynamo would take these globals for those of the Python module.
+                self._scopes[id(scope)] = {k: v for k, v in scope.items() if k != "__name__"}
+            scope = self._scopes[id(scope)]
+            # Dynamo keeps a graph with the code, and what the graph calls with the globals.
+            code = code.replace() if self._new_code else code
         cells = tuple(map(self.copy, function.__closure__ or ()))
-        new = FunctionType(function.__code__, scope, function.__name__, None, cells)
+        new = FunctionType(code, scope, function.__name__, None, cells)
         self._copies[id(function)] = new
         new.__defaults__ = tuple(map(self.copy, function.__defaults__ or ())) or None
         new.__kwdefaults__ = self._values(function.__kwdefaults__ or {}) or None

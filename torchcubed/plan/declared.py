@@ -27,6 +27,8 @@ class Traits(NamedTuple):
     pointwise: bool = False
     # It only moves elements, so a device would not make it quicker.
     copies: bool = False
+    # It wants strings as they are, so giving it NumPy's array of them is no fallback.
+    takes_text: bool = False
 
 
 USERS = Traits()

@@ -4,21 +4,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torchcubed.models.batches import Batched
 from torchcubed.models.function import TensorFunction
 from torchcubed.models.tensors import taken_tensor
 from torchcubed.plan.declared import PURE
-from torchcubed.plan.steps import Step
+from torchcubed.plan.steps import Op, Step
 
 
 def handing_over(step: Step) -> Step:
     """A function that the task calls directly has arrays that nothing reads afterwards."""
-    functions = [_taking(op.function) for op in step.ops]
-    if not any(functions):
-        return step
-    pairs = zip(step.ops, functions, strict=True)
-    # Like Cubed's own functions, it takes our arrays, and needs no second try with NumPy's.
-    ops = (replace(op, function=f, traits=PURE) if f else op for op, f in pairs)
-    return replace(step, ops=tuple(ops))
+    ops = tuple(map(_handed_over, step.ops))
+    return step if ops == step.ops else replace(step, ops=ops)
+
+
+def _handed_over(op: Op) -> Op:
+    # Like Cubed's own functions, these take our arrays, and need no second try with NumPy's.
+    if isinstance(op.function, partial) and isinstance(next(iter(op.function.args), None), Batched):
+        return replace(op, traits=PURE._replace(takes_text=True))
+    taking = _taking(op.function)
+    return replace(op, function=taking, traits=PURE) if taking else op
 
 
 def _taking(function: Any) -> Any:

@@ -20,7 +20,6 @@ from torchcubed.lazy.build import (
     Lazy,
     Shape,
     chunk_shape,
-    grid_of,
     operation,
     task_memory,
 )
@@ -86,15 +85,23 @@ def haloed(
     label: str, x: Lazy, depths: Mapping[int, tuple[int, int]], boundaries: Mapping[int, Boundary]
 ) -> Lazy:
     """An array whose chunks are those of `x`, each with its own halo."""
-    shape, chunks, extents = list(x.shape), list(chunk_shape(x)), {}
+    extents = {}
     for axis, depth in sorted(depths.items()):
         if any(depth):
-            size, step = shape[axis], max(chunks[axis], 1)
+            size, step = x.shape[axis], max(chunk_shape(x)[axis], 1)
             extents[axis] = Extent(size, step, size, *depth, boundaries[axis], 1)
-            shape[axis] += grid_of(x).counts[axis] * sum(depth)
-            chunks[axis] += sum(depth)
+    return blocks_of(label, x, extents)
+
+
+def blocks_of(label: str, x: Lazy, extents: dict[int, Extent]) -> Lazy:
+    """An array whose chunks are the blocks that these extents, of stride one, reach."""
     if not extents:
         return x
+    shape, chunks = list(x.shape), list(chunk_shape(x))
+    for axis, extent in extents.items():
+        count = max(1, -(-extent.length // extent.step))
+        shape[axis] = extent.length + count * (extent.before + extent.after)
+        chunks[axis] = extent.longest
     options = {"shape": tuple(shape), "chunks": tuple(chunks), "dtype": x.dtype}
     return _over_blocks(label, unchanged, x, extents, [], False, 0, **options)
 

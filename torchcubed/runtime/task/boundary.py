@@ -122,7 +122,7 @@ def to_argument(value: Any, op: Op) -> Any:
         return wrap(value)
     if isinstance(value, dict):
         return {field: to_argument(part, op) for field, part in value.items()}
-    if isinstance(value, np.ndarray) and not op.loads:
+    if isinstance(value, np.ndarray) and not (op.loads or op.traits.takes_text):
         note_mode("numpy")
         note_fallback(op.label, f"torch has no {_kind(value.dtype)} dtype, so it ran on NumPy")
         return value.copy()

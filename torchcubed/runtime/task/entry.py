@@ -88,6 +88,7 @@ def run_tasks(places: Sequence[Coords], join: Join | None, config: Assignment) -
     )
     task = new_task(step, device, computation.tasks_ahead(step))
     task.threads = lambda: computation.threads(step)
+    task.all_threads = computation.cores if computation.is_shared else None
     with (
         computation.working(step, task, len(places)),
         running(task),
