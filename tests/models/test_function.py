@@ -39,7 +39,7 @@ def test_batches_are_real_tensors_with_a_ragged_last(make_spec):
     seen = []
 
     def record(x):
-        seen.append((type(x), len(x), torch.is_inference_mode_enabled()))
+        seen.append((type(x), len(x), not torch.is_grad_enabled()))
         return x
 
     report = assert_computes(mapped(record, make_spec(), rows=22, batch_size=8), ROWS)

@@ -122,7 +122,7 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
 
 def uncompiled_module(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside one that `torch.compile` returned, or else the module itself."""
-    return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
+    return dict(module._modules.items()).get("_orig_mod", module)  # type: ignore[return-value]
 
 
 def compiled_alike(compiled: Any, inner: torch.nn.Module) -> torch.nn.Module:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from inspect import getattr_static
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -49,7 +50,7 @@ class Structure:
         self._hooks = [each for each in tables if callable(each) and is_users_callable(each)]
         self.has_hooks = bool(self._hooks) or any(adds_hooks(each) for each, _ in found)
         self._compiled = [each for each, _ in found if compilation_of(each)]
-        by_class = [each for each in self._modules if compilation_of(type(each).forward)]
+        by_class = [m for m in self._modules if compilation_of(getattr_static(type(m), "forward"))]
         self.is_compiled = bool(self._compiled or by_class)
         inside = {id(each) for each, _ in reachable([*self._compiled, *by_class])}
         self.has_eager_modules = any(id(uncompiled_module(m)) not in inside for m in self._modules)

@@ -62,6 +62,8 @@ def settled(arrays: Sequence[Lazy]) -> list[Lazy]:
             # A pure operation on constants is quicker to repeat than to read.
             if name in computed and usage.most > _MOST_READS and _is_costly(computed[name]):
                 shared.add(name)
+    # Python's objects are stored as text, which only an operation can read back.
+    shared = {name for name in shared if flow.variables[name].dtype != object}
     if not shared:
         return list(arrays)
     kept = persisted([_array(name, dag, spec) for name in sorted(shared)])
@@ -73,12 +75,8 @@ def settled(arrays: Sequence[Lazy]) -> list[Lazy]:
         node = {k: v for k, v in own.nodes[source].items() if k not in ("pipeline", "primitive_op")}
         dag.add_node(source, **node)
         dag.add_edge(source, name)
-        dag.nodes[name]["target"] = stored_form(x) if not x.dtype.fields else _fields_of(x)
+        dag.nodes[name]["target"] = stored_form(x)
     return [_array(name, dag, spec) for name in names]
-
-
-def _fields_of(x: Lazy) -> Any:
-    return functions.loaded_array(x._plan.operation["pipeline"].config.function)
 
 
 def _is_costly(op: Any) -> bool:
