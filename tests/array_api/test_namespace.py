@@ -7,6 +7,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from numpy.exceptions import AxisError
+from numpy.linalg import LinAlgError
 
 import torchcubed as xp
 from tests.array_api.compare import NUMPY_DTYPES, assert_same, edge_values, mismatch, tier
@@ -51,10 +53,11 @@ CALLS = [
     "m.take(x, [[1], [-1]], axis=0), m.take(x, 1, axis=0)",
     "m.take_along_axis(x, m.argsort(x, stable=True), axis=-1)",
     "m.tril(x, k=-1), m.triu(x[0, 0])",
-    "m.meshgrid(x[0, 0], x[:, 0, 0])",
+    "m.meshgrid(x[0, 0], x[1, 1, ::2])",
     "m.asarray([x[0], x[1]])",
     "m.eye(2, 3, k=1, dtype=x.dtype)",
-    "m.arange(1, 9, 2, dtype=x.dtype), m.arange(0.5, 2, 0.25), m.arange(3, 0)",
+    "m.arange(1, 9, 2, dtype=x.dtype)",
+    "m.arange(0.5, 2, 0.25), m.arange(3, 0)",
     "m.linspace(0, 7, 4, dtype=x.dtype), m.linspace(1, 2j, 3, endpoint=False)",
     "x @ x.mT, x @ x[0, 0], x[0, 0] @ x[0, 0]",
     "m.tensordot(x, x, axes=([0, 2], [0, 1]))",
@@ -70,9 +73,25 @@ CALLS = [
     "m.linalg.matrix_norm(x), m.linalg.matrix_norm(x, ord=-1, keepdims=True)",
     "m.fft.fft(x, n=4), m.fft.irfftn(x * 1j, s=(2, 4), axes=(0, 2))",
     "m.fft.hfft(x * 1j, norm='ortho')",
-    "m.fft.rfftn(x), m.fft.ihfft(x, axis=0)",
+    "m.fft.rfftn(x)",
+    "m.fft.ihfft(x, axis=0)",
     "m.fft.fftshift(x), m.fft.ifftshift(x, axes=1), m.fft.fftfreq(5, d=0.5)",
 ]
+# Any error that these two tables don't name fails the test, on either side.
+REFUSED_DTYPES = {
+    "m.arange(1, 9, 2, dtype=x.dtype)": {"bool": TypeError},
+    "x**-1": dict.fromkeys(["bool", "int8", "int16", "int32", "int64"], ValueError)
+    | dict.fromkeys(["uint8", "uint16", "uint32", "uint64"], OverflowError),
+    "x + 1000": {"int8": OverflowError, "uint8": OverflowError},
+    "m.fft.rfftn(x)": {"complex64": TypeError, "complex128": TypeError},
+    "m.fft.ihfft(x, axis=0)": {"complex64": TypeError, "complex128": TypeError},
+}
+REFUSED_WHEN_EMPTY = {
+    "m.nanmin(x, axis=1)": ValueError,
+    "m.argmin(x, axis=1)": ValueError,
+    "m.argmax(x, keepdims=True)": ValueError,
+    "m.fft.rfftn(x)": ValueError,
+}
 FACTORISATIONS = [
     "m.linalg.det(x), m.linalg.slogdet(x), m.linalg.inv(x), m.linalg.matrix_power(x, -2)",
     "m.linalg.solve(x, x[0, 0]), m.linalg.solve(x, x[0, :, :2] - 7)",
@@ -80,46 +99,43 @@ FACTORISATIONS = [
     "m.linalg.svdvals(x), m.linalg.pinv(x[..., :2]), m.linalg.matrix_rank(x * x[:, :1, :1])",
     "abs(m.linalg.qr(x).R), m.linalg.matrix_norm(x, ord='nuc'), m.linalg.cross(x, x[0])",
 ]
-MISTAKES = [
-    "x + m.ones(5)",
-    "m.sum(x, axis=3)",
-    "m.sum(x, axis=(0, 0))",
-    "m.min(x[:0])",
-    "m.argmax(x[:0], axis=0)",
-    "x + 128",
-    "x ** m.asarray([1, -1, 1], dtype='int8')",
-    "x[2]",
-    "x[[0, 5]]",
-    "x[0.5]",
-    "x[0, 0, 0]",
-    "x[m.asarray([True])]",
-    "x[::0]",
-    "x.__setitem__(0, m.ones(2))",
-    "x.__setitem__(0, 300)",
-    "x.__iadd__(0.5)",
-    "x[0].__iadd__(x)",
-    "-(x > 0)",
-    "x / 2 & 1",
-    "bool(x)",
-    "len(x[0, 0, ...])",
-    "m.reshape(x, (4, -1))",
-    "m.concat([x, x[0]])",
-    "m.squeeze(x, axis=0)",
-    "m.broadcast_to(x, (3,))",
-    "m.zeros(-1)",
-    "x @ x",
-    "m.linalg.inv(x[:, :2] * 0)",
-    "m.linalg.eig(m.full((2, 2), m.nan))",
-    "m.fft.fft(x, n=0)",
-]
+MISTAKES = {
+    "x + m.ones(5)": ValueError,
+    "m.sum(x, axis=3)": AxisError,
+    "m.sum(x, axis=(0, 0))": ValueError,
+    "m.min(x[:0])": ValueError,
+    "m.argmax(x[:0], axis=0)": ValueError,
+    "x + 128": OverflowError,
+    "x ** m.asarray([1, -1, 1], dtype='int8')": ValueError,
+    "x[2]": IndexError,
+    "x[[0, 5]]": IndexError,
+    "x[0.5]": IndexError,
+    "x[0, 0, 0]": IndexError,
+    "x[m.asarray([True])]": IndexError,
+    "x[::0]": ValueError,
+    "x.__setitem__(0, m.ones(2))": ValueError,
+    "x.__setitem__(0, 300)": OverflowError,
+    "x.__iadd__(0.5)": TypeError,
+    "x[0].__iadd__(x)": ValueError,
+    "-(x > 0)": TypeError,
+    "x / 2 & 1": TypeError,
+    "bool(x)": ValueError,
+    "len(x[0, 0, ...])": TypeError,
+    "m.reshape(x, (4, -1))": ValueError,
+    "m.concat([x, x[0]])": ValueError,
+    "m.squeeze(x, axis=0)": ValueError,
+    "m.broadcast_to(x, (3,))": ValueError,
+    "m.zeros(-1)": ValueError,
+    "x @ x": ValueError,
+    "m.linalg.inv(x[:, :2] * 0)": LinAlgError,
+    "m.linalg.eig(m.full((2, 2), m.nan))": LinAlgError,
+    "m.fft.fft(x, n=0)": ValueError,
+}
 
 
 def outcome(source, module, values):
     with warnings.catch_warnings(action="ignore"):
-        try:
-            return eval(source, {"m": module, "x": module.asarray(values.copy())})
-        except Exception as error:
-            return error
+        return eval(source, {"m": module, "x": module.asarray(values.copy())})
 
 
 def flattened(result):
@@ -128,15 +144,16 @@ def flattened(result):
     return [leaf for item in result for leaf in flattened(item)]
 
 
-def check(source, values, ulps):
+def check(source, values, ulps=0, raises=None):
+    if raises:
+        for module in (np, xp):
+            with tier("eager"), pytest.raises(raises):
+                outcome(source, module, values)
+        return
     expected = outcome(source, np, values)
     with tier("eager") as task:
         actual = outcome(source, xp, values)
     context = f"{values.dtype}{values.shape}: {actual!r} in place of {expected!r}"
-    if isinstance(expected, Exception) or isinstance(actual, Exception):
-        public = next(kind for kind in type(expected).__mro__ if "._" not in kind.__module__)
-        assert isinstance(actual, public), context
-        return
     assert not task.log.fallbacks, context
     for ours, theirs in zip(flattened(actual), flattened(expected), strict=True):
         assert mismatch(ours, theirs, ulps, scale="fft" in source or "linalg" in source) is None, (
@@ -152,12 +169,14 @@ def sample(dtype):
 @pytest.mark.parametrize("source", CALLS)
 def test_every_dtype(source):
     for dtype in NUMPY_DTYPES:
-        check(source, sample(dtype), ulps=32)
+        check(source, sample(dtype), ulps=32, raises=REFUSED_DTYPES.get(source, {}).get(dtype))
 
 
 @pytest.mark.parametrize("source", CALLS)
 def test_empty_arrays(source):
-    check(source, np.zeros((2, 0, 3), "float32"), ulps=1)
+    takes_a_row, needs_squares = "x[0, 0]" in source, "power" in source or "tensordot" in source
+    shape = (2, 3, 0) if takes_a_row else (2, 0, 0) if needs_squares else (2, 0, 3)
+    check(source, np.zeros(shape, "float32"), ulps=1, raises=REFUSED_WHEN_EMPTY.get(source))
 
 
 @pytest.mark.parametrize("source", FACTORISATIONS)
@@ -177,9 +196,7 @@ def test_order_with_nan_and_limits(source):
 
 @pytest.mark.parametrize("source", MISTAKES)
 def test_errors_have_numpys_types_and_arise_at_the_call(source):
-    values = np.arange(6, dtype="int8").reshape(2, 3)
-    assert isinstance(outcome(source, np, values), Exception)
-    check(source, values, ulps=0)
+    check(source, np.arange(6, dtype="int8").reshape(2, 3), raises=MISTAKES[source])
 
 
 @pytest.mark.parametrize("function", [operator.add, operator.truediv, operator.lt])
@@ -219,7 +236,7 @@ def test_statistics_are_deferred():
 
 
 def test_the_integer_product_for_devices_without_one(monkeypatch):
-    monkeypatch.setattr(products, "_BLOCK_SIZE", 50)
+    monkeypatch.setattr(products, "workspace", lambda: 800)  # three steps at a time
     a, b = (torch.arange(n) * 2**55 + 3 for n in (42, 28))
     a, b = a.reshape(2, 3, 7), b.reshape(7, 4)
     assert torch.equal(products.blockwise_product(a, b), a @ b)

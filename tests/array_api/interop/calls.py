@@ -53,15 +53,16 @@ def assert_matches(actual, expected, tolerance):
         np.testing.assert_allclose(np.array(actual), expected, tolerance, tolerance, strict=True)
 
 
+def check_refusal(code, dtype, error):
+    for convert in (np.asarray, xp.asarray):
+        arrays = {name: convert(x) for name, x in inputs(dtype).items()}
+        with tier("eager"), pytest.raises(error):
+            run(code, arrays)
+
+
 def check(code, dtype):
-    """Returns the names of the functions that fell back, or None if NumPy refuses the call."""
-    try:
-        expected = run(code, inputs(dtype))
-    except Exception as error:
-        kind = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
-        with tier("eager"), pytest.raises(kind):
-            run(code, {name: xp.asarray(x) for name, x in inputs(dtype).items()})
-        return None
+    """Returns the names of the functions that fell back."""
+    expected = run(code, inputs(dtype))
     with tier("eager") as task:
         actual = run(code, {name: xp.asarray(x) for name, x in inputs(dtype).items()})
     inexact = np.dtype(dtype).kind in "fc"

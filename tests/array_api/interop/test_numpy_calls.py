@@ -5,7 +5,7 @@ import scipy.special
 
 import torchcubed as xp
 from tests.array_api.compare import tier
-from tests.array_api.interop.calls import DTYPES, check
+from tests.array_api.interop.calls import DTYPES, check, check_refusal, inputs, run
 from torchcubed.array_api.array import node_of
 from torchcubed.array_api.interop.functions import IMPLEMENTATIONS
 
@@ -153,26 +153,26 @@ FALLBACKS = {
     "np.where(m, 'yes', 'no')": "where",
     "np.add(a, np.ma.masked_array(np.ones(5), [0, 1, 0, 0, 0])).mask": "numpy.add",
 }
-ERRORS = lines("""
-    np.sum(a, 2)
-    np.sum(a, wrong=1)
-    np.max(a, where=m)
-    np.nanargmax(n, 0)
-    np.add(a, i)
-    np.add(a, 0.5, out=i[:5])
-    np.add(a, b, out=v)
-    np.add.reduceat(v, [7])
-    np.quantile(a, 2)
-    np.average(a, 1, v * 0)
-    np.einsum("ij,jk", a, b)
-    np.bincount(i - 1)
-    np.histogram(n)
-    np.pad(a, -1)
-    np.clip(a, 1)
-    a.astype("int8", casting="safe")
-    a.item()
-    hash(a)
-""")
+ERRORS = {
+    "np.sum(a, 2)": np.exceptions.AxisError,
+    "np.sum(a, wrong=1)": TypeError,
+    "np.max(a, where=m)": ValueError,
+    "np.nanargmax(n, 0)": ValueError,
+    "np.add(a, i)": ValueError,
+    "np.add(a, 0.5, out=i[:5])": TypeError,
+    "np.add(a, b, out=v)": ValueError,
+    "np.add.reduceat(v, [7])": IndexError,
+    "np.quantile(a, 2)": ValueError,
+    "np.average(a, 1, v * 0)": ZeroDivisionError,
+    'np.einsum("ij,jk", a, b)': ValueError,
+    "np.bincount(i - 1)": ValueError,
+    "np.histogram(n)": ValueError,
+    "np.pad(a, -1)": ValueError,
+    "np.clip(a, 1)": TypeError,
+    'a.astype("int8", casting="safe")': TypeError,
+    "a.item()": ValueError,
+    "hash(a)": TypeError,
+}
 
 
 @pytest.mark.parametrize(
@@ -188,13 +188,26 @@ def test_calls_run_on_torch_with_numpys_answers(code, dtypes):
         assert check(code, dtype) == set(), dtype
 
 
+def has_a_loop(code, dtype):
+    try:
+        run(code, inputs(dtype))
+    except TypeError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("name", sorted(UFUNCS.keys() - {"isnat", "matvec", "vecmat"}))
 def test_every_numeric_ufunc_runs_on_torch(name):
     operands = {"matmul": "a, b.T", "ldexp": "n, i[:5] - 2", "reciprocal": "n[n != 0]"}
+    operands["power"] = "n, abs(b) if b.dtype.kind == 'i' else b"
     code = f"np.{name}({operands.get(name, 'n, b' if UFUNCS[name].nin == 2 else 'n')})"
-    outcomes = [check(code, dtype) for dtype in DTYPES if (name[:3], dtype) not in NO_KERNEL]
-    assert set() in outcomes
-    assert not any(outcomes)
+    accepted = [dtype for dtype in DTYPES if has_a_loop(code, dtype)]
+    assert accepted
+    for dtype in DTYPES:
+        if dtype not in accepted:
+            check_refusal(code, dtype, TypeError)
+        elif (name[:3], dtype) not in NO_KERNEL:
+            assert check(code, dtype) == set(), dtype
 
 
 @pytest.mark.parametrize(("code", "function"), FALLBACKS.items())
@@ -204,7 +217,7 @@ def test_other_calls_give_numpys_answer_and_are_reported(code, function):
 
 @pytest.mark.parametrize("code", ERRORS)
 def test_errors_have_numpys_types(code):
-    assert check(code, "float32") is None
+    check_refusal(code, "float32", ERRORS[code])
 
 
 def test_scipy_is_reported_even_where_its_ufunc_has_a_name_of_numpys():

@@ -97,6 +97,7 @@ for _name in FUNCTIONS:
         if getattr(np, _name).nin == 1
         else (lambda f, d: f(d.array(), d.other()))
     )
+CASES["isnat"] = lambda f, d: f(np.where(d.array("b"), np.datetime64("NaT"), np.datetime64(0, "s")))
 ON_DTYPES = {"can_cast", "finfo", "iinfo", "isdtype", "result_type", "__array_namespace_info__"}
 
 
@@ -112,20 +113,26 @@ def test_it_is_lazy_and_equals_numpy(name, lazy_spec):
     spec, ours, expected = lazy_spec(), [], []
     theirs = getattr(np, name)
     is_alias = isinstance(theirs, np.ufunc) and theirs.__name__ != name
-    for round_ in range(1 if is_alias else ROUNDS):
+    compared = 0
+    for round_ in range(50 * ROUNDS):
         seed = [zlib.crc32(name.encode()), round_]
         try:
             wanted = CASES[name](theirs, Draw(seed))
         except TypeError:
+            # Only a ufunc may be drawn dtypes that it has no loop for.
+            assert isinstance(theirs, np.ufunc)
             with pytest.raises(TypeError):
                 CASES[name](getattr(lazy, name), Draw(seed, spec))
             continue
         got = CASES[name](getattr(lazy, name), Draw(seed, spec))
         ours += got if isinstance(got, tuple) else [got]
         expected += wanted if isinstance(wanted, tuple) else [wanted]
+        if (compared := compared + 1) == (1 if is_alias else ROUNDS):
+            break
+    assert compared, "NumPy refused every draw"
     assert all(type(x) is LazyArray for x in ours)
     report = torchcubed.Report()
-    results = cubed.compute(*ours, callbacks=[report]) if ours else ()
+    results = cubed.compute(*ours, callbacks=[report])
     for x, result, wanted in zip(ours, results, map(np.asarray, expected), strict=True):
         assert (x.shape, x.dtype) == (wanted.shape, wanted.dtype)
         if wanted.dtype.kind in "fc":
@@ -133,7 +140,7 @@ def test_it_is_lazy_and_equals_numpy(name, lazy_spec):
             np.testing.assert_allclose(np.asarray(result), wanted, tolerance, tolerance)
         else:
             np.testing.assert_array_equal(np.asarray(result), wanted)
-    assert report.fallbacks == []
+    assert report.fallbacks == [] or name == "isnat"  # torch has no dates
 
 
 def test_the_functions_on_dtypes_take_arrays_and_torchs_dtypes(lazy_spec):

@@ -243,7 +243,7 @@ def test_it_equals_numpy(name, lazy_spec):
         assert args[0].dtype.kind in "mMU" or not report.fallbacks
         return map(np.asarray, found)
 
-    while compared < ROUNDS:
+    for _ in range(50 * ROUNDS):
         args, options = CASES[name](d)
         print(args, options)
         with warnings.catch_warnings(action="ignore"):
@@ -263,4 +263,6 @@ def test_it_equals_numpy(name, lazy_spec):
                     np.testing.assert_allclose(found, right, tolerance, tolerance, strict=True)
                 else:
                     np.testing.assert_array_equal(found, right, strict=True)
-        compared += 1
+        if (compared := compared + 1) == ROUNDS:
+            return
+    pytest.fail("NumPy refused nearly every draw")
