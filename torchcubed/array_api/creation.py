@@ -64,7 +64,11 @@ def asarray(
 
 
 def array(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = True) -> Array:
-    """Not in the standard: `asarray`, copying by default."""
+    """Not in the standard: `asarray`, copying by default.
+
+    >>> torchcubed.array([1, 2], "uint8").tensor
+    tensor([1, 2], dtype=torch.uint8)
+    """
     return asarray(obj, dtype=dtype, device=device, copy=copy)
 
 

@@ -67,6 +67,11 @@ def astype(x: Any, dtype: Any, /, *, copy: builtins.bool = True, device: Any = N
 
 
 def can_cast(from_: Any, to: Any, /) -> builtins.bool:
+    """Whether a dtype, or an array's, converts to another with no loss.
+
+    >>> torchcubed.can_cast(torch.uint8, "int16")
+    True
+    """
     source, target = _dtype_of(from_), any_dtype(to)
     if bfloat16 in (source, target) and torch_holds(source) and torch_holds(target):
         return promoted(source, target) == target
@@ -79,6 +84,11 @@ def casts_within_kind(source: DType, target: DType) -> builtins.bool:
 
 
 def finfo(type: Any, /) -> FloatInfo:
+    """The limits of a floating-point dtype, or of an array's.
+
+    >>> torchcubed.finfo(torch.float16).max
+    65504.0
+    """
     info = ml_dtypes.finfo(_dtype_of(type))
     limits = (info.eps, info.max, info.min, info.smallest_normal)
     eps, largest, lowest, smallest_normal = map(float, limits)
@@ -86,6 +96,11 @@ def finfo(type: Any, /) -> FloatInfo:
 
 
 def iinfo(type: Any, /) -> IntegerInfo:
+    """The limits of an integer dtype, or of an array's.
+
+    >>> torchcubed.iinfo(torch.uint8).max
+    255
+    """
     info = np.iinfo(_dtype_of(type))
     return IntegerInfo(info.bits, info.max, info.min, info.dtype)
 
@@ -98,6 +113,11 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that arrays, dtypes and Python's numbers promote to, by NumPy's rules.
+
+    >>> torchcubed.result_type(torch.uint8, "int8", 1)
+    dtype('int16')
+    """
     kinds = [x if type(x) in WEAK_TYPES else _dtype_of(x) for x in arrays_and_dtypes]
     if all(type(kind) in WEAK_TYPES or torch_holds(kind) for kind in kinds):
         keys: list[Any] = [type(kind) if type(kind) in WEAK_TYPES else kind for kind in kinds]

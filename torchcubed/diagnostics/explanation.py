@@ -58,7 +58,8 @@ class Explanation:
 def explain(*arrays: Any) -> Explanation:
     """The plan without running it: steps, bytes, devices, graphs and kernel source.
 
-    >>> print(torchcubed.explain(y))
+    >>> print(torchcubed.explain(cubed.arange(4, chunks=2, spec=spec) * 2))
+    torchcubed plan...
 
     No data is read. Chunk functions, the user's too, are called on chunks of made-up values.
     """

@@ -33,7 +33,8 @@ _MAX_CANDIDATES = 4096
 def precompile(*arrays: Any) -> None:
     """Compile the kernels that computing these arrays needs, and keep them in the kernel cache.
 
-    >>> torchcubed.precompile(y)
+    >>> spec = cubed.Spec(allowed_mem="1GB", array_namespace=torchcubed)
+    >>> torchcubed.precompile(cubed.tanh(cubed.arange(1000.0, chunks=300, spec=spec) / 500))
 
     No data is read. Chunk functions, the user's too, are called on chunks of made-up values.
     """

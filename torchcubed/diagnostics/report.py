@@ -21,8 +21,9 @@ class Report(Callback):
     """Records where and how each chunk was computed, on any executor.
 
     >>> with torchcubed.Report() as report:
-    ...     y.compute()
+    ...     y = (cubed.arange(4, chunks=2, spec=spec) * 2).compute()
     >>> print(report)
+    torchcubed report...
 
     It can also be passed in `callbacks=[...]`, and adds up all the computations that it sees.
 

@@ -31,8 +31,10 @@ _Outputs = tuple[list[torch.Tensor], bool]
 def tensor_function(f: Callable[..., Any], batch_size: int | None = None) -> "TensorFunction":
     """Make a chunk function of an `nn.Module`, or of any function that takes and returns tensors.
 
-    >>> embed = torchcubed.tensor_function(model, batch_size=32)
-    >>> cubed.map_blocks(embed, images, dtype="float32", chunks=(256, 384), drop_axis=[2, 3])
+    >>> embed = torchcubed.tensor_function(torch.nn.Linear(8, 3), batch_size=2)
+    >>> rows = cubed.ones((8, 8), dtype="float32", chunks=(4, 8), spec=spec)
+    >>> cubed.map_blocks(embed, rows, dtype="float32", chunks=(4, 3)).compute().shape
+    (8, 3)
 
     It also serves `map_overlap`, `apply_gufunc` and xarray's `apply_ufunc`. Chunks arrive as
     tensors on their device. Modules, those that a function refers to as well, run there in eval

@@ -52,6 +52,10 @@ def map_blocks(
 ) -> Lazy:
     """Call a function once for each set of corresponding chunks.
 
+    >>> x = cubed.from_array(np.arange(5), chunks=2, spec=spec)
+    >>> cubed.map_blocks(lambda block: block - block[0], x, dtype=x.dtype).compute().tolist()
+    [0, 1, 0, 1, 0]
+
     Inputs that cut an axis differently are rechunked to agree. An input with one chunk along an
     axis goes whole to every call, and so does an axis that is dropped.
 
@@ -59,10 +63,6 @@ def map_blocks(
         dtype: Of the result. It is float64 unless it is given.
         chunks: For each axis of the result, the length of every chunk or a tuple of all their
             lengths. The inputs' own chunk length stands for their chunks, with the short last one.
-
-    >>> x = cubed.from_array(np.arange(5), chunks=2, spec=spec)
-    >>> cubed.map_blocks(lambda block: block - block[0], x, dtype=x.dtype).compute().tolist()
-    [0, 1, 0, 1, 0]
     """
     label = f"map_blocks({getattr(func, '__name__', type(func).__name__)})"
     takes_block_id = has_keyword(func, "block_id")

@@ -85,42 +85,82 @@ def _hermitian(a: Any, triangle: str) -> Lazy:
 
 
 def cholesky(a: Any, /, *, upper: bool = False) -> Lazy:
-    """The triangular factor of each positive-definite matrix."""
+    """The triangular factor of each positive-definite matrix.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.cholesky(a).tolist()
+    [[2.0, 0.0], [0.0, 1.0]]
+    """
     return _whole("cholesky", matrices(a, square=True), ["mn"], upper=upper)[0]
 
 
 def det(a: Any) -> Lazy:
-    """The determinant of each matrix."""
+    """The determinant of each matrix.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.det(a).tolist()
+    4.0
+    """
     return _whole("det", matrices(a, square=True), [""])[0]
 
 
 def slogdet(a: Any) -> SlogdetResult:
-    """The sign of each determinant, and the logarithm of its size."""
+    """The sign of each determinant, and the logarithm of its size.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.slogdet(a).logabsdet.round(3).tolist()
+    1.386
+    """
     return SlogdetResult(*_whole("slogdet", matrices(a, square=True), ["", "real "]))
 
 
 def eig(a: Any) -> EigResult:
-    """Eigenvalues and eigenvectors. They are complex even where their values are real."""
+    """Eigenvalues and eigenvectors. They are complex even where their values are real.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.eig(a).eigenvalues.tolist()
+    [(4+0j), (1+0j)]
+    """
     return EigResult(*_whole("eig", matrices(a, square=True), ["complex n", "complex mn"]))
 
 
 def eigvals(a: Any) -> Lazy:
-    """Eigenvalues. They are complex even where their values are real."""
+    """Eigenvalues. They are complex even where their values are real.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.eigvals(a).tolist()
+    [(4+0j), (1+0j)]
+    """
     return _whole("eigvals", matrices(a, square=True), ["complex n"])[0]
 
 
 def eigh(a: Any, UPLO: str = "L") -> EigResult:
-    """The eigenvalues, ascending, and the eigenvectors of each Hermitian matrix."""
+    """The eigenvalues, ascending, and the eigenvectors of each Hermitian matrix.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.eigh(a).eigenvalues.tolist()
+    [1.0, 4.0]
+    """
     return EigResult(*_whole("eigh", _hermitian(a, UPLO), ["real n", "mn"]))
 
 
 def eigvalsh(a: Any, UPLO: str = "L") -> Lazy:
-    """The eigenvalues of each Hermitian matrix, ascending."""
+    """The eigenvalues of each Hermitian matrix, ascending.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.eigvalsh(a).tolist()
+    [1.0, 4.0]
+    """
     return _whole("eigvalsh", _hermitian(a, UPLO), ["real n"])[0]
 
 
 def inv(a: Any) -> Lazy:
-    """The inverse of each matrix."""
+    """The inverse of each matrix.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.inv(a).diagonal().tolist()
+    [0.25, 1.0]
+    """
     return _whole("inv", matrices(a, square=True), ["mn"])[0]
 
 
@@ -195,7 +235,12 @@ def svd(
 
 
 def svdvals(x: Any, /) -> Lazy:
-    """The singular values of each matrix, descending."""
+    """The singular values of each matrix, descending.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.svdvals(a).tolist()
+    [4.0, 1.0]
+    """
     x = floating(matrices(x))
     upright = lazy.matrix_transpose(x) if x.shape[-1] > x.shape[-2] else x
     if tall.is_tall(upright):

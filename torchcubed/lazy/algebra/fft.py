@@ -78,7 +78,12 @@ def _along(name: str, x: Lazy, n: int | None, axis: int, norm: str | None) -> La
 
 def _described(name: str, function: Callable[..., Lazy]) -> Callable[..., Lazy]:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"As `numpy.fft.{name}`, lazily and on any chunks."
+    function.__doc__ = f"""As `numpy.fft.{name}`, lazily and on any chunks.
+
+    >>> x = cubed.asarray([[1, 2, 4], [0, 3, 1]], chunks=2, spec=spec)
+    >>> bool(np.allclose(torchcubed.lazy.fft.{name}(x), np.fft.{name}(x.tolist())))
+    True
+    """
     return function
 
 
@@ -119,7 +124,11 @@ fftn, ifftn, rfftn, irfftn = (_of_axes(name, None) for name in _KINDS)
 def fftfreq(
     n: int, d: float = 1.0, device: Any = None, *, dtype: Any = None, **options: Any
 ) -> Lazy:
-    """The frequency of each element of a transform. `options` are `chunks` and `spec`."""
+    """The frequency of each element of a transform. `options` are `chunks` and `spec`.
+
+    >>> torchcubed.lazy.fft.fftfreq(4, spec=spec).tolist()
+    [0.0, 0.25, -0.5, -0.25]
+    """
     index = lazy.arange(n, device=device, **options)
     steps = lazy.where(index < (n + 1) // 2, index, index - n)
     return lazy.astype(steps * (1 / (n * d)), dtype or np.float64)
@@ -128,18 +137,30 @@ def fftfreq(
 def rfftfreq(
     n: int, d: float = 1.0, device: Any = None, *, dtype: Any = None, **options: Any
 ) -> Lazy:
-    """The frequency of each element of a real transform. `options` are `chunks` and `spec`."""
+    """The frequency of each element of a real transform. `options` are `chunks` and `spec`.
+
+    >>> torchcubed.lazy.fft.rfftfreq(4, spec=spec).tolist()
+    [0.0, 0.25, 0.5]
+    """
     steps = lazy.arange(n // 2 + 1, device=device, **options)
     return lazy.astype(steps * (1 / (n * d)), dtype or np.float64)
 
 
 def fftshift(x: Any, axes: Any = None) -> Lazy:
-    """With the frequency zero moved to the middle."""
+    """With the frequency zero moved to the middle.
+
+    >>> np.fft.fftshift(cubed.asarray([0, 1, -1], spec=spec)).tolist()
+    [-1, 0, 1]
+    """
     return _shifted(lazy_of(x), axes, 1)
 
 
 def ifftshift(x: Any, axes: Any = None) -> Lazy:
-    """The inverse of `fftshift`."""
+    """The inverse of `fftshift`.
+
+    >>> np.fft.ifftshift(cubed.asarray([-1, 0, 1], spec=spec)).tolist()
+    [0, 1, -1]
+    """
     return _shifted(lazy_of(x), axes, -1)
 
 

@@ -41,14 +41,14 @@ def apply_gufunc(
 ) -> Any:
     """Apply a function to chunks that hold all of the core dimensions in its signature.
 
-    The inputs are rechunked as needed. Several outputs come from one call, as a tuple. A dtype or
-    a size that is not given is found by calling the function once on a small example. Declare what
-    it allocates beside its results as `extra_projected_mem`.
-
     >>> x = cubed.from_array(np.arange(6).reshape(2, 3), chunks=2, spec=spec)
     >>> low, high = cubed.apply_gufunc(lambda v: (v.min(-1), v.max(-1)), "(i)->(),()", x)
     >>> high.compute().tolist()
     [2, 5]
+
+    The inputs are rechunked as needed. Several outputs come from one call, as a tuple. A dtype or
+    a size that is not given is found by calling the function once on a small example. Declare what
+    it allocates beside its results as `extra_projected_mem`.
     """
     ins, outs = _parsed(signature)
     if len(ins) != len(args):
@@ -187,11 +187,11 @@ def apply_along_axis(
 ) -> Lazy:
     """Call a function on each NumPy vector along an axis. Its result takes that axis's place.
 
-    Without the `dtype` and `shape` of that result, it is first called on an example.
-
     >>> x = cubed.from_array(np.arange(6).reshape(2, 3), chunks=2, spec=spec)
     >>> torchcubed.lazy.apply_along_axis(np.ptp, 1, x).compute().tolist()
     [2, 2]
+
+    Without the `dtype` and `shape` of that result, it is first called on an example.
     """
     x = lazy_of(arr, *args)
     axis = normalize_axis_index(axis, x.ndim)

@@ -72,31 +72,56 @@ _UNSET: Any = object()
 
 
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Lazy:
-    """The cross products of vectors of three elements."""
+    """The cross products of vectors of three elements.
+
+    >>> a = cubed.asarray([1, 0, 0], chunks=1, spec=spec)
+    >>> np.linalg.cross(a, [0, 1, 0]).tolist()
+    [0, 0, 1]
+    """
     if {as_operand(x).shape[axis] for x in (x1, x2)} != {3}:
         raise ValueError("cross takes vectors of length 3")
     return products.cross(x1, x2, axis=axis)
 
 
 def outer(x1: Any, x2: Any, /) -> Lazy:
-    """The outer product of two vectors."""
+    """The outer product of two vectors.
+
+    >>> a = cubed.asarray([1, 2], chunks=1, spec=spec)
+    >>> np.linalg.outer(a, a).tolist()
+    [[1, 2], [2, 4]]
+    """
     if {as_operand(x).ndim for x in (x1, x2)} != {1}:
         raise ValueError("outer takes one-dimensional arrays")
     return products.outer(x1, x2)
 
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Lazy:
-    """A diagonal of each matrix."""
+    """A diagonal of each matrix.
+
+    >>> a = cubed.asarray([[1, 2], [3, 4]], chunks=1, spec=spec)
+    >>> np.linalg.diagonal(a).tolist()
+    [1, 4]
+    """
     return lazy.diagonal(matrices(x), offset, -2, -1)
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Lazy:
-    """The sum of a diagonal of each matrix."""
+    """The sum of a diagonal of each matrix.
+
+    >>> a = cubed.asarray([[1, 2], [3, 4]], chunks=1, spec=spec)
+    >>> np.linalg.trace(a).tolist()
+    5
+    """
     return lazy.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 
 def multi_dot(arrays: Sequence[Any]) -> Lazy:
-    """The product of several matrices, of which the first and the last may be vectors."""
+    """The product of several matrices, of which the first and the last may be vectors.
+
+    >>> a = cubed.asarray([[1, 2], [3, 4]], chunks=1, spec=spec)
+    >>> np.linalg.multi_dot([a, a, a[0]]).tolist()
+    [27, 59]
+    """
     operands = list(map(as_operand, arrays))
     if len(operands) < 2:
         raise ValueError("Expecting at least two arrays.")
@@ -111,7 +136,12 @@ def multi_dot(arrays: Sequence[Any]) -> Lazy:
 
 
 def matrix_power(a: Any, n: int) -> Lazy:
-    """Each matrix multiplied by itself, or its inverse if `n` is negative."""
+    """Each matrix multiplied by itself, or its inverse if `n` is negative.
+
+    >>> a = cubed.asarray([[1, 2], [3, 4]], chunks=1, spec=spec)
+    >>> np.linalg.matrix_power(a, 2).tolist()
+    [[7, 10], [15, 22]]
+    """
     x, n = matrices(a, square=True), operator.index(n)
     if n == 0:
         return lazy.broadcast_to(lazy.eye(x.shape[-1], dtype=x.dtype, spec=x.spec), x.shape)
@@ -129,7 +159,12 @@ def _significant(x: Lazy, values: Lazy, rtol: Any) -> Lazy:
 
 
 def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Lazy:
-    """The number of singular values above `tol`, or above `rtol` times the largest."""
+    """The number of singular values above `tol`, or above `rtol` times the largest.
+
+    >>> a = cubed.asarray([[1, 2], [2, 4]], chunks=1, spec=spec)
+    >>> np.linalg.matrix_rank(a).tolist()
+    1
+    """
     if tol is not None and rtol is not None:
         raise ValueError("`tol` and `rtol` can't be both set.")
     x = lazy_of(A)
@@ -141,7 +176,12 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
 
 
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNSET) -> Lazy:
-    """The pseudo-inverse of each matrix, or of a tall or a wide one."""
+    """The pseudo-inverse of each matrix, or of a tall or a wide one.
+
+    >>> a = cubed.asarray([[1.0], [1.0]], chunks=1, spec=spec)
+    >>> np.linalg.pinv(a).round(6).tolist()
+    [[0.5, 0.5]]
+    """
     if rcond is not None and rtol is not _UNSET:
         raise ValueError("`rtol` and `rcond` can't be both set.")
     if rtol is _UNSET:
@@ -153,7 +193,12 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNS
 
 
 def cond(x: Any, p: Any = None) -> Lazy:
-    """The condition number of each matrix, in the norm of order `p`."""
+    """The condition number of each matrix, in the norm of order `p`.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.cond(a).tolist()
+    4.0
+    """
     x = matrices(x)
     if p not in (None, 2, -2):
         return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
@@ -165,11 +210,11 @@ def cond(x: Any, p: Any = None) -> Lazy:
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Lazy, Lazy, Lazy, Lazy]:
     """The least-squares solution, the sums of squared residuals, the rank and the singular values.
 
-    Unlike NumPy's, the residuals of a tall matrix are given whatever its rank, which is lazy too.
-
     >>> a = cubed.from_array(np.ones((9, 1)), chunks=2, spec=spec)
     >>> np.linalg.lstsq(a, np.arange(9))[0].compute().round(6).tolist()
     [4.0]
+
+    Unlike NumPy's, the residuals of a tall matrix are given whatever its rank, which is lazy too.
     """
     a, b = floating(matrices(a, b)), floating(lazy_of(b, a))
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
@@ -190,7 +235,12 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Lazy, Lazy, Lazy,
 
 
 def tensorinv(a: Any, ind: int = 2) -> Lazy:
-    """The inverse of an array under `tensordot` over `ind` axes."""
+    """The inverse of an array under `tensordot` over `ind` axes.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.tensorinv(a.reshape(2, 1, 2), ind=2).ravel()[::3].tolist()
+    [0.25, 1.0]
+    """
     x = lazy_of(a)
     if ind < 1:
         raise ValueError("Invalid ind argument.")
@@ -199,7 +249,12 @@ def tensorinv(a: Any, ind: int = 2) -> Lazy:
 
 
 def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> Lazy:
-    """The array whose `tensordot` with `a`, over all its axes, is `b`."""
+    """The array whose `tensordot` with `a`, over all its axes, is `b`.
+
+    >>> a = cubed.asarray([[4.0, 0.0], [0.0, 1.0]], chunks=1, spec=spec)
+    >>> np.linalg.tensorsolve(a.reshape(2, 1, 2), [8, 3]).tolist()
+    [[2.0, 3.0]]
+    """
     a, b = lazy_of(a, b), lazy_of(b, a)
     if axes is not None:
         a = lazy.moveaxis(a, tuple(axes), tuple(range(-len(axes), 0)))

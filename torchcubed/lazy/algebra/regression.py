@@ -27,13 +27,13 @@ def least_squares(
 ) -> tuple[Lazy, Lazy]:
     """The coefficients of the columns of `lhs` that best fit each lane along axis 0 of `rhs`.
 
-    They take one pass over `rhs`, whatever its chunks. Their sums of squared residuals, which are
-    NaN where the fit is not overdetermined, take another. `lhs` is held in memory.
-
     >>> y = cubed.from_array(np.array([1, np.nan, 5, 7]), chunks=3, spec=spec)
     >>> lhs = np.vander(np.arange(4), 2)
     >>> torchcubed.lazy.least_squares(lhs, y, skipna=True)[0].compute().round(6).tolist()
     [2.0, 1.0]
+
+    They take one pass over `rhs`, whatever its chunks. Their sums of squared residuals, which are
+    NaN where the fit is not overdetermined, take another. `lhs` is held in memory.
     """
     y, design = lazy_of(rhs), np.asarray(on_host(lhs), np.float64)
     if design.ndim != 2 or design.shape[:1] != y.shape[:1] or not design.size:

@@ -220,7 +220,13 @@ def _constant(name: str, make: Any) -> tuple[Any, Any]:
 
     for function, own in ((new, name), (like, f"{name}_like")):
         function.__name__ = function.__qualname__ = own
-        function.__doc__ = f"`numpy.{own}` as a lazy array, which is never stored."
+        arguments = "4, chunks=2, spec=spec" if function is new else "x"
+        function.__doc__ = f"""`numpy.{own}` as a lazy array, which is never stored.
+
+        >>> x = cubed.arange(4, chunks=2, spec=spec)
+        >>> torchcubed.lazy.{own}({arguments}).chunks
+        ((2, 2),)
+        """
     return new, like
 
 

@@ -40,7 +40,13 @@ def _lazy_form(name: str, ufunc: np.ufunc) -> Callable[..., Lazy]:
     function = unary if ufunc.nin == 1 else binary
     function.__name__ = function.__qualname__ = name
     function.__module__ = "torchcubed.lazy"
-    function.__doc__ = f"`numpy.{name}` of lazy arrays, with NumPy's broadcasting and dtypes."
+    dtype = "datetime64[s]" if name == "isnat" else "int32"
+    function.__doc__ = f"""`numpy.{name}` of lazy arrays, with NumPy's broadcasting and dtypes.
+
+    >>> x = cubed.ones(4, dtype="{dtype}", chunks=2, spec=spec)
+    >>> torchcubed.lazy.{name}({", ".join("x" * ufunc.nin)}){"[0]" * (ufunc.nout > 1)}.chunks
+    ((2, 2),)
+    """
     return function
 
 

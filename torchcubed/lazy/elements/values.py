@@ -158,21 +158,25 @@ def real(x: Any, /) -> Lazy:
     return elementwise("real", np.real, x)
 
 
-def _unary(function: Callable[..., Any]) -> Callable[[Any], Lazy]:
+def _unary(function: Callable[..., Any], given: str, result: str) -> Callable[[Any], Lazy]:
     def apply(x: Any, /) -> Lazy:
         return elementwise(function.__name__, function, x)
 
     apply.__name__ = apply.__qualname__ = function.__name__
-    apply.__doc__ = f"`numpy.{function.__name__}` of a lazy array."
+    apply.__doc__ = f"""`numpy.{function.__name__}` of a lazy array.
+
+    >>> torchcubed.lazy.{function.__name__}(cubed.asarray({given}, spec=spec)).tolist()
+    {result}
+    """
     return apply
 
 
-imag = _unary(np.imag)
-iscomplex = _unary(np.iscomplex)
-isneginf = _unary(np.isneginf)
-isposinf = _unary(np.isposinf)
-isreal = _unary(np.isreal)
-sinc = _unary(np.sinc)
+imag = _unary(np.imag, "[1, 2j]", "[0.0, 2.0]")
+iscomplex = _unary(np.iscomplex, "[1, 2j]", "[False, True]")
+isneginf = _unary(np.isneginf, "[-np.inf, np.inf]", "[True, False]")
+isposinf = _unary(np.isposinf, "[-np.inf, np.inf]", "[False, True]")
+isreal = _unary(np.isreal, "[1, 2j]", "[True, False]")
+sinc = _unary(np.sinc, "[0.0]", "[1.0]")
 
 
 def fix(x: Any, /) -> Lazy:

@@ -27,6 +27,9 @@ def rechunk(
 ) -> Lazy:
     """The same values in other chunks.
 
+    >>> cubed.ones((4, 6), chunks=2, spec=spec).rechunk({0: -1}).chunks
+    ((4,), (2, 2, 2))
+
     Args:
         chunks: For each axis a length, -1 for all of it, None to leave it, "auto", a size such as
             "10MB", or every chunk's length. A dict leaves the axes that it lacks, and a single
@@ -34,9 +37,6 @@ def rechunk(
         min_mem: The least bytes that a piece may hold between two stages.
         block_size_limit: The bytes that "auto" fills.
         balance: Whether to even out the lengths, so that the last chunk is not much shorter.
-
-    >>> cubed.ones((4, 6), chunks=2, spec=spec).rechunk({0: -1}).chunks
-    ((4,), (2, 2, 2))
     """
     x = lazy(x)
     lengths = chunk_lengths(chunks, x.shape, chunk_shape(x), x.dtype, x.spec, block_size_limit)

@@ -41,11 +41,11 @@ def coarsen(
 ) -> Lazy:
     """Reduce each window of the lengths in `axes` to one element, whatever the chunks are.
 
-    `reduction` is NumPy's function or its name, or another pure function that takes `axis=`.
-
     >>> x = cubed.asarray([1, 2, 3, 4, 5], chunks=3, spec=spec)
     >>> torchcubed.lazy.coarsen(np.sum, x, {0: 2}, trim_excess=True).compute().tolist()
     [3, 7]
+
+    `reduction` is NumPy's function or its name, or another pure function that takes `axis=`.
     """
     x = as_lazy(x, spec_of(x))
     function = getattr(np, reduction) if isinstance(reduction, str) else reduction

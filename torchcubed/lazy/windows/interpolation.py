@@ -21,12 +21,12 @@ def interpolate(
 ) -> Lazy:
     """Values at the coordinates `new` along an axis whose own, `old`, increase.
 
-    `method` is "linear" or "nearest". Outside `old` stands `fill_value`, which may be a pair or
-    "extrapolate". As in SciPy's `interp1d`, a line that has NaN at either end is NaN throughout.
-
     >>> x = cubed.asarray([0.0, 10.0, 30.0], chunks=2, spec=spec)
     >>> torchcubed.lazy.interpolate(x, [0, 1, 2], [0.5, 1.5, 3]).compute().tolist()
     [5.0, 20.0, nan]
+
+    `method` is "linear" or "nearest". Outside `old` stands `fill_value`, which may be a pair or
+    "extrapolate". As in SciPy's `interp1d`, a line that has NaN at either end is NaN throughout.
     """
     x = as_lazy(x, spec_of(x))
     axis = normalize_axis_index(axis, x.ndim)
@@ -79,11 +79,11 @@ def interp(
 ) -> Lazy:
     """The piecewise linear function through the points `(xp, fp)`, at `x`, as `np.interp`.
 
-    If `x` or `xp` is lazy, the points must fit in memory.
-
     >>> x = cubed.asarray([0.5, 1.5, 9.0], chunks=2, spec=spec)
     >>> torchcubed.lazy.interp(x, [0, 1, 2], [0, 10, 30]).compute().tolist()
     [5.0, 20.0, 30.0]
+
+    If `x` or `xp` is lazy, the points must fit in memory.
     """
     spec = spec_of(x, xp, fp)
     x, xp = (each if isinstance(each, CoreArray) else np.asarray(on_host(each)) for each in (x, xp))

@@ -39,14 +39,14 @@ def rolling(
 ) -> Lazy:
     """A statistic of the window that ends at each element, or is centred on it, skipping NaN.
 
+    >>> x = cubed.asarray([1.0, 2.0, np.nan, 4.0], chunks=2, spec=spec)
+    >>> torchcubed.lazy.rolling(x, "mean", 2, min_count=1).compute().tolist()
+    [1.0, 1.5, 2.0, 4.0]
+
     `func` is "sum", "mean", "var", "std", "min", "max", "count", "prod", "median", "any", "all",
     "argmin" or "argmax". A position counts from the window's start, and is the first of equals, or
     the last with "argmin_last" and "argmax_last". The result is floating, and NaN where a window
     has fewer than `min_count` numbers, which is by default all of them.
-
-    >>> x = cubed.asarray([1.0, 2.0, np.nan, 4.0], chunks=2, spec=spec)
-    >>> torchcubed.lazy.rolling(x, "mean", 2, min_count=1).compute().tolist()
-    [1.0, 1.5, 2.0, 4.0]
     """
     x = as_lazy(x, spec_of(x))
     axes = normalize_axis_tuple(axis, x.ndim)
