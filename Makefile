@@ -28,7 +28,7 @@ help:
 
 setup: $(INSTALLED) ## build .venv; TORCH_VERSION=... picks another torch
 
-demo: setup ## climate projections from Zarr to Zarr, then a race with plain Cubed
+demo: setup ## climate projections from Zarr to Zarr, then a race with Dask and plain Cubed
 	$(BIN)/python examples/demo.py
 
 test: setup ## the test suite

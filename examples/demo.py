@@ -1,86 +1,83 @@
-"""Warming over North America in two climate scenarios, then a race with plain Cubed.
+"""Warming over North America in two climate scenarios, then a race with Dask and plain Cubed.
 
 The air temperatures are Met Office projections, from the package iris-sample-data.
 © British Crown copyright, 2018. Contains public sector information licensed under the Open
 Government Licence: https://www.nationalarchives.gov.uk/doc/open-government-licence
 """
 
-import os
-import sys
+import shutil
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import cubed
+import dask.system
 import iris_sample_data
 import numpy as np
 import xarray as xr
-import zarr
-from cubed.diagnostics.tqdm import TqdmProgressBar
 from matplotlib.figure import Figure
+from zarr.codecs import BloscCodec
 
 import torchcubed
 
 CREDIT = "Data: Met Office, © British Crown copyright, Open Government Licence"
 SAMPLES = Path(iris_sample_data.path)
 SCENARIOS = {"A1B": "medium emissions", "E1": "strong mitigation"}
-BASELINE, FUTURE = (1961, 1990), (2070, 2099)
+BASELINE, FUTURE = ("1961", "1990"), ("2070", "2099")
+THREADS = dask.system.CPU_COUNT
 
 
-def anomalies_and_warming(xp, temperature, years):
-    """The same lines run on NumPy arrays and on Cubed arrays."""
-
-    def mean_over(values, period):
-        first, last = (years.index(year) for year in period)
-        return xp.mean(values[first : last + 1, ...], axis=0)
-
-    anomaly = temperature - mean_over(temperature, BASELINE)
-    return anomaly, mean_over(anomaly, FUTURE)
+def analysis(temperature: xr.DataArray) -> xr.Dataset:
+    """Plain xarray: nothing here knows about torchcubed."""
+    anomaly = temperature - temperature.sel(time=slice(*BASELINE)).mean("time")
+    warming = anomaly.sel(time=slice(*FUTURE)).mean("time")
+    return xr.Dataset({"anomaly": anomaly, "warming": warming}, attrs={"credit": CREDIT})
 
 
-def analyse(scenario: str, folder: Path, spec: cubed.Spec) -> xr.Dataset:
-    """Store a scenario as Zarr, compute on it with Cubed, and check what was written."""
-    source, target = folder / f"{scenario}.zarr", folder / f"{scenario}-warming.zarr"
-    kelvin = xr.load_dataset(SAMPLES / f"{scenario}_north_america.nc").air_temperature
-    years = kelvin.time.dt.year.values.tolist()
-    kelvin = kelvin.reset_coords(drop=True).drop_encoding()
-    encoding = {kelvin.name: {"chunks": (60, *kelvin.shape[1:])}}
+def analyse(folder: Path, spec: cubed.Spec) -> xr.Dataset:
+    """Store the scenarios as Zarr, analyse them into another store, and check what was written."""
+    source, target = folder / "temperature.zarr", folder / "warming.zarr"
+    files = [xr.load_dataset(SAMPLES / f"{name}_north_america.nc") for name in SCENARIOS]
+    fields = [each.air_temperature.reset_coords(drop=True) for each in files]
+    names = xr.DataArray(np.array(list(SCENARIOS), object), dims="scenario")
+    kelvin = xr.concat(fields, names).drop_encoding()
+    encoding = {kelvin.name: {"chunks": (1, 30, *kelvin.shape[2:])}}
     kelvin.to_zarr(source, mode="w", encoding=encoding, consolidated=False)
 
-    temperature = cubed.from_zarr(str(source), path=kelvin.name, spec=spec)
-    anomaly, warming = anomalies_and_warming(cubed, temperature, years)
-    result = xr.Dataset(
-        {"anomaly": (kelvin.dims, anomaly), "warming": (kelvin.dims[1:], warming)},
-        coords=kelvin.coords,
-        attrs={"scenario": scenario, "credit": CREDIT},
-    )
-    result.to_zarr(target, mode="w", consolidated=False)
+    ds = xr.open_zarr(source, consolidated=False, from_array_kwargs={"spec": spec})
+    analysis(ds.air_temperature).to_zarr(target, mode="w", consolidated=False)
 
     written = xr.load_dataset(target, engine="zarr", consolidated=False)
-    expected = anomalies_and_warming(np, kelvin.values.astype(np.float64), years)
-    # Near 300 K, float32 has steps of 0.00003 K.
-    for found, wanted in zip((written.anomaly, written.warming), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-3)
+    check_with_numpy(written, kelvin.values.astype(np.float64), kelvin.time.dt.year.values)
     return written
+
+
+def check_with_numpy(written: xr.Dataset, kelvin: np.ndarray, years: np.ndarray) -> None:
+    baseline, future = ((int(a) <= years) & (years <= int(b)) for a, b in (BASELINE, FUTURE))
+    anomaly = kelvin - kelvin[:, baseline].mean(axis=1, keepdims=True)
+    # Near 300 K, float32 has steps of 0.00003 K.
+    np.testing.assert_allclose(written.anomaly, anomaly, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(written.warming, anomaly[:, future].mean(axis=1), rtol=0, atol=1e-3)
 
 
 def area_mean(field: xr.DataArray) -> float:
     return float(field.weighted(np.cos(np.deg2rad(field.latitude))).mean())
 
 
-def save_map(warming: dict[str, xr.DataArray], path: Path) -> None:
+def save_map(warming: xr.DataArray, path: Path) -> None:
     # The land mask of an ocean model in the same package gives a coastline.
     ocean = xr.load_dataset(SAMPLES / "orca2_votemper.nc", decode_times=False)
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     panels = figure.subplots(1, len(warming), sharey=True)
-    levels = np.arange(0, np.ceil(max(field.values.max() for field in warming.values())) + 0.1, 0.5)
-    for axes, (scenario, field) in zip(panels, warming.items(), strict=True):
+    levels = np.arange(0, np.ceil(warming.values.max()) + 0.1, 0.5)
+    for axes, (scenario, label), field in zip(panels, SCENARIOS.items(), warming, strict=True):
         filled = axes.contourf(field.longitude - 360, field.latitude, field, levels, cmap="YlOrRd")
         west = ocean.nav_lon.values < 0
         land = np.ma.masked_where(~west, ocean.votemper.isnull())
         axes.contour(ocean.nav_lon, ocean.nav_lat, land, [0.5], colors="0.2", linewidths=0.7)
         axes.set(xlim=(-135, -45), ylim=(15, 60), xticks=range(-120, -45, 20))
-        axes.set_title(f"{scenario}, {SCENARIOS[scenario]}: {area_mean(field):+.1f} K on average")
+        axes.set_title(f"{scenario}, {label}: {area_mean(field):+.1f} K on average")
         axes.xaxis.set_major_formatter(lambda degrees, _: f"{-degrees:.0f}°W")
         axes.yaxis.set_major_formatter("{x:.0f}°N")
     figure.colorbar(filled, ax=panels, label="warming (K)")
@@ -89,53 +86,93 @@ def save_map(warming: dict[str, xr.DataArray], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def wind_statistics(xp, u, v):
-    return [xp.mean(product, axis=0) for product in (u * u, v * v, u * v)]
+# The winds have no NaN, and saying so gives Dask and plain Cubed NumPy's fastest mean.
+def quadratic_means(ds: xr.Dataset) -> xr.Dataset:
+    products = xr.Dataset({"uu": ds.u * ds.u, "vv": ds.v * ds.v, "uv": ds.u * ds.v})
+    return products.mean("time", skipna=False)
 
 
-def race(folder: Path, shape: tuple[int, int, int] = (800, 500, 500)) -> None:
-    winds = np.random.default_rng(0).random((2, *shape), dtype=np.float32)
-    print(f"\nMeans of u·u, v·v and u·v over {winds.nbytes / 1e9:.1f} GB of random winds in Zarr")
-    paths = [str(folder / f"{name}.zarr") for name in "uv"]
-    for path, values in zip(paths, winds, strict=True):
-        zarr.create_array(path, data=values, chunks=(20, *shape[1:]))
-    expected = wind_statistics(np, *winds)
+def anomalies(ds: xr.Dataset) -> xr.Dataset:
+    return ds[["u"]] - ds.u.mean("time", skipna=False)
 
-    def timed(label: str, **backend) -> float:
-        print(f"\n{label}", flush=True)
+
+def wind_speed(ds: xr.Dataset) -> xr.Dataset:
+    return xr.Dataset({"speed": (ds.u * ds.u + ds.v * ds.v) ** 0.5})
+
+
+def write(ds: xr.Dataset, path: Path, **encoding) -> None:
+    encoding["compressors"] = [BloscCodec(cname="lz4", shuffle="shuffle")]
+    for_each = {name: encoding for name in ds.data_vars}
+    ds.drop_encoding().to_zarr(path, mode="w", encoding=for_each, consolidated=False)
+
+
+def engines(folder: Path) -> dict[str, dict]:
+    """What `open_zarr` is given for each of them, which is all that differs."""
+
+    def on_cubed(**backend) -> dict:
+        workers = {"executor_name": "threads", "executor_options": {"max_workers": THREADS}}
+        spec = cubed.Spec(str(folder), allowed_mem="500MB", **workers, **backend)
+        return {"chunked_array_type": "cubed", "from_array_kwargs": {"spec": spec}}
+
+    ours = partial(on_cubed, array_namespace=torchcubed, device="cpu")
+    return {
+        "Dask": {"chunked_array_type": "dask"},
+        "plain Cubed": on_cubed(zarr_compressor=None),
+        "ours, eager": ours(compile=False),
+        "ours, compiled": ours(compile=True),
+    }
+
+
+def race(
+    folder: Path, openings: dict[str, dict], shape: tuple[int, int, int] = (730, 181, 360)
+) -> None:
+    values = np.random.default_rng(0).random((2, *shape), dtype=np.float32)
+    winds = xr.Dataset(
+        {name: (("time", "lat", "lon"), each) for name, each in zip("uv", values, strict=True)},
+        coords={"time": xr.date_range("2001-01-01", periods=shape[0])},
+    )
+    source, target = folder / "winds.zarr", folder / "result.zarr"
+    write(winds, source, chunks=(48, *shape[1:]))
+
+    def seconds(job, opening: dict, expected: xr.Dataset) -> float:
+        shutil.rmtree(target, ignore_errors=True)
         start = time.perf_counter()
-        spec = cubed.Spec(work_dir=str(folder), allowed_mem="1GB", **backend)
-        means = wind_statistics(cubed, *(cubed.from_zarr(path, spec=spec) for path in paths))
-        results = cubed.compute(*means, callbacks=[TqdmProgressBar(leave=False, ncols=80)])
-        seconds = time.perf_counter() - start
-        # The bars leave the cursor at the end of a line.
-        print(end="\r", file=sys.stderr, flush=True)
-        for found, wanted in zip(results, expected, strict=True):
-            np.testing.assert_allclose(found, wanted, rtol=1e-4)
-        print(f"{seconds:.2f} s, and the values equal NumPy's", flush=True)
-        return seconds
+        with dask.config.set(scheduler="threads", num_workers=THREADS):
+            write(job(xr.open_zarr(source, chunks={}, consolidated=False, **opening)), target)
+        elapsed = time.perf_counter() - start
+        found = xr.load_dataset(target, engine="zarr", consolidated=False)
+        xr.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+        return elapsed
 
-    plain = timed("Plain Cubed")
-    cold = timed("torchcubed, cold: the first time it meets this job", array_namespace=torchcubed)
-    warm = timed("torchcubed, warm", array_namespace=torchcubed)
-    print(f"\nAgainst plain Cubed: {plain / cold:.1f}x as fast cold, {plain / warm:.1f}x warm")
+    print(
+        f"\nThe same xarray code on {winds.nbytes / 1e6:.0f} MB of random winds, from Zarr to Zarr "
+        f"in Blosc LZ4, on {THREADS} threads.\nSeconds for the better of two runs, which leaves "
+        "out imports and compiling.\n"
+    )
+    print(" " * 16 + "".join(f"{name:>16}" for name in openings))
+    for job in (quadratic_means, anomalies, wind_speed):
+        print(f"{job.__name__.replace('_', ' '):16}", end="", flush=True)
+        expected = job(winds)
+        for opening in openings.values():
+            best = min(seconds(job, opening, expected) for _ in range(2))
+            print(f"{best:16.2f}", end="", flush=True)
+        print()
+    print("\nEvery result equals that of xarray in memory.")
 
 
 def main(folder: Path, scratch: Path) -> None:
-    print(f"{CREDIT}\nCompiling kernels from scratch, which can take a minute.\n", flush=True)
+    print(f"{CREDIT}\nThe first run compiles its kernels, which can take a minute.\n", flush=True)
     spec = cubed.Spec(str(scratch), allowed_mem="200MB", array_namespace=torchcubed, compile=True)
     with torchcubed.Report() as report:
-        warming = {scenario: analyse(scenario, folder, spec).warming for scenario in SCENARIOS}
-    for scenario, field in warming.items():
+        warming = analyse(folder, spec).warming
+    print(f"{report}\n")
+    for scenario, field in zip(SCENARIOS, warming, strict=True):
         print(f"{scenario}: {area_mean(field):+.2f} K by {FUTURE[0]}-{FUTURE[1]}, as NumPy has it")
     save_map(warming, folder / "warming.png")
-    print(f"The Zarr stores and the map, warming.png, are in {folder}\n\n{report}")
-    race(scratch)
+    print(f"The Zarr stores and the map, warming.png, are in {folder}")
+    race(scratch, engines(scratch))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        # Empty kernel caches keep the cold time cold when the demo is run again.
-        for variable in ("TORCHCUBED_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-            os.environ[variable] = str(Path(scratch) / variable.lower())
         main(Path("demo-output"), Path(scratch))
