@@ -65,6 +65,7 @@ def test_memory_is_measured_and_warned_of_on_processes(make_spec):
     assert (history.stats_df.peak_measured_mem_end_mb_max > 20).all()
     assert sum(chunk.array == y.name for chunk in report.chunks) == 6
     assert "compute " in str(report) and "write " in str(report)
+    assert "of 20 MB allowed for each worker's process" in str(report)
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")

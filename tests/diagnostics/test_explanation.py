@@ -19,9 +19,9 @@ def test_it_gives_steps_bytes_devices_and_reasons(make_spec, tmp_path):
     plan = torchcubed.explain(y)
     for text in (str(plan), repr(plan), text_of(parsed(plan))):
         assert "subtract, exp" in text and "4 tasks on cpu" in text
-        assert text.count(f"800 kB of {x.name}") == 2
-        assert f"800 kB of {y.name}, to Zarr" in text
-        assert "not fused further because several tasks read each chunk" in text
+        assert text.count("800 kB of x.zarr") == 2
+        assert "800 kB of y, to Zarr" in text
+        assert "not fused further because its chunks are read more than once" in text
         assert "eager: compile=False" in text
     assert "exp[float32]" in str(plan) and "exp[float32]" not in repr(plan)
     assert kinds(maps(parsed(plan))[-1]) == {"eager on cpu": 4}
@@ -30,8 +30,8 @@ def test_it_gives_steps_bytes_devices_and_reasons(make_spec, tmp_path):
 def test_an_intermediate_goes_to_zarr_only_if_it_is_asked_for(make_spec, tmp_path):
     x = stored(tmp_path, make_spec())
     mean = cubed.mean(x, axis=0)
-    assert f"2 kB of {mean.name}, in memory" in str(torchcubed.explain(x - mean))
-    assert f"2 kB of {mean.name}, to Zarr" in str(torchcubed.explain(x - mean, mean))
+    assert "2 kB of mean, in memory" in str(torchcubed.explain(x - mean))
+    assert "2 kB of mean, to Zarr" in str(torchcubed.explain(x - mean, mean))
 
 
 def test_the_source_comes_last_without_boilerplate(make_spec, tmp_path):

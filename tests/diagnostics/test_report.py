@@ -1,5 +1,9 @@
+import copy
 import pickle
+import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cubed
 import numpy as np
@@ -8,6 +12,7 @@ import pytest
 import torchcubed
 from tests.diagnostics.pages import HOSTILE, assert_inert, kinds, maps, parsed, text_of
 from torchcubed._task import Chunk, Compilation, Fallback, Transfer
+from torchcubed.diagnostics import progress
 from torchcubed.diagnostics.remedies import remedy
 
 
@@ -179,3 +184,44 @@ def test_names_stay_text(make_spec):
 )
 def test_each_kind_of_fallback_has_its_remedy(function, reason, advice):
     assert advice in remedy(Fallback(function, reason, 1))
+
+
+@pytest.mark.parametrize("kind", ["a user's function", "NumPy's alone", "a dtype that torch lacks"])
+def test_work_on_numpy_shows_in_the_timeline(make_spec, kind):
+    x = cubed.from_array(np.arange(4).astype("M8[D]"), chunks=2, spec=make_spec())
+    if kind == "a user's function":
+        y = cubed.map_blocks(lambda block: block[::-1], x, dtype=x.dtype)
+    elif kind == "NumPy's alone":
+        y = cubed.map_blocks(lambda block: np.array(memoryview(block)), ones(x.spec), dtype="f4")
+    else:
+        y = cubed.maximum(x, x)
+    report = report_of(y)
+    assert {chunk.mode for chunk in report.chunks} == {"numpy"}
+    assert re.search("worker time .*compute", str(report))
+
+
+def test_each_step_has_its_own_time_and_peak_memory(make_spec, monkeypatch):
+    def hungry(block):
+        machine.clock += 3
+        machine.rss += 70_000_000
+        assert sampled.acquire(timeout=30) and sampled.acquire(timeout=30)
+        machine.rss -= 70_000_000
+        return block
+
+    def memory_info():
+        if machine.rss > 400_000_000:
+            sampled.release()
+        return copy.copy(machine)
+
+    machine, sampled = SimpleNamespace(clock=0, rss=400_000_000), threading.Semaphore(0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: machine.clock))
+    process = SimpleNamespace(memory_info=memory_info)
+    monkeypatch.setattr(progress, "psutil", SimpleNamespace(Process=lambda: process))
+    x = cubed.from_array(np.ones(1000), chunks=500, spec=make_spec(executor_name="single-threaded"))
+    report = report_of(cubed.map_blocks(hungry, x, dtype=x.dtype)[:] * 2)
+    with report:
+        (x + 1).compute()
+    assert "70 MB of 500 MB allowed for 1 worker, on top of 400 MB held before" in str(report)
+    assert re.search(r" 6 s  .*hungry.*\n +0 ms  .*add", str(report))
+    rows = [text_of(row) for row in parsed(report).iter("tr")]
+    assert sum(row.endswith(("2 6 s 1.33 kB/s 70 MB", "2 0 ms 0 B")) for row in rows) == 2

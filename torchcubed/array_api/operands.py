@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from torchcubed._task import current_task, note_fallback, note_mode
+from torchcubed._task import current_task, note_fallback, note_mode, span
 from torchcubed.array_api.array import Array, as_numpy, is_plain_numpy, node_of, view, wrap
 from torchcubed.array_api.memory import copied
 from torchcubed.array_api.views import Shape
@@ -213,7 +213,9 @@ def on_numpy(
     """Call a NumPy function in place of one of ours, and report it."""
     note_mode("numpy")
     note_fallback(name, reason)
-    return _mapped(_from_numpy, function(*_mapped(_to_numpy, args), **_mapped(_to_numpy, kwargs)))
+    with span("compute"):
+        results = function(*_mapped(_to_numpy, args), **_mapped(_to_numpy, kwargs))
+    return _mapped(_from_numpy, results)
 
 
 def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:

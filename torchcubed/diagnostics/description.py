@@ -3,17 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cubed.runtime.types import ComputeStartEvent
-
 from torchcubed._task import Fallback, GraphNote, Mode, Task
 from torchcubed.devices.names import resolve_devices
+from torchcubed.diagnostics.naming import Names
 from torchcubed.diagnostics.rehearsal import plan_of, rehearse
 from torchcubed.plan.steps import Role, Step
-from torchcubed.runtime.schedule import schedule_of
+from torchcubed.runtime.schedule import Schedule
 
 
 class ArrayFacts(NamedTuple):
-    operation: str  # the one that makes it
+    title: str
     tasks: tuple[range, ...]  # the chunks that are computed, along each axis
 
 
@@ -32,7 +31,8 @@ class Write(NamedTuple):
 @dataclass
 class StepFacts:
     name: str
-    operations: list[str]
+    title: str
+    operations: int
     tasks: int
     grid: tuple[int, ...]  # the number of tasks along each axis
     devices: list[str]
@@ -46,19 +46,33 @@ class StepFacts:
     failures: list[str] = field(default_factory=list)
 
 
-def arrays_ahead(event: ComputeStartEvent) -> dict[str, ArrayFacts]:
-    """The arrays that a computation will produce. None, unless it is torchcubed's."""
-    schedule = schedule_of(event.plan)  # type: ignore[attr-defined]
+def arrays_ahead(schedule: Schedule, names: Names) -> dict[str, ArrayFacts]:
+    """The arrays that a computation will produce."""
+    found = {}
+    for step in schedule.steps.values():
+        for name in step.outputs:
+            words = [names.given(name), names.call(step.producers[name])]
+            found[name] = ArrayFacts(": ".join(filter(None, words)), step.tasks)
+    return found
+
+
+def bytes_read(step: Step) -> dict[str, int]:
+    return {name: int(step.variables[name].nbytes * times) for name, times in step.rereads.items()}
+
+
+def bytes_written(step: Step) -> dict[str, int]:
     return {
-        name: ArrayFacts(step.producers[name].label, step.tasks)
-        for step in (schedule.steps.values() if schedule else ())
+        name: step.variables[name].nbytes * step.num_tasks // max(step.grid_of(name).size, 1)
         for name in step.outputs
     }
 
 
 def describe(arrays: tuple[Any, ...]) -> list[StepFacts]:
     schedule = plan_of("explain", arrays)
-    steps = {name: _facts(step, schedule.owns_storage) for name, step in schedule.steps.items()}
+    names = Names(schedule)
+    steps = {
+        name: _facts(step, names, schedule.owns_storage) for name, step in schedule.steps.items()
+    }
 
     def prepare(task: Task) -> None:
         task.graphs = []
@@ -77,23 +91,19 @@ def describe(arrays: tuple[Any, ...]) -> list[StepFacts]:
     return list(steps.values())
 
 
-def _facts(step: Step, owns_storage: bool) -> StepFacts:
-    def written(name: str) -> Write:
-        variable, grid = step.variables[name], step.grid_of(name)
-        nbytes = variable.nbytes * step.num_tasks // max(grid.size, 1)
-        stays = owns_storage and variable.role is Role.INTERMEDIATE
-        return Write(name, nbytes, stays, step.reasons[name])
+def _facts(step: Step, names: Names, owns_storage: bool) -> StepFacts:
+    def written(name: str, nbytes: int) -> Write:
+        stays = owns_storage and step.variables[name].role is Role.INTERMEDIATE
+        return Write(names.of_array(name), nbytes, stays, step.reasons[name])
 
     return StepFacts(
         step.name,
-        [op.label for op in step.ops],
+        ", ".join(names.calls(step)),
+        len(step.ops),
         step.num_tasks,
         tuple(map(len, step.tasks)),
         list(map(str, resolve_devices(step.devices))),
         step.task_bytes,
-        [
-            Read(name, int(step.variables[name].nbytes * times))
-            for name, times in step.rereads.items()
-        ],
-        list(map(written, step.outputs)),
+        [Read(names.of_array(name), nbytes) for name, nbytes in bytes_read(step).items()],
+        [written(name, nbytes) for name, nbytes in bytes_written(step).items()],
     )

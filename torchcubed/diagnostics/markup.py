@@ -49,6 +49,10 @@ def note(text: str) -> Markup:
     return tag("div", text, style="opacity:.75;font-size:12px")
 
 
+def unbroken(text: str) -> Markup:
+    return tag("span", text, style="white-space:nowrap")
+
+
 def labelled(rows: Iterable[Sequence[str]]) -> Markup:
     """A table with a label at the start of each row."""
     label = f"{_CELL};opacity:.75;white-space:nowrap;width:1%"

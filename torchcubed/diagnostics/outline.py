@@ -1,6 +1,5 @@
 """The words in which both forms of an explanation describe a plan."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from torchcubed.diagnostics.description import StepFacts
@@ -20,17 +19,15 @@ def headline(steps: Sequence[StepFacts]) -> str:
 
 
 def title(step: StepFacts) -> str:
-    runs = [(label, len(list(run))) for label, run in itertools.groupby(step.operations)]
-    operations = ", ".join(label if times == 1 else f"{label} (x{times})" for label, times in runs)
-    return f"Step {step.name}: {operations}"
+    return f"Step {step.name}: {step.title}"
 
 
 def rows(step: StepFacts) -> Iterator[tuple[str, str]]:
     """Labelled lines. One with an empty label goes on from the line before."""
     where = f"{counted(step.tasks, 'task')} on {', '.join(step.devices)}"
     yield "runs", f"{where}, with up to {size(step.task_bytes)} in a task"
-    if len(step.operations) > 1:
-        yield "fused", f"{len(step.operations)} operations, with no array stored between them"
+    if step.operations > 1:
+        yield "fused", f"{step.operations} operations, with no array stored between them"
     for read in step.reads:
         yield "reads", f"{size(read.nbytes)} of {read.array}"
     for write in step.writes:

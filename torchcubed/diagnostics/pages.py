@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from torchcubed._task import Chunk, Fallback, GraphNote
-from torchcubed.diagnostics import chunk_map, markup, outline
+from torchcubed.diagnostics import chunk_map, markup, outline, summary
 from torchcubed.diagnostics.chunk_map import Kind, Palette
 from torchcubed.diagnostics.description import ArrayFacts, StepFacts
 from torchcubed.diagnostics.markup import Markup, note, section, tag
+from torchcubed.diagnostics.progress import Progress
 from torchcubed.diagnostics.remedies import remedy
 from torchcubed.diagnostics.source import trimmed
 from torchcubed.diagnostics.timeline import Timeline
 from torchcubed.diagnostics.timeline_chart import chart
-from torchcubed.diagnostics.wording import counted, first, one_line
+from torchcubed.diagnostics.wording import counted, duration, first, one_line, rate, size
 
 _MOST_MAPS, _MOST_FALLBACKS, _MOST_STEPS, _MOST_GRAPHS = 18, 20, 30, 10
 
@@ -23,6 +24,7 @@ def report_page(
     facts: Mapping[str, str],
     chunks: Sequence[Chunk],
     arrays: Mapping[str, ArrayFacts],
+    runs: Sequence[Progress],
     timeline: Timeline,
     fallbacks: Sequence[Fallback],
 ) -> str:
@@ -31,6 +33,7 @@ def report_page(
     return markup.page(
         headline,
         markup.labelled(facts.items()),
+        section("Steps", _step_table(runs)) if runs else "",
         section("Chunks", *_maps(chunks, arrays)),
         section("Timeline", chart(timeline)),
         section("Fallbacks", _fallback_table(fallbacks, "times") if fallbacks else "None."),
@@ -49,6 +52,27 @@ def plan_page(steps: Sequence[StepFacts]) -> str:
         *map(_step, shown, kinds, starts, itertools.repeat(colours)),
         *(section(f"{line}, which print() shows") for line in others),
     )
+
+
+def _step_table(runs: Sequence[Progress]) -> Markup:
+    shown, others = summary.slowest_steps(runs, _MOST_STEPS)
+    rows = [
+        (
+            one_line(step.title),
+            *map(
+                markup.unbroken,
+                [
+                    summary.chunks_done(step),
+                    duration(step.seconds),
+                    rate(step.bytes_per_second),
+                    "" if step.peak_bytes is None else size(step.peak_bytes),
+                ],
+            ),
+        )
+        for step in shown
+    ]
+    header = ("step", "chunks", "time", "throughput", "peak memory")
+    return tag("div", markup.headed(header, rows), *map(note, others))
 
 
 def _maps(chunks: Sequence[Chunk], arrays: Mapping[str, ArrayFacts]) -> Iterator[Markup]:
@@ -71,9 +95,9 @@ def _maps(chunks: Sequence[Chunk], arrays: Mapping[str, ArrayFacts]) -> Iterator
 
 
 def _map(chunks: list[Chunk], array: ArrayFacts | None, colours: Palette) -> Markup:
-    title = chunks[0].array + (f": {array.operation}" if array else "")
     picture = chunk_map.of_chunks(chunks, array.tasks if array else (), colours)
-    return tag("div", one_line(title), picture, style="max-width:280px")
+    title = one_line(array.title if array else chunks[0].array)
+    return tag("div", title, picture, title=chunks[0].array, style="max-width:280px")
 
 
 def _fallback_table(fallbacks: Sequence[Fallback], count_heading: str) -> Markup:

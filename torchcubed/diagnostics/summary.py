@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from torchcubed._task import Chunk, Compilation, Fallback, Transfer
+from torchcubed.diagnostics.progress import Progress, StepProgress
 from torchcubed.diagnostics.remedies import remedy
 from torchcubed.diagnostics.timeline import Timeline
 from torchcubed.diagnostics.wording import counted, duration, first, one_line, size
@@ -55,6 +56,40 @@ def of_transfers(transfers: Sequence[Transfer]) -> str:
         routes[tuple(end.partition(":")[0] if many else end for end in ends)] += nbytes
     moved = [f"{size(nbytes)} from {a} to {b}" for (a, b), nbytes in routes.most_common()]
     return ", ".join(moved) or "none"
+
+
+def of_memory(runs: Sequence[Progress]) -> str:
+    """Of the computation that came nearest to its bound."""
+    measured = [(peak, run) for run in runs if (peak := run.peak_bytes) is not None]
+    if not measured:
+        return "not measured"
+    peak, run = max(measured, key=lambda each: each[0] / max(each[1].allowed_bytes, 1))
+    against = f"{size(peak)} of {size(run.allowed_bytes)} allowed"
+    if run.workers_here is None:
+        return f"{against} for each worker's process, imports included"
+    workers = counted(run.workers_here, "worker")
+    return f"{against} for {workers}, on top of {size(run.bytes_before)} held before"
+
+
+def slowest_steps(runs: Sequence[Progress], limit: int) -> tuple[Sequence[StepProgress], list[str]]:
+    """In the order in which they ran, and a line that counts the others."""
+    steps = [step for run in runs for step in run.steps.values() if step.started is not None]
+    slowest, others = first(sorted(steps, key=lambda step: -step.seconds), limit, "step")
+    return sorted(slowest, key=lambda step: step.started or 0), others
+
+
+def chunks_done(step: StepProgress) -> str:
+    return f"{step.tasks:,}" if step.done == step.tasks else f"{step.done:,} of {step.tasks:,}"
+
+
+def of_steps(runs: Sequence[Progress]) -> list[str]:
+    shown, others = slowest_steps(runs, _MOST_LISTED)
+    lines = [
+        f"{duration(step.seconds):>8}  {one_line(step.title)} "
+        f"({chunks_done(step)} chunk{'s' * (step.tasks != 1)})"
+        for step in shown
+    ]
+    return lines + others
 
 
 def of_fallbacks(fallbacks: Sequence[Fallback]) -> list[str]:

@@ -18,6 +18,10 @@ def size(nbytes: float) -> str:
     return f"{nbytes:,.1f} PB"
 
 
+def rate(bytes_per_second: float | None) -> str:
+    return "" if bytes_per_second is None else f"{size(bytes_per_second)}/s"
+
+
 def duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms"

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import networkx as nx
 from cubed.core.plan import FinalizedPlan
 from cubed.runtime.backup import use_backups_default
-from cubed.runtime.types import Callback, TaskEndEvent
+from cubed.runtime.types import Callback, ComputeStartEvent, TaskEndEvent
 from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed._task import TaskLog
@@ -40,6 +40,20 @@ from torchcubed.runtime.task.entry import Assignment, Creation, TaskResult, crea
 from torchcubed.runtime.task.exchange import Exchange
 
 _CREATE_ARRAYS = "create-arrays"
+
+
+class Started(NamedTuple):
+    """A computation that is about to run its first task."""
+
+    schedule: Schedule
+    steps: dict[str, Step]  # without those that a resumed computation skips
+    workers_here: int | None  # that share this process, or None if each has its own
+    callbacks: list[Callback]  # one that is added gets the events of this computation alone
+    ending: ExitStack  # closed when the computation ends, however it ends
+
+
+def start_of(event: ComputeStartEvent) -> Started | None:
+    return getattr(event, "_torchcubed", None)
 
 
 def log_of(event: TaskEndEvent) -> TaskLog | None:
@@ -91,9 +105,10 @@ def execute(
     pool = cluster or executors.local_pool(executor, options, workers)
     runnable = copy.copy(plan)
     runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, post, pool)
-    relay = _Relay(callbacks or (), steps, computation)
     executor, options = executors.prepared(executor, options, workers, pool, computation.stop)
     with ExitStack() as stack:
+        here = workers if in_process else None
+        relay = _Relay(Started(schedule, steps, here, [*(callbacks or ())], stack), computation)
         for device_type in device_types:
             stack.callback(driver(device_type).release)
         if in_process:  # once, rather than whenever one task follows another
@@ -159,17 +174,18 @@ def _runnable_dag(
 class _Relay(Callback):
     """Passes events on as Cubed's own tasks would have caused them, with each task's log beside."""
 
-    def __init__(
-        self, callbacks: Sequence[Callback], steps: dict[str, Step], computation: Computation
-    ) -> None:
-        self._callbacks = callbacks
-        self._steps = steps
+    def __init__(self, started: Started, computation: Computation) -> None:
+        self._started = started
+        self._callbacks = started.callbacks
+        self._steps = started.steps
         self._computation = computation
         self._unreported: deque[Any] = deque()  # tasks whose chunks may still be being written
 
     def on_compute_start(self, event: Any) -> None:
-        for callback in self._callbacks:
+        event._torchcubed = self._started
+        for callback in list(self._callbacks):
             callback.on_compute_start(event)
+        del event._torchcubed  # a callback may keep the event, or pickle it
 
     def on_compute_end(self, event: Any) -> None:
         for callback in self._callbacks:

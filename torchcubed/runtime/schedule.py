@@ -35,6 +35,7 @@ class Schedule:
     overwrites: Overwrites
     workers: int | None  # that it was planned for, or None for a cluster of unknown size
     replan: Callable[[int | None], FinalizedPlan]
+    built: nx.MultiDiGraph  # the operations as the user's program made them
 
 
 def schedule_of(plan: FinalizedPlan) -> Schedule | None:
@@ -79,6 +80,7 @@ def finalize(
             planned.overwrites,
             workers,
             for_workers,
+            plan.dag,
         )
         return finalized
 

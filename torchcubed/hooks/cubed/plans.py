@@ -12,6 +12,7 @@ from cubed.spec import Spec
 
 from torchcubed._task import running
 from torchcubed.compat.chains import LinkedPlan, whole_dag
+from torchcubed.compat.frames import users_call
 from torchcubed.hooks.cubed import stacks
 from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.plan.declared import Declared
@@ -38,6 +39,7 @@ def _new(original: Callable[..., Plan], cls: type[Plan], *args: Any, **kwargs: A
     with stacks.briefly():
         own = original(cls, *(each for each in args if not isinstance(each, CoreArray)), **kwargs)
     plan = LinkedPlan(own, sources)
+    plan.operation["users_call"] = users_call()
     if isinstance(plan.function, Declared):
         plan.operation["func_name"] = plan.function.label
     elif plan.operation["func_name"] == "_new":  # torchcubed called, and none of Cubed's functions

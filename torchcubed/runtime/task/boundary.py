@@ -1,6 +1,7 @@
 """Between the values that a task holds and the arrays that chunk functions take and return."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import GeneratorType
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from cubed.primitive.blockwise import FunctionArgs
 
 from torchcubed import array_api
-from torchcubed._task import current_task, note_fallback, note_mode, note_origin, running
+from torchcubed._task import current_task, note_fallback, note_mode, note_origin, running, span
 from torchcubed.array_api.array import Array, node_of, wrap
 from torchcubed.array_api.interop import users_code
 from torchcubed.chunks import values
@@ -46,11 +47,14 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
     if op.traits.pure:
         arguments = _converted(inputs, op, to_argument)
         inputs.clear()  # a model can take a chunk that nothing else holds without copying it
-        return _finished(function(*arguments))
+        # torch's work is timed where it is evaluated.
+        on_numpy = any(isinstance(each, np.ndarray) for each in arguments) and not op.loads
+        with span("compute") if on_numpy else nullcontext():
+            return _finished(function(*arguments))
     refusal = None
     if op not in _needs_numpy:
         try:
-            with users_code():
+            with users_code(), span("compute"):
                 return _finished(function(*_converted(inputs, op, to_argument)))
         except Exception as error:
             library = type(error).__module__.partition(".")[0]
@@ -59,7 +63,8 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
             refusal = error
     arguments = _converted(inputs, op, _to_numpy)
     try:
-        with running(None):  # so that Cubed's own code around the function makes NumPy arrays too
+        # Outside the task, so that Cubed's own code around the function makes NumPy arrays too.
+        with span("compute"), running(None):
             results = _finished(function(*arguments))
     except Exception as error:
         if refusal is None or _is_true_cause(error, refusal):
