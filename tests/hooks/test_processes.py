@@ -55,12 +55,13 @@ def test_arrays_from_another_process_keep_apart_from_those_made_here(tmp_path):
     run_python(start + receiver, cwd=tmp_path)
     expected = [np.vstack([a[::2], (a * 2).sum(0)]) for a in (DATA, DATA - 1)]
     np.testing.assert_allclose(np.load(tmp_path / "found.npy"), expected, atol=1e-5)
-    assert not list((tmp_path / "work").iterdir())
+    assert not list(tmp_path.glob("work/*"))
 
 
 def test_forked_children(tmp_path):
     script = """
         import multiprocessing, os, signal, sys, cubed, numpy as np, torch, torchcubed
+        torchcubed.runtime.small_results._MOST_BYTES = 0  # so that results go through the store
         torch.set_num_threads(2)
         data = np.arange(4 * 200_000.0).reshape(4, -1)
         context = multiprocessing.get_context("fork")

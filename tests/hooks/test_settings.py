@@ -37,7 +37,7 @@ def test_objects_and_the_home_directory_in_the_configuration(tmp_path, monkeypat
     monkeypatch.setenv("HOME", str(tmp_path))
     options = {"array_namespace": torchcubed, "device": [torch.device("cpu")], "work_dir": "~/w"}
     with cubed.config.set({f"spec.{name}": value for name, value in options.items()}):
-        x = cubed.arange(3) + 1
+        x = torchcubed.persist(cubed.arange(3) + 1)
     assert x.spec.device == "cpu"
     assert isinstance(x.compute(), torchcubed.Array) and list((tmp_path / "w").iterdir())
     assert cubed.Spec("~/w").work_dir == "~/w"

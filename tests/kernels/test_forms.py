@@ -70,3 +70,27 @@ def test_masks_into_and_out_of_a_kernel(make_spec):
     found = cubed.compute((x > 0) & mask, cubed.where(mask, x, 0))
     np.testing.assert_array_equal(found[0], (VALUES > 0) & (VALUES < 1), strict=True)
     np.testing.assert_array_equal(found[1], np.where(VALUES < 1, VALUES, 0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("idiom", "operation"),
+    [
+        (lambda x: np.where(np.isnan(x), 0, x), "nan_to_zero"),
+        (lambda x: np.where(~np.isnan(x), x, -np.inf), "nan_to_lowest"),
+        (lambda x: np.where(x == x, x, np.inf), "nan_to_highest"),
+        (lambda x: (x == x).astype(x.dtype), "one_if_number"),
+        (lambda x: np.logical_not(x != x).astype("int32"), "one_if_number"),
+        (lambda x: np.where(x != x, -0.0, x), "where"),
+        (lambda x: np.where(x != x, x, 0), "where"),
+        (lambda x: np.where(x != x, 0, x + 1), "where"),
+        (lambda x: np.where(x == -x, x, 0), "where"),
+    ],
+)
+def test_the_idioms_for_missing_values_need_no_mask(idiom, operation, dtype, make_spec, graphs):
+    values = np.array([1.5, np.nan, -0.0, np.inf, -np.inf], dtype)
+    x = cubed.from_array(values, chunks=5, spec=make_spec())
+    found = cubed.map_blocks(idiom, x, dtype=idiom(values).dtype).compute()
+    assert np.asarray(found).tobytes() == idiom(values).tobytes()
+    names = [each.name.split("[")[0] for graph in graphs for each in graph.operations]
+    assert operation in names and ("where" in names) == (operation == "where")

@@ -82,6 +82,16 @@ def set_item(x: Array, key: Any, value: Any) -> None:
         edit(part, lambda target: _scatter(target, selection, positions, values))
 
 
+def copy_part(x: Array, region: tuple[slice, ...], source: Array, part: tuple[slice, ...]) -> None:
+    """`x[region] = source[part]` for ascending slices, without the cost of parsing them."""
+    node = node_of(source)
+    if node.device != device_of(x) or node.dtype != x.dtype or node.tensor is None:
+        x[region] = source[part]
+    else:
+        values = node.tensor[part]
+        edit(x, lambda target: target[region].copy_(values))
+
+
 def store_result(x: Array, result: Any, name: str) -> Array:
     """Write the result of the function `name` to `x`, as an operator in place or `out=` does."""
     if type(result) is not Array or not casts_within_kind(result.dtype, x.dtype):

@@ -26,13 +26,7 @@ from torchcubed.array_api.reduce import finished, reduce, reduced_axes, total_dt
 from torchcubed.array_api.ufuncs import select, ufunc
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
-from torchcubed.kernels.operations import pointwise_operation
-
-_NAN_FILLS: dict[complex, str] = {
-    0: "nan_to_zero",
-    -math.inf: "nan_to_lowest",
-    math.inf: "nan_to_highest",
-}
+from torchcubed.kernels.operations import counting_operation
 
 
 def _total(name: str, node: Node, axis: Axis, dtype: Any, keepdims: bool) -> Array:
@@ -140,22 +134,20 @@ def nanmin(x: Any, /, *, axis: Axis = None, keepdims: bool = False) -> Array:
 def count_numbers(node: Node, axes: tuple[int, ...]) -> Node:
     """How many values along `axes` are not NaN, as int64 and with those axes kept."""
     length = math.prod(node.shape[axis] for axis in axes)
-    if node.dtype in ("float32", "float64") and length <= 2 ** np.finfo(node.dtype).nmant:
-        ones = _applied("one_if_number", node)
+    is_number = ufunc("equal", node, node)
+    is_exact = node.dtype in ("float32", "float64") and length <= 2 ** np.finfo(node.dtype).nmant
+    if is_exact and 0 not in node.shape:
+        total = record.reduce(counting_operation(node.dtype), cast(is_number, node.dtype), axes)
     else:
-        ones = cast(ufunc("equal", node, node), np.dtype("int32" if length < 1 << 31 else "int64"))
-    return cast(reduce("add", ones, axes), np.dtype("int64"))
-
-
-def _applied(name: str, node: Node) -> Node:
-    return record.pointwise(pointwise_operation(name, node.dtype), [node], node.dtype)
+        total = reduce(
+            "add", cast(is_number, np.dtype("int32" if length < 1 << 31 else "int64")), axes
+        )
+    return cast(total, np.dtype("int64"))
 
 
 def _without_nan(node: Node, value: complex) -> Node:
     if node.dtype.kind in "biu":
         return node
-    if node.dtype.kind == "f" and value in _NAN_FILLS:
-        return _applied(_NAN_FILLS[value], node)
     return select(ufunc("isnan", node), scalar(value, node.dtype, node.device), node)
 
 

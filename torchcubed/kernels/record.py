@@ -14,6 +14,7 @@ from torchcubed.devices.registry import driver
 from torchcubed.devices.transfers import move
 from torchcubed.kernels.evaluate import call_on_device, evaluate, take_threads
 from torchcubed.kernels.node import Kind, Node, Operation, pending_order
+from torchcubed.kernels.rewrites import quicker_chain
 
 # Longer graphs are cut, which bounds compile time and the depth of every walk over one.
 MAX_PENDING = 160
@@ -104,6 +105,11 @@ def pointwise(operation: Operation, inputs: Sequence[Node], dtype: np.dtype[Any]
     # Working on what was broadcast, and broadcasting afterwards, is less work.
     distinct = [node.inputs[0] if node.kind is Kind.BROADCAST else node for node in inputs]
     device, operands = _together(operation.name, distinct, dtype)
+    if operands[0].operation and (chain := quicker_chain(operation, operands, dtype)):
+        node = chain[0]
+        for each, gives in chain[1]:
+            node = pointwise(each, (node,), gives)
+        return broadcast(node, shape)
     distinct_shape = _broadcast_shape([node.shape for node in operands])
     node = Node(Kind.POINTWISE, distinct_shape, dtype, device, operands, operation)
     return broadcast(_append(node), shape)

@@ -11,6 +11,7 @@ from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
 from torchcubed import array_api
 from torchcubed._task import current_task
+from torchcubed.array_api.indexing import copy_part
 from torchcubed.chunks.regions import shape_of
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.plan.grid import Coords, Grid, Region, relative_to
@@ -115,7 +116,7 @@ def assemble(read: Read, source: Source, position: Coords, chunks: Iterator[Any]
             slice(max(a.start, b.start), min(a.stop, b.stop))
             for a, b in zip(whole, region, strict=True)
         )
-        _put(block, relative_to(region, common), _part(next(chunks), relative_to(whole, common)))
+        _put(block, relative_to(region, common), next(chunks), relative_to(whole, common))
     return block
 
 
@@ -132,9 +133,11 @@ def _part(chunk: Any, region: Region) -> Any:
     return chunk[region]
 
 
-def _put(block: Any, region: Region, part: Any) -> None:
+def _put(block: Any, region: Region, chunk: Any, part: Region) -> None:
     if isinstance(block, dict):
         for field, each in block.items():
-            each[region] = part[field]
+            _put(each, region, chunk[field], part)
+    elif type(block) is type(chunk) is array_api.Array:
+        copy_part(block, region, chunk, part)
     else:
-        block[region] = part
+        block[region] = chunk[part]

@@ -50,22 +50,35 @@ def covariance(
         *operands,
         state_dtype=_STATE,
         dtype=result.dtype,
-        extra_bytes=math.prod(steps.values()) * (1 + 2 * result.dtype.itemsize),
+        extra_bytes=math.prod(steps.values()) * 3 * result.dtype.itemsize,
     )
     return result.copy(deep=False, data=xr.Variable(kept, data).transpose(*result.dims).data)
 
 
 def _start(every: Any, dims_a: Any, dims_b: Any, axes: tuple[int, ...], a: Any, b: Any) -> State:
     a, b = _laid_out(a, dims_a, every), _laid_out(b, dims_b, every)
-    is_pair = (a == a) & (b == b)
+    narrow = np.result_type(a, b, np.float32) if a.dtype.kind == b.dtype.kind == "f" else np.float64
+    a, b = a.astype(narrow, copy=False), b.astype(narrow, copy=False)
+    # One for a pair and else zero. The CPU multiplies by this sooner than it chooses by a mask.
+    pairs = (a == a).astype(narrow) * (b == b).astype(narrow)
 
-    def total(terms: Any) -> Any:
-        return np.sum(np.where(is_pair, terms, 0), axis=axes, keepdims=True, dtype=np.float64)
+    def total(terms: Any, dtype: Any = np.float64) -> Any:
+        return np.sum(terms, axis=axes, keepdims=True, dtype=dtype).astype(np.float64, copy=False)
 
-    count = np.sum(is_pair, axis=axes, keepdims=True, dtype=np.float64)
-    mean_a, mean_b = (total(each) / np.maximum(count, 1) for each in (a, b))
-    a, b = a - mean_a, b - mean_b
-    state = (count, mean_a, mean_b, total(a * a), total(a * b), total(b * b))
+    def paired(values: Any) -> Any:
+        values = values * pairs
+        return np.where(values != values, 0, values)
+
+    count = total(pairs)
+    mean_a, mean_b = (total(paired(each)) / np.maximum(count, 1) for each in (a, b))
+    # Distances from a rounded mean need no double precision, and the rounding is made good below.
+    near_a, near_b = mean_a.astype(narrow), mean_b.astype(narrow)
+    a, b, off_a, off_b = paired(a - near_a), paired(b - near_b), mean_a - near_a, mean_b - near_b
+    products = [
+        total(x * y, narrow) - count * off
+        for x, y, off in ((a, a, off_a * off_a), (a, b, off_a * off_b), (b, b, off_b * off_b))
+    ]
+    state = (count, mean_a, mean_b, *products)
     return {f: np.squeeze(each, axes) for f, each in zip(_STATE.names or (), state, strict=True)}
 
 

@@ -2,6 +2,12 @@
 
 from torchcubed.kernels.operations.casts import cast_operation
 from torchcubed.kernels.operations.pointwise import POINTWISE_NAMES, pointwise_operation
-from torchcubed.kernels.operations.reductions import reduction_operation
+from torchcubed.kernels.operations.reductions import counting_operation, reduction_operation
 
-__all__ = ["POINTWISE_NAMES", "cast_operation", "pointwise_operation", "reduction_operation"]
+__all__ = [
+    "POINTWISE_NAMES",
+    "cast_operation",
+    "counting_operation",
+    "pointwise_operation",
+    "reduction_operation",
+]

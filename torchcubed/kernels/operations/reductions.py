@@ -98,3 +98,10 @@ def reduction_operation(name: str, dtype: np.dtype[Any]) -> Operation:
         pointwise_operation(name, dtype, dtype),
         _sum if name == "add" and dtype in (np.float64, np.int64, np.int32) else None,
     )
+
+
+@cache
+def counting_operation(dtype: np.dtype[Any]) -> Operation:
+    """A sum of floats that are zero or one. It is exact in any order, and so is not widened."""
+    merge = pointwise_operation("add", dtype, dtype)
+    return Operation(f"count[{dtype}]", _sum, _sum, merge, _sum)

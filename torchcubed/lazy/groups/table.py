@@ -17,6 +17,7 @@ State = dict[str, Any]
 Fields = dict[str, tuple[DType, Any]]
 
 BOOL, POSITION, DOUBLE = np.dtype(bool), np.dtype("int64"), np.dtype("float64")
+SINGLE, _EXACT_IN_SINGLE = np.dtype("float32"), 1 << 24
 _NOWHERE = np.iinfo(POSITION).max
 
 
@@ -65,6 +66,8 @@ class Row(NamedTuple):
 def counted(kind: Kind, members: Members, mask: Any) -> Any:
     if mask is None:
         return members.lengths(kind.tally)
+    if mask.shape[members.axis] <= _EXACT_IN_SINGLE:  # the CPU adds floats sooner than booleans
+        return members.reduce("add", mask.astype(SINGLE), 0, SINGLE).astype(kind.tally)
     return members.reduce("add", mask, 0, kind.tally)
 
 

@@ -40,8 +40,7 @@ def shape_of(state: State) -> tuple[int, ...]:
 
 
 def without_nan(x: Any, value: Any) -> Any:
-    # A sum over no axes is one operation, where a test and a choice are two.
-    return np.nansum(x, axis=()) if value == 0 else np.where(x != x, value, x)
+    return np.where(x != x, value, x)
 
 
 def ufunc_fold(ufunc: np.ufunc, dtype: Any, work: Any, nan_as: Any = None) -> Fold:
