@@ -1,6 +1,10 @@
+import ast
 import os
+import re
 import subprocess
 import sys
+import tempfile
+import tomllib
 import venv
 import zipfile
 
@@ -8,7 +12,7 @@ import pytest
 import torch
 
 from tests.support import LONG, ROOT
-from tests.test_docs import examples
+from tests.test_docs import README, examples
 
 
 def run(*command, **options):
@@ -39,13 +43,37 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(built):
     assert shipped == sources | {"torchcubed/py.typed"}
 
 
-@pytest.mark.skipif(not LONG, reason="installs torch three times: run `make test-long`")
-@pytest.mark.parametrize("kind", ["*.whl", "*.tar.gz", "git"])
-def test_the_readmes_example_runs_after_a_fresh_install(built, tmp_path, kind):
+def test_every_import_is_a_declared_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    imported = set()
+    for path in (ROOT / "torchcubed").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {each.name.partition(".")[0] for each in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    requirements = project["dependencies"] + project["optional-dependencies"]["xarray"]
+    declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requirements}
+    # It is imported only for `rolling_exp`, which xarray itself refuses without it.
+    assert imported - declared - sys.stdlib_module_names == {"torchcubed", "numbagg"}
+
+
+@pytest.mark.skipif(not LONG, reason="installs torch: run `make test-long`")
+def test_the_examples_run_after_a_fresh_install(built, tmp_path):
     venv.create(tmp_path / "environment", with_pip=True)
     python = tmp_path / "environment" / "bin" / "python"
-    source = f"git+{built.as_uri()}" if kind == "git" else next((built / "dist").glob(kind))
-    run(python, "-m", "pip", "install", f"torch=={torch.__version__.partition('+')[0]}")
-    run(python, "-m", "pip", "install", source)
-    (example,) = examples(ROOT / "README.md")
-    assert "eager" in run(python, "-c", example, cwd=tmp_path)
+    install = (python, "-m", "pip", "install", "--no-compile")
+    run(*install, f"torch=={torch.__version__.partition('+')[0]}")
+    (sdist,), (wheel,) = ((built / "dist").glob(kind) for kind in ("*.tar.gz", "*.whl"))
+    first_job = "\n".join(examples(ROOT / "docs" / "getting-started.md"))
+    no_dask = "import importlib.util; assert not importlib.util.find_spec('dask')"
+    readme = "\n".join([no_dask, *examples(README)])
+    # The install with no extra comes first, because the others leave xarray behind.
+    for requirement, program, mode in [
+        (sdist, first_job, "eager"),
+        (f"{wheel}[xarray]", readme, "compiled"),
+        (f"torchcubed[xarray] @ git+{built.as_uri()}", readme, "compiled"),
+    ]:
+        run(*install, requirement)
+        assert mode in run(python, "-c", program, cwd=tempfile.mkdtemp(dir=tmp_path))
+        run(python, "-m", "pip", "uninstall", "--yes", "torchcubed")
