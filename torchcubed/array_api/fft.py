@@ -1,7 +1,7 @@
 """The Fourier transform extension."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,20 +69,26 @@ def _along(name: str, node: Node, n: int | None, axis: int, norm: str | None) ->
     return computed(name, lambda t: getattr(torch.fft, name)(t, n, axis, norm), [node], dtype)
 
 
-def _across(name: str, x: Any, s: Lengths, axes: Lengths, norm: str | None) -> Array:
-    """`name` along the last of the axes, and the complex transform along the others."""
-    node = operand(x)
+def passes(
+    name: str, shape: Sequence[int], s: Lengths, axes: Lengths
+) -> Iterator[tuple[str, int | None, int]]:
+    """A transform over several axes as transforms along one: the name, length and axis of each.
+
+    `name` is along the last of the axes, and the complex transform along the others.
+    """
     if axes is None:
-        axes = range(-len(node.shape if s is None else s), 0)
+        axes = range(-len(shape if s is None else s), 0)
     if s is not None and len(s) != len(axes):
         raise ValueError("Shape and axes have different lengths.")
-    lengths = [
-        None if s is None else node.shape[axis] if s[i] == -1 else s[i]
-        for i, axis in enumerate(axes)
-    ]
     for i in range(len(axes)) if name in _TO_REAL else reversed(range(len(axes))):
-        transform = name if i == len(axes) - 1 else name.replace("r", "")
-        node = _along(transform, node, lengths[i], axes[i], norm)
+        length = None if s is None else shape[axes[i]] if s[i] == -1 else s[i]
+        yield name if i == len(axes) - 1 else name.replace("r", ""), length, axes[i]
+
+
+def _across(name: str, x: Any, s: Lengths, axes: Lengths, norm: str | None) -> Array:
+    node = operand(x)
+    for transform, length, axis in passes(name, node.shape, s, axes):
+        node = _along(transform, node, length, axis, norm)
     return wrap(node)
 
 

@@ -97,13 +97,13 @@ def parse(items: list[Any], shape: Shape, device: torch.device) -> Selection:
             axes.append(axis)
             axis += 1
         elif not advanced:
-            _check_bounds(item, item, axis, shape[axis])
+            check_bounds(item, item, axis, shape[axis])
             ranges[axis] = range(item % shape[axis], item % shape[axis] + 1)
             axis += 1
         else:
             places.append(place)
             if type(item) is int:
-                _check_bounds(item, item, axis, shape[axis])
+                check_bounds(item, item, axis, shape[axis])
                 item = record.constant(np.int64(item), device)
             count = _axes_used(item)
             for offset, node in enumerate(_positions(item, axis, shape[axis : axis + count])):
@@ -133,7 +133,7 @@ def parse(items: list[Any], shape: Shape, device: torch.device) -> Selection:
     # Checked here, because on CUDA a bad index ruins the device for the whole process.
     if advanced and 0 not in selection.index_shape and selection.may_repeat:
         for index, node in enumerate(selection.positions, first):
-            _check_bounds(*stored_range(node), axes[index] or 0, selection.shape[index])
+            check_bounds(*stored_range(node), axes[index] or 0, selection.shape[index])
     return selection
 
 
@@ -167,7 +167,7 @@ def true_positions(mask: Node, *, computes: bool) -> list[Node]:
     return [result_node(column, INDEX, ()) for column in found.unbind(1)]
 
 
-def _check_bounds(lowest: int, highest: int, axis: int, length: int) -> None:
+def check_bounds(lowest: int, highest: int, axis: int, length: int) -> None:
     if lowest < -length or highest >= length:
         index = highest if highest >= length else lowest
         raise IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")

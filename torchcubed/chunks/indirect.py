@@ -13,6 +13,7 @@ from torchcubed.chunks.errors import explain
 from torchcubed.chunks.layout import PLAIN_KINDS, codecs_of, config_of, directory_of, stored_chunks
 from torchcubed.chunks.locks import exclusive
 from torchcubed.chunks.regions import Region, overlaps, shape_of
+from torchcubed.devices.dtypes import native
 
 _MOST_KEYS_NAMED = 8
 
@@ -92,7 +93,3 @@ def _checked(array: zarr.Array) -> zarr.Array:
     outermost, _ = codecs_of(array)[-1]
     path = StorePath(CheckedStore(array.store, blosc=outermost == "blosc"), array.path)
     return zarr.Array(zarr.AsyncArray(array.metadata, path, config_of(array)))
-
-
-def native(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")

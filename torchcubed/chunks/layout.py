@@ -48,6 +48,14 @@ def stored_lengths(array: Any) -> Any:
     return array.write_chunk_sizes if chunks is None else chunks
 
 
+def read_lengths(array: Any) -> Any:
+    """The shape of a chunk, also within a shard, or for an irregular grid the length of each."""
+    try:
+        return array.chunks
+    except NotImplementedError:
+        return array.read_chunk_sizes
+
+
 def config_of(array: zarr.Array) -> Any:
     inner: Any = array._async_array
     return inner.config if hasattr(inner, "config") else inner._config  # private in early 3.1

@@ -9,10 +9,11 @@ import zarr
 from torchcubed.chunks.direct import DirectArray
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.errors import UnusualChunkError
-from torchcubed.chunks.indirect import IndirectArray, native
+from torchcubed.chunks.indirect import IndirectArray
 from torchcubed.chunks.layout import directory_of, encoding_of
 from torchcubed.chunks.regions import Region, shape_of
 from torchcubed.devices.buffers import host_array
+from torchcubed.devices.dtypes import native
 
 
 class StoredArray:

@@ -79,6 +79,11 @@ def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:
     return from_array(values, chunks=chunks, spec=spec)
 
 
+def lazy_of(x: Any, *others: Any) -> Lazy:
+    """`as_lazy`, with the Spec of whichever operands of the call are lazy."""
+    return as_lazy(x, spec_of(x, *others))
+
+
 def default_chunks(shape: Shape, dtype: Any, spec: Spec) -> Shape:
     room = min((spec.allowed_mem - spec.reserved_mem) // _CHUNKS_IN_A_TASK, _LARGEST_CHUNK)
     return shrunk(shape, room // max(np.dtype(dtype).itemsize, 1))

@@ -14,6 +14,7 @@ from cubed.spec import Spec, spec_from_config
 from cubed.storage.virtual import VirtualArray
 from cubed.storage.zarr import LazyZarrArray
 
+from torchcubed.chunks.layout import read_lengths
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat import functions
 from torchcubed.compat.stores import SlottedArray, work_array
@@ -50,7 +51,7 @@ def read_dataflow(
     grid = cache(Grid.of)
     nodes = [(name, dag.nodes[name]) for name in nx.topological_sort(dag)]
     targets = {name: node["target"] for name, node in nodes if node.get("type") == "array"}
-    grids = {name: grid(_chunks_of(each), tuple(each.shape)) for name, each in targets.items()}
+    grids = {name: grid(read_lengths(each), tuple(each.shape)) for name, each in targets.items()}
     ops = []
     for name, node in nodes:
         if "primitive_op" in node:
@@ -105,10 +106,3 @@ def _role(name: str, target: Any, read_afterwards: bool, work_stores: list[Any])
     if isinstance(target, LazyZarrArray) and target.path == name and target.store in work_stores:
         return Role.RESULT if read_afterwards else Role.INTERMEDIATE
     return Role.EXTERNAL
-
-
-def _chunks_of(target: Any) -> Any:
-    try:
-        return target.chunks
-    except NotImplementedError:  # a rectilinear grid
-        return target.read_chunk_sizes

@@ -11,9 +11,9 @@ import torchcubed.lazy as lazy
 from torchcubed.array_api import linalg as on_chunks
 from torchcubed.lazy.algebra import tall
 from torchcubed.lazy.algebra.cores import along_cores
-from torchcubed.lazy.algebra.fitting import lazy_of
 from torchcubed.lazy.algebra.products import conjugated, matmul
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.operands import lazy_of
 
 
 class EigResult(NamedTuple):

@@ -16,9 +16,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import torchcubed.lazy as lazy
 from torchcubed.array_api import fft as on_chunks
-from torchcubed.lazy.algebra.fitting import fitting_chunks, lazy_of
+from torchcubed.lazy.algebra.fitting import fitting_chunks
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.operands import lazy_of
 
 __all__ = [
     "fft",
@@ -99,17 +100,8 @@ def _of_axes(name: str, default_axes: Lengths) -> Callable[..., Lazy]:
         a: Any, s: Lengths = None, axes: Lengths = default_axes, norm: str | None = None
     ) -> Lazy:
         x = lazy_of(a)
-        if axes is None:
-            axes = range(-len(x.shape if s is None else s), 0)
-        if s is not None and len(s) != len(axes):
-            raise ValueError("Shape and axes have different lengths.")
-        lengths = [
-            None if s is None else x.shape[axis] if s[i] == -1 else s[i]
-            for i, axis in enumerate(axes)
-        ]
-        for i in range(len(axes)) if name in _TO_REAL else reversed(range(len(axes))):
-            kind = name if i == len(axes) - 1 else name.replace("r", "")
-            x = _along(kind, x, lengths[i], axes[i], norm)
+        for kind, length, axis in on_chunks.passes(name, x.shape, s, axes):
+            x = _along(kind, x, length, axis, norm)
         return x
 
     return _described(name + ("2" if default_axes else "n"), transform)

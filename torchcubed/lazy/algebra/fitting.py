@@ -9,8 +9,8 @@ from cubed.core.array import CoreArray
 from cubed.utils import memory_repr
 
 from torchcubed.lazy.blockwise import Lengths, Named, Names
-from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape, task_memory
-from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, spec_of
+from torchcubed.lazy.build import chunk_bytes, chunk_shape, task_memory
+from torchcubed.lazy.operands import default_chunks, on_host
 
 # A chunk is held as it was read or is to be written, and in up to two more forms on its way.
 _COPIES = 3
@@ -21,10 +21,6 @@ _ROOMY = 32 << 20
 def as_operand(x: Any) -> Any:
     """A lazy array or NumPy's. The latter gets its chunks from the lazy arrays that it meets."""
     return x if isinstance(x, CoreArray) else np.asarray(on_host(x))
-
-
-def lazy_of(x: Any, *others: Any) -> Lazy:
-    return as_lazy(x, spec_of(x, *others))
 
 
 def lengths_of(operands: Sequence[Named]) -> dict[Hashable, int]:

@@ -15,9 +15,9 @@ from torchcubed import array_api
 from torchcubed._task import running
 from torchcubed.lazy.algebra.blocks import split_options, traits_of
 from torchcubed.lazy.algebra.cores import along_cores
-from torchcubed.lazy.algebra.fitting import as_operand, lazy_of
+from torchcubed.lazy.algebra.fitting import as_operand
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.operands import lazy_of, on_host
 
 _CORE = r"\((?:\w+(?:,\w+)*,?)?\)"
 _SIGNATURE = re.compile(rf"({_CORE}(?:,{_CORE})*)->({_CORE}(?:,{_CORE})*)")

@@ -8,8 +8,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 import torchcubed.lazy as lazy
 from torchcubed.lazy.algebra.factorisations import floating, matrices, svdvals
-from torchcubed.lazy.algebra.fitting import lazy_of
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.operands import lazy_of
 
 
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Lazy:

@@ -13,9 +13,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 import torchcubed.lazy as lazy
 from torchcubed.lazy.algebra.contraction import contract
 from torchcubed.lazy.algebra.cores import along_cores
-from torchcubed.lazy.algebra.fitting import as_operand, lazy_of
+from torchcubed.lazy.algebra.fitting import as_operand
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.operands import lazy_of
 
 _SUBSCRIPTS = re.compile(r"[^\W\d_]*(\.\.\.)?[^\W\d_]*")
 

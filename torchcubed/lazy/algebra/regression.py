@@ -11,10 +11,10 @@ import numpy as np
 import torchcubed.lazy as lazy
 from torchcubed import array_api
 from torchcubed.array_api.grouping import is_known_to_lack_nan
-from torchcubed.lazy.algebra.fitting import fitting_chunks, lazy_of
+from torchcubed.lazy.algebra.fitting import fitting_chunks
 from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
-from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.operands import lazy_of, on_host
 from torchcubed.plan.reduction import Reduction
 
 # The elements that are in double precision at one time.

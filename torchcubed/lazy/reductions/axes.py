@@ -13,12 +13,8 @@ from torchcubed.array_api.operands import Axis, axes_of
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, task_memory
 from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.operands import as_lazy, on_host, shrunk, spec_of
+from torchcubed.lazy.operands import on_host, shrunk
 from torchcubed.plan.declared import CHEAP
-
-
-def lazy_operand(x: Any, *others: Any) -> Lazy:
-    return as_lazy(x, spec_of(x, *others))
 
 
 def reduced_axes(axis: Axis, ndim: int) -> tuple[int, ...]:

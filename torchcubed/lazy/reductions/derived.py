@@ -11,8 +11,9 @@ from torchcubed.array_api.operands import WEAK_TYPES, Axis
 from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise, pointwise
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.operands import lazy_of
 from torchcubed.lazy.reductions import functions
-from torchcubed.lazy.reductions.axes import lazy_operand, numpys_answer, reduced_axes
+from torchcubed.lazy.reductions.axes import numpys_answer, reduced_axes
 from torchcubed.lazy.reductions.request import DType, cast, is_nan, widened
 from torchcubed.plan.declared import CHEAP, PURE
 
@@ -23,7 +24,7 @@ def ptp(a: Any, axis: Axis = None, *, keepdims: bool = False, split_every: Any =
     >>> torchcubed.lazy.ptp(cubed.asarray([4, 1, 9], chunks=2, spec=spec)).compute().tolist()
     8
     """
-    x, options = lazy_operand(a), {"keepdims": keepdims, "split_every": split_every}
+    x, options = lazy_of(a), {"keepdims": keepdims, "split_every": split_every}
     ends = functions.max(x, axis, **options), functions.min(x, axis, **options)
     return _elementwise("ptp", np.subtract, *ends)
 
@@ -42,13 +43,13 @@ def average(
     >>> torchcubed.lazy.average(x, weights=[2, 1, 1]).compute().tolist()
     2.5
     """
-    x = lazy_operand(a, weights)
+    x = lazy_of(a, weights)
     axes = reduced_axes(axis, x.ndim)
     if weights is None:
         mean = functions.mean(x, axes, keepdims=keepdims)
         scale: Any = mean.dtype.type(math.prod(x.shape[each] for each in axes))
     else:
-        w = _weights_along(lazy_operand(weights, x), x, axis)
+        w = _weights_along(lazy_of(weights, x), x, axis)
         dtype = numpys_answer(np.average, np.ones((1, 1), x.dtype), 1, np.ones(1, w.dtype)).dtype
         wide = widened(dtype)
         terms = pointwise("average", partial(_weighted, wide), x, w, dtype=wide)
@@ -76,9 +77,9 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Lazy:
     >>> bool(torchcubed.lazy.array_equal(cubed.asarray([1, 2], spec=spec), [1, 2]))
     True
     """
-    x, y = lazy_operand(a1, a2), lazy_operand(a2, a1)
+    x, y = lazy_of(a1, a2), lazy_of(a2, a1)
     if x.shape != y.shape:
-        return lazy_operand(False, x)
+        return lazy_of(False, x)
     return functions.all(pointwise("array_equal", partial(_same, equal_nan), x, y, dtype=bool))
 
 
@@ -88,7 +89,7 @@ def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = 
     >>> torchcubed.lazy.trace(cubed.asarray([[1, 2], [3, 4]], spec=spec)).compute().tolist()
     5
     """
-    return functions.sum(shapes.diagonal(lazy_operand(a), offset, axis1, axis2), -1, dtype)
+    return functions.sum(shapes.diagonal(lazy_of(a), offset, axis1, axis2), -1, dtype)
 
 
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Lazy:
@@ -97,15 +98,15 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Lazy:
     >>> torchcubed.lazy.trapezoid(cubed.asarray([1, 2, 3], spec=spec), dx=2).compute().tolist()
     8.0
     """
-    y = lazy_operand(y, x, dx)
+    y = lazy_of(y, x, dx)
     axis = normalize_axis_index(axis, y.ndim) - y.ndim
     if x is not None:
-        x = lazy_operand(x, y)
+        x = lazy_of(x, y)
         if x.ndim == 1:
             x = shapes.reshape(x, (x.size, *[1] * (-axis - 1)))
         dx = _elementwise("trapezoid", np.subtract, *_neighbours(x, axis))
     elif type(dx) not in WEAK_TYPES:
-        dx = lazy_operand(dx, y)
+        dx = lazy_of(dx, y)
     return functions.sum(_elementwise("trapezoid", _area, dx, *_neighbours(y, axis)), axis)
 
 

@@ -12,9 +12,9 @@ from torchcubed import array_api
 from torchcubed.lazy import shapes, windows
 from torchcubed.lazy.blockwise import pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
-from torchcubed.lazy.operands import as_lazy
+from torchcubed.lazy.operands import as_lazy, lazy_of
 from torchcubed.lazy.reductions import functions
-from torchcubed.lazy.reductions.axes import chunk_size, computed_now, lazy_operand, within_memory
+from torchcubed.lazy.reductions.axes import chunk_size, computed_now, within_memory
 from torchcubed.lazy.reductions.lanes import order_along, sort_bytes, sorted_along
 from torchcubed.lazy.reductions.positions import distances_from_end
 from torchcubed.lazy.reductions.request import Request, is_nan
@@ -61,7 +61,7 @@ def unique(
     >>> torchcubed.lazy.unique(cubed.asarray([3, 1, 3], chunks=2, spec=spec)).compute().tolist()
     [1, 3]
     """
-    x = lazy_operand(ar)
+    x = lazy_of(ar)
     values, indices, counts = _collected(x, equal_nan, return_index) or _from_sorted(
         x, equal_nan, return_index
     )

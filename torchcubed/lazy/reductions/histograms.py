@@ -14,13 +14,12 @@ from torchcubed.array_api.counting import PIECE, totals_by_place, totals_in_even
 from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
-from torchcubed.lazy.operands import as_lazy
+from torchcubed.lazy.operands import as_lazy, lazy_of
 from torchcubed.lazy.reductions import functions
 from torchcubed.lazy.reductions.axes import (
     chunk_size,
     computed_now,
     fan_in,
-    lazy_operand,
     within_memory,
 )
 from torchcubed.lazy.reductions.bins import edges_of, in_one_dimension, in_several_dimensions
@@ -43,9 +42,9 @@ def histogram(
     >>> counts.compute().tolist(), edges.compute().tolist()
     ([2, 1], [0.0, 2.0, 4.0])
     """
-    x = _as_numbers(lazy_operand(a, bins, weights))
+    x = _as_numbers(lazy_of(a, bins, weights))
     edges = histogram_bin_edges(x, bins, range, weights)
-    dtype = np.dtype("int64") if weights is None else lazy_operand(weights, x).dtype
+    dtype = np.dtype("int64") if weights is None else lazy_of(weights, x).dtype
     is_even = not np.ndim(bins) and edges.dtype in ("float32", "float64")
     return _binned("histogram", [x], [edges], weights, density, dtype, is_even), edges
 
@@ -59,7 +58,7 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     """
     if isinstance(bins, str) and weights is not None:
         raise TypeError("the number of bins cannot be estimated for weighted data: give a number")
-    return edges_of(in_one_dimension, _as_numbers(lazy_operand(a, bins, weights)), bins, range)
+    return edges_of(in_one_dimension, _as_numbers(lazy_of(a, bins, weights)), bins, range)
 
 
 def histogramdd(
@@ -72,8 +71,8 @@ def histogramdd(
     [[1.0, 0.0], [0.0, 2.0]]
     """
     if isinstance(sample, list | tuple) and len(sample) and np.ndim(sample[0]):
-        columns = [lazy_operand(each, *sample, weights) for each in sample]
-    elif (points := lazy_operand(sample, weights)).ndim == 2:
+        columns = [lazy_of(each, *sample, weights) for each in sample]
+    elif (points := lazy_of(sample, weights)).ndim == 2:
         columns = [shapes.get_item(points, (..., i)) for i in builtins.range(points.shape[1])]
     else:
         columns = [points]
@@ -110,7 +109,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0, split_every: Any =
     >>> torchcubed.lazy.bincount(cubed.asarray([0, 2, 2], spec=spec)).compute().tolist()
     [1, 0, 2]
     """
-    x, size = lazy_operand(x, weights), operator.index(minlength)
+    x, size = lazy_of(x, weights), operator.index(minlength)
     weighting = _weights_for(x, weights)
     if x.ndim != 1:
         raise ValueError(f"bincount needs a 1-D array, not shape {x.shape}: use ravel")
@@ -152,7 +151,7 @@ def _as_numbers(x: Lazy) -> Lazy:
 def _weights_for(x: Lazy, weights: Any) -> list[Lazy]:
     if weights is not None and np.shape(weights) != x.shape:
         raise ValueError(f"weights should have the shape {x.shape}, not {np.shape(weights)}")
-    return [] if weights is None else [lazy_operand(weights, x)]
+    return [] if weights is None else [lazy_of(weights, x)]
 
 
 def _cost(samples: list[Lazy], scratch: int) -> int:

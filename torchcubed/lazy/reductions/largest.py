@@ -11,8 +11,8 @@ from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
 from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.operands import shrunk
-from torchcubed.lazy.reductions.axes import chunk_size, fan_in, lazy_operand
+from torchcubed.lazy.operands import lazy_of, shrunk
+from torchcubed.lazy.reductions.axes import chunk_size, fan_in
 from torchcubed.lazy.reductions.lanes import (
     last_value,
     order_along,
@@ -62,7 +62,7 @@ def argtopk(a: Any, k: int, axis: int = -1, split_every: Any = None) -> Lazy:
 
 
 def _top(label: str, a: Any, k: int, axis: int, split_every: Any, with_order: bool) -> Lazy:
-    x = lazy_operand(a)
+    x = lazy_of(a)
     axis, descending = normalize_axis_index(axis, x.ndim), operator.index(k) > 0
     k = min(abs(k), x.shape[axis])
     state = np.dtype([("value", x.dtype), ("index", "int64")]) if with_order else x.dtype

@@ -12,10 +12,9 @@ from torchcubed.array_api.ranks import Quantiles
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Shape, task_memory
 from torchcubed.lazy.chunking import with_whole_axes
-from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.operands import lazy_of, on_host
 from torchcubed.lazy.reductions.axes import (
     chunk_size,
-    lazy_operand,
     numpys_answer,
     other_axes,
     with_axes_kept,
@@ -32,7 +31,7 @@ def _median(name: str) -> Callable[..., Lazy]:
     def function(
         a: Any, axis: Axis = None, *, overwrite_input: bool = False, keepdims: bool = False
     ) -> Lazy:
-        x, theirs = lazy_operand(a), getattr(np, name)
+        x, theirs = lazy_of(a), getattr(np, name)
         if not x.size:
             return reduce_by(name.replace("median", "mean"), x, axis, keepdims, None)
         numpys_answer(theirs, np.ones(2, x.dtype))
@@ -52,7 +51,7 @@ def _quantile(name: str, middle: float) -> Callable[..., Lazy]:
         method: str = "linear",
         keepdims: bool = False,
     ) -> Lazy:
-        x, theirs = lazy_operand(a), getattr(np, name)
+        x, theirs = lazy_of(a), getattr(np, name)
         q = q if type(q) in WEAK_TYPES else np.array(on_host(q))
         wanted = numpys_answer(Quantiles.asked_of, theirs, x.dtype, q, method)
         of_lanes = partial(theirs, q=q, method=method)

@@ -10,8 +10,8 @@ from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, grid_of, task_memory
 from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.operands import on_host, shrunk
-from torchcubed.lazy.reductions.axes import chunk_size, lazy_operand, within_memory
+from torchcubed.lazy.operands import lazy_of, on_host, shrunk
+from torchcubed.lazy.reductions.axes import chunk_size, within_memory
 from torchcubed.plan.reduction import Reduction
 
 # For each element of either operand: a copy in the common dtype, and positions or a sort of both.
@@ -27,7 +27,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Lazy
     >>> torchcubed.lazy.searchsorted(a, [25, 10]).compute().tolist()
     [2, 0]
     """
-    table, x = lazy_operand(a, v, sorter), lazy_operand(v, a, sorter)
+    table, x = lazy_of(a, v, sorter), lazy_of(v, a, sorter)
     if table.ndim != 1:
         raise ValueError(f"searchsorted needs a 1-D array to search, not shape {table.shape}")
     np.searchsorted(np.ones(1, table.dtype), np.ones(1, x.dtype), side)
@@ -46,7 +46,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Lazy:
     >>> torchcubed.lazy.digitize(x, [1, 2]).compute().tolist()
     [0, 2, 1]
     """
-    x, edges = lazy_operand(x, bins), np.asarray(on_host(bins))
+    x, edges = lazy_of(x, bins), np.asarray(on_host(bins))
     np.digitize(np.ones(1, x.dtype), edges)
     side = "left" if right else "right"
     if not edges.size or not edges[0] > edges[-1]:
@@ -68,7 +68,7 @@ def isin(
     >>> torchcubed.lazy.isin(cubed.asarray([1, 2, 3], spec=spec), [3, 1]).compute().tolist()
     [True, False, True]
     """
-    x, table = lazy_operand(element, test_elements), lazy_operand(test_elements, element)
+    x, table = lazy_of(element, test_elements), lazy_of(test_elements, element)
     merge = np.logical_and if invert else np.logical_or
     return _looked_up("isin", partial(_is_in, bool(invert)), merge, table, x, "bool", _ISIN_BYTES)
 

@@ -10,8 +10,8 @@ from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, task_memory
 from torchcubed.lazy.chunking import with_whole_axes
-from torchcubed.lazy.operands import on_host
-from torchcubed.lazy.reductions.axes import chunk_size, lazy_operand
+from torchcubed.lazy.operands import lazy_of, on_host
+from torchcubed.lazy.reductions.axes import chunk_size
 from torchcubed.lazy.reductions.columnsort import columnsort
 from torchcubed.lazy.reductions.lanes import last_value, order_along, sort_bytes, sorted_along
 
@@ -47,7 +47,7 @@ def argsort(
     [1, 2, 0]
     """
     np.sort([], kind=kind, stable=stable)
-    x = lazy_operand(a)
+    x = lazy_of(a)
     return _ordered("argsort", x, axis if x.ndim else None, descending, with_order=True)
 
 
@@ -81,7 +81,7 @@ def _checked(result: Lazy, kth: Any, axis: int | None) -> Lazy:
 
 
 def _ordered(label: str, a: Any, axis: int | None, descending: bool, with_order: bool) -> Lazy:
-    x = lazy_operand(a)
+    x = lazy_of(a)
     if axis is None:
         x, axis = shapes.reshape(x, (-1,)), 0
     axis = normalize_axis_index(axis, x.ndim)

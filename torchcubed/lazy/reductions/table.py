@@ -10,11 +10,11 @@ from torchcubed.array_api.operands import Axis, any_dtype, check_broadcast
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.lazy.blockwise import reduce
 from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
+from torchcubed.lazy.operands import lazy_of
 from torchcubed.lazy.reductions import folds, moments, positions
 from torchcubed.lazy.reductions.axes import (
     chunks_for_state,
     fan_in,
-    lazy_operand,
     numpys_answer,
     other_axes,
     reduced_axes,
@@ -77,7 +77,7 @@ def reduce_by(
     **options: Any,
 ) -> Lazy:
     """Reduce by a row of the table. `options` are `dtype` and `initial`, where None is absent."""
-    x = lazy_operand(x, where)
+    x = lazy_of(x, where)
     axes = reduced_axes(axis, x.ndim)
     operands = [(x, range(x.ndim))]
     options = {key: value for key, value in options.items() if value is not None}
@@ -86,7 +86,7 @@ def reduce_by(
     if "initial" in options and hasattr(options["initial"], "shape"):
         options["initial"] = np.asarray(options["initial"])[()]
     if where is not True:
-        mask = lazy_operand(where, x)
+        mask = lazy_of(where, x)
         check_broadcast(mask.shape, x.shape)
         operands.append((mask, range(x.ndim - mask.ndim, x.ndim)))
         options["where"] = np.ones(1, mask.dtype)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.keys import check_bounds
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.shapes.gathering import gathered
 from torchcubed.lazy.shapes.keys import (
     Dim,
     Key,
-    check_bounds,
     counting_axes,
     independent_points,
     index_shape,

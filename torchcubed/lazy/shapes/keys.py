@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchcubed.array_api.keys import check_bounds
 from torchcubed.lazy.build import Shape
 from torchcubed.lazy.shapes.moves import INDEX, array_of, is_lazy
 
@@ -113,12 +114,6 @@ def _axes_used(item: Any) -> int:
     if item is None or item is ...:
         return 0
     return 1 if isinstance(item, int | slice) or item.dtype != bool else int(item.ndim)
-
-
-def check_bounds(lowest: int, highest: int, axis: int, length: int) -> None:
-    if lowest < -length or highest >= length:
-        index = highest if highest >= length else lowest
-        raise IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")
 
 
 def from_zero(index: Any, axis: int, length: int) -> Any:

@@ -10,7 +10,7 @@ from cubed.storage.types import ArrayMetadata
 from cubed.storage.zarr import LazyZarrArray
 from zarr.storage import MemoryStore
 
-from torchcubed.chunks.layout import stored_lengths
+from torchcubed.chunks.layout import read_lengths, stored_lengths
 from torchcubed.compat.stores import zarr_store
 from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
 
@@ -42,7 +42,7 @@ class NewArray(LazyZarrArray):
         self.example = zarr.create_array(
             MemoryStore(), shape=x.shape, dtype=dtype, chunks=chunks, **self.options
         )
-        super().__init__(store, x.shape, x.dtype, _read_lengths(self.example), path=path)
+        super().__init__(store, x.shape, x.dtype, read_lengths(self.example), path=path)
         self._zarrs_chunks = chunks
         self._needs_zarr = bool(options)
 
@@ -68,7 +68,7 @@ class Rectilinear(LazyZarrArray):
     """Shows Cubed an existing array whose chunks differ in size, and so has no `chunks`."""
 
     def __init__(self, array: zarr.Array) -> None:
-        super().__init__(array.store, array.shape, array.dtype, _read_lengths(array), array.path)
+        super().__init__(array.store, array.shape, array.dtype, read_lengths(array), array.path)
         self._array = array
 
     def create(self, mode: Any = "w-") -> zarr.Array:
@@ -157,15 +157,8 @@ def configured(array: Any, options: dict[str, Any]) -> Any:
 
 def _setting(array: zarr.Array, option: str) -> str:
     if option == "chunks":
-        return str(_read_lengths(array))
+        return str(read_lengths(array))
     return str(getattr(array, option, getattr(array.metadata, option, None)))
-
-
-def _read_lengths(array: Any) -> Any:
-    try:
-        return array.chunks
-    except NotImplementedError:  # a rectilinear grid
-        return array.read_chunk_sizes
 
 
 def _chunks_for(x: Lazy, chunks: Any, shards: Any) -> Any:
