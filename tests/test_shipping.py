@@ -54,8 +54,9 @@ def test_every_import_is_a_declared_dependency():
                 imported.add(node.module.partition(".")[0])
     requirements = project["dependencies"] + project["optional-dependencies"]["xarray"]
     declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requirements}
-    # It is imported only for `rolling_exp`, which xarray itself refuses without it.
-    assert imported - declared - sys.stdlib_module_names == {"torchcubed", "numbagg"}
+    # Imported only inside a notebook, and for `rolling_exp`, which xarray refuses without it.
+    known_to_be_there = {"IPython", "numbagg", "torchcubed"}
+    assert imported - declared - sys.stdlib_module_names == known_to_be_there
 
 
 @pytest.mark.skipif(not LONG, reason="installs torch: run `make test-long`")
