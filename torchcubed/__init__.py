@@ -4,6 +4,10 @@
 """
 
 # ruff: noqa: E402
+from torchcubed.kernels.orders import resume as _resume_building
+
+_resume_building()  # before the slow imports, beside which the builder can work
+
 # The namespace comes first: Cubed may look for it while it is being imported below.
 from torchcubed.array_api import *  # noqa: F403
 from torchcubed.array_api import __all__ as _standard

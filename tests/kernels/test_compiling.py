@@ -142,6 +142,20 @@ def test_the_builder_does_not_outlive_a_killed_parent():
         assert process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
+def test_a_command_goes_on_with_the_kernels_that_it_left_unfinished(tmp_path):
+    code = """
+        import sys, torchcubed, cubed
+        from torchcubed.kernels import orders, tiers
+        print(orders._builder is not None)
+        tiers._SECONDS_OF_EAGER_WORK, orders._GRACE = -1, 0
+        spec = cubed.Spec(allowed_mem="1GB", array_namespace=torchcubed, compile=eval(sys.argv[1]))
+        cubed.exp(cubed.arange(4.0, spec=spec)).compute()
+    """
+    runs = [run_python(code, a, TORCHCUBED_CACHE_DIR=tmp_path) for a in ("'auto'", False, "'auto'")]
+    assert "".join(runs).split() == ["False", "False", "True"]
+
+
 def test_with_no_cpp_compiler(tmp_path):
     code = """
         import cubed, torchcubed

@@ -1,4 +1,4 @@
-"""A kernel's file in the cache. The builder uses this too, so it imports nothing that is slow."""
+"""The kernel cache's place and files. The builder uses this too, so it imports nothing slow."""
 
 import os
 import tempfile
@@ -9,6 +9,22 @@ from pathlib import Path
 from typing import IO
 
 DESCRIPTION = "kernel.json"
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("TORCHCUBED_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    inductor = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "")
+    # Inductor sets the variable itself, to a directory that does not outlive a reboot.
+    if inductor.name and not inductor.match(f"{tempfile.gettempdir()}/torchinductor_*"):
+        return inductor / "torchcubed"
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torchcubed"
+
+
+def is_private(folder: Path) -> bool:
+    """Kernels are code, so none is taken from a place where somebody else could have put it."""
+    status = folder.stat()
+    return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
 
 
 @contextmanager

@@ -33,6 +33,9 @@ class Order(NamedTuple):
     key: str
     recipe: bytes  # a pickle, which needs torch
 
+    def is_settled(self) -> bool:
+        return self.archive.exists() or self.archive.with_suffix(".failed").exists()
+
 
 def serve(parent: int, lock_path: str) -> None:
     """Build what arrives on standard input. Its end means that the parent has no more work."""
@@ -67,7 +70,7 @@ def _build_all() -> None:
     threading.Thread(target=listen, daemon=True).start()
     with ThreadPoolExecutor(min(cores, 4)) as compilers, suppress(queue.Empty):
         while (order := orders.get(timeout=_IDLE_SECONDS)) is not None:
-            if not order.archive.with_suffix(".source").exists():
+            if not (order.is_settled() or order.archive.with_suffix(".source").exists()):
                 with turns, _failing(order):
                     _generate(order)
             if order.archive.with_suffix(".source").exists():

@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import sys
-import tempfile
+import time
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -20,23 +20,14 @@ import torch
 from filelock import FileLock
 
 from torchcubed.devices.registry import driver
-from torchcubed.kernels.archives import DESCRIPTION, replacing, write_archive
+from torchcubed.kernels.archives import DESCRIPTION, directory, is_private, replacing, write_archive
 from torchcubed.kernels.compiler import Build
 from torchcubed.kernels.program import Program
 from torchcubed.kernels.signature import Signature
 
 MAX_BYTES = 512 << 20
 _EARNED = "earned"
-
-
-def directory() -> Path:
-    if chosen := os.environ.get("TORCHCUBED_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    inductor = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "")
-    # Inductor sets the variable itself, to a directory that does not outlive a reboot.
-    if inductor.name and not inductor.match(f"{tempfile.gettempdir()}/torchinductor_*"):
-        return inductor / "torchcubed"
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torchcubed"
+_WEEK = 7 * 86_400
 
 
 def key_of(program: Program, device: torch.device) -> str:
@@ -46,7 +37,7 @@ def key_of(program: Program, device: torch.device) -> str:
 def find(key: str) -> Iterator[Build]:
     """The intact builds of a program."""
     folder = directory() / key
-    if not (os.path.isdir(folder) and _is_private(folder.parent) and _is_private(folder)):
+    if not (os.path.isdir(folder) and is_private(folder.parent) and is_private(folder)):
         return
     for path in sorted(folder.glob("*.zip")):
         try:
@@ -130,19 +121,17 @@ def _make_folder(key: str) -> Path:
     root = directory()
     for folder in (root, root / key):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_private(folder):
+        if not is_private(folder):
             raise PermissionError(0, "other users can write to it", str(folder))
     return root / key
 
 
-def _is_private(folder: Path) -> bool:
-    """Kernels are code, so none is taken from a place where somebody else could have put it."""
-    status = folder.stat()
-    return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
-
-
 def evict() -> None:
     """Remove the programs that were used longest ago."""
+    for path in directory().glob("unfinished-*"):  # of commands that were never run again
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime < time.time() - _WEEK:
+                path.unlink()
     programs = []
     for folder in directory().glob("kernel-*"):
         with contextlib.suppress(OSError):

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+import cloudpickle
 import torch
 
 from torchcubed._task import Compilation, current_task, span
 from torchcubed.devices.driver import CPU
 from torchcubed.kernels import compiler, disk_cache, masks, orders, wrapper
+from torchcubed.kernels.builder import Order
 from torchcubed.kernels.program import Call, Program, Runner
 from torchcubed.kernels.signature import Signature
 
@@ -68,7 +70,7 @@ class Entry:
             failed.unlink(missing_ok=True)  # a later process tries again, as the cause may be gone
             disk_cache.set_earned(self.key, 0)
             raise BuilderError(reason)
-        orders.place(archive, self.key, recipe)
+        orders.place(Order(archive, self.key, cloudpickle.dumps(recipe)))
 
     def find(self, inputs: Sequence[torch.Tensor]) -> Kernel | None:
         """A kernel that is already built."""

@@ -1,6 +1,7 @@
 """Handing kernels to the builder, a child process that starts on demand and ends with this one."""
 
 import atexit
+import hashlib
 import os
 import pickle
 import signal
@@ -11,15 +12,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import cloudpickle
-
+from torchcubed.kernels.archives import directory, is_private, replacing
 from torchcubed.kernels.builder import Order
-from torchcubed.kernels.compiler import Recipe
 
 # An empty package stands in for torchcubed, whose own import would load Cubed and Zarr.
 _START = """
 import sys, types
 package, parent, lock, *sys.path[:] = sys.argv[1:]
+sys.modules["triton"] = None  # which Inductor would import, though the CPU needs none
 sys.modules["torchcubed"] = types.ModuleType("torchcubed")
 sys.modules["torchcubed"].__path__ = [package]
 from torchcubed.kernels.builder import serve
@@ -29,16 +29,16 @@ serve(int(parent), lock)
 _SECONDS_BETWEEN_STARTS = 5
 # At exit the builder may go on for this share of the time that this process took, and so a script
 # that is run again and again gets its kernels though none of its runs takes twice as long.
-_GRACE, _LONGEST_GRACE = 0.75, 10
+_GRACE, _LONGEST_GRACE = 0.8, 10
 _BORN = time.monotonic() - time.process_time()
 
 _lock = threading.Lock()
 _builder: subprocess.Popen[bytes] | None = None
-_sent: set[Path] = set()
+_sent: dict[Path, Order] = {}
 _started = -float("inf")
 
 
-def place(archive: Path, key: str, recipe: Recipe) -> None:
+def place(order: Order) -> None:
     """Ask for a kernel, unless the builder that is running already has been."""
     global _builder, _started
     with _lock:
@@ -46,12 +46,12 @@ def place(archive: Path, key: str, recipe: Recipe) -> None:
             if time.monotonic() < _started + _SECONDS_BETWEEN_STARTS:
                 return
             _stop()
-            _builder, _started = _start(archive.parent.parent), time.monotonic()
-        if archive not in _sent:
-            _sent.add(archive)
+            _builder, _started = _start(order.archive.parent.parent), time.monotonic()
+        if order.archive not in _sent:
+            _sent[order.archive] = order
             assert _builder.stdin is not None
             with suppress(BrokenPipeError):  # it has just left, and the next will be asked
-                _builder.stdin.write(pickle.dumps(Order(archive, key, cloudpickle.dumps(recipe))))
+                _builder.stdin.write(pickle.dumps(order))
 
 
 def _start(cache: Path) -> subprocess.Popen[bytes]:
@@ -95,7 +95,33 @@ def _at_exit() -> None:
         now = time.monotonic()
         # The builder has slowed this process since it started, by up to a third.
         age = now - _BORN - (now - _started) / 3
+        sent = list(_sent.values())
         finish(min(_GRACE * age, _LONGEST_GRACE))
+        if unfinished := [order for order in sent if not order.is_settled()]:
+            with suppress(OSError), replacing(directory() / _command_name()) as file:
+                pickle.dump(unfinished, file)
+
+
+def resume() -> None:
+    """Order again what this very command left unfinished, so that it is built during the imports.
+
+    A short script gives the builder less time than the builder's own imports take.
+    """
+    # The cache is disposable, and a damaged pickle can raise almost any error.
+    with suppress(Exception):
+        if (path := directory() / _command_name()).exists() and is_private(path.parent):
+            unfinished = path.read_bytes()
+            path.unlink()
+            for order in pickle.loads(unfinished):
+                place(order)
+
+
+def _command_name() -> str:
+    """It differs when anything that might have turned to `compile=False` does."""
+    settings = sorted(each for each in os.environ.items() if each[0].startswith("CUBED_"))
+    edited = os.path.isfile(sys.argv[0]) and os.path.getmtime(sys.argv[0])
+    command = repr((sys.executable, sys.orig_argv, settings, edited))
+    return f"unfinished-{hashlib.sha256(command.encode()).hexdigest()[:32]}"
 
 
 def _forget() -> None:
