@@ -8,6 +8,8 @@ INSTALLED := .venv/installed-with-torch-$(TORCH_VERSION)
 NOTEBOOKS_INSTALLED := .venv/notebooks-installed
 XLA_ENV := $(CURDIR)/.venv-xla
 XLA_INSTALLED := .venv-xla/installed
+NEWEST_ENV := $(CURDIR)/.venv-newest
+NEWEST_INSTALLED := .venv-newest/installed
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4
@@ -21,7 +23,7 @@ endif
 GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(OWN_PYTHON),$(BIN)/python)
 
 .PHONY: help setup demo test lint test-long test-cubed conformance conformance-lazy test-xla test-gpu \
-	bench bench-memory bench-gpu notebooks require-gpu
+	test-slow test-newest bench bench-memory bench-gpu notebooks require-gpu
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -31,8 +33,15 @@ setup: $(INSTALLED) ## build .venv; TORCH_VERSION=... picks another torch
 demo: setup ## climate projections from Zarr to Zarr, then a race with Dask and plain Cubed
 	$(BIN)/python examples/demo.py
 
-test: setup ## the test suite
-	$(PYTEST) $(ARGS)
+test: setup ## the tests, but for the slow ones
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: setup ## the tests that start clusters, servers or many processes, or compile much
+	$(PYTEST) -m slow $(ARGS)
+
+test-newest: $(NEWEST_INSTALLED) ## the census and the hooks on the newest releases; ARGS=tests runs all
+	"$(NEWEST_ENV)/bin/python" -m pytest --numprocesses logical --maxprocesses 4 \
+		$(or $(ARGS),-m 'not slow' tests/hooks)
 
 lint: setup ## style, formatting, types and the order of imports
 	$(BIN)/ruff check .
@@ -96,4 +105,13 @@ $(XLA_INSTALLED): pyproject.toml
 		--override-channels --channel conda-forge \
 		python=3.12 libpython 'pytorch=2.9.*=cpu_generic*' pip
 	"$(XLA_ENV)/bin/python" -m pip install --quiet torch-xla==2.9.0 pytest hypothesis --editable .
+	touch $@
+
+# conda-forge has CPU builds of the newest torch, where PyPI's come with gigabytes of CUDA.
+$(NEWEST_INSTALLED): pyproject.toml
+	@test -n "$(CONDA)" || { echo "make test-newest builds a conda-forge environment:" \
+		"install micromamba, mamba or conda, or name one with CONDA=..." >&2; exit 1; }
+	test -x "$(NEWEST_ENV)/bin/python" || "$(CONDA)" create --yes --quiet --prefix "$(NEWEST_ENV)" \
+		--override-channels --channel conda-forge python=3.13 'pytorch>=2.14=cpu*' pip
+	"$(NEWEST_ENV)/bin/python" -m pip install --quiet --editable '.[dev]'
 	touch $@
