@@ -65,6 +65,8 @@ class GraphNote(NamedTuple):
     text: str
     decision: str
     source: str | None
+    # For a graph that would run eagerly: gives its source, which takes the compiler seconds.
+    generate: Callable[[], str] | None = None
 
 
 @dataclass

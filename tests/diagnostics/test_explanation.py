@@ -6,6 +6,7 @@ import zarr
 import torchcubed
 from tests.diagnostics.pages import assert_inert, kinds, maps, parsed, text_of
 from torchcubed.diagnostics.source import trimmed
+from torchcubed.kernels import compiler
 
 
 def stored(tmp_path, spec, shape=(400, 500), chunks=(100, 500)):
@@ -84,3 +85,23 @@ def test_a_plan_of_100_000_chunks_stays_small(make_spec, tmp_path):
 def test_an_array_with_nothing_to_compute(make_spec, tmp_path):
     plan = torchcubed.explain(stored(tmp_path, make_spec()))
     assert "nothing to compute" in str(plan) and "nothing to compute" in text_of(parsed(plan))
+
+
+def test_it_computes_few_chunks_of_a_long_reduction(make_spec, tmp_path):
+    def counted(block):
+        shapes.append(block.shape)
+        return block
+
+    shapes, x = [], stored(tmp_path, make_spec(), shape=(61_500, 1000), chunks=(1000, 1000))
+    total = cubed.sum(cubed.map_blocks(counted, x, dtype=x.dtype), axis=0)
+    assert "failed" not in repr(torchcubed.explain(total))
+    assert set(shapes) == {(1000, 1000), (500, 1000)} and len(shapes) <= 5
+
+
+def test_an_eager_graph_gets_its_source_only_when_printed(make_spec, tmp_path, mocker):
+    generate = mocker.patch.object(compiler, "generate_from")
+    generate.return_value.source = "the kernel"
+    plan = torchcubed.explain(cubed.cosh(stored(tmp_path, make_spec(compile="auto"))) * 7)
+    assert "would not repay" in repr(plan) and "print()" in text_of(parsed(plan))
+    assert not generate.called
+    assert str(plan).endswith("the kernel") and str(plan) and generate.call_count == 1

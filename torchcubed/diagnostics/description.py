@@ -77,7 +77,7 @@ def describe(arrays: tuple[Any, ...]) -> list[StepFacts]:
     def prepare(task: Task) -> None:
         task.graphs = []
 
-    for step, task, error in rehearse(schedule, prepare, keep_results=True):
+    for step, task, error in rehearse(schedule, prepare, keep_results=True, brief=True):
         facts = steps[step.name]
         facts.modes.add(task.mode)
         for graph in task.graphs or ():

@@ -47,8 +47,8 @@ class Explanation:
         graphs = [graph for step in self._steps for graph in step.graphs]
         shown: dict[str, int] = {}
         for number, graph in enumerate(graphs, 1):
-            if graph.source is not None:
-                source = trimmed(graph.source)
+            if module := graph.generate() if graph.generate else graph.source:
+                source = trimmed(module)
                 if (same := shown.setdefault(source, number)) != number:
                     yield f"\nKernel source of graph {number}: that of graph {same}"
                 else:

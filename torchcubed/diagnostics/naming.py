@@ -24,7 +24,6 @@ class Names:
         self._producers = {
             name: op for step in schedule.steps.values() for name, op in step.producers.items()
         }
-        self._stored = {name for step in schedule.steps.values() for name in step.outputs}
         stacks = [stack for _, stack in self._built.nodes(data="stack_summaries") if stack]
         self._given = extract_array_names_from_stack_summaries(stacks)
         if caller := next(filter(is_users, outwards(sys._getframe())), None):
@@ -41,10 +40,10 @@ class Names:
 
     def call(self, op: Op) -> str:
         """What the user wrote: "std" for each of the operations that make a standard deviation."""
-        names_a_function = "(" in op.label  # as "map_blocks(smooth)" does
         written = self._built.nodes.get(op.origin, {}).get("users_call")
-        call = written if written and not names_a_function else op.label
-        is_partial = isinstance(op.function, Reduction) and op.outputs[0] in self._stored
+        # A label such as "apply_gufunc(smooth)" says more than the call.
+        call = written if written and "(" not in op.label else op.label
+        is_partial = isinstance(op.function, Reduction) and op.outputs[0] not in self._built
         return f"partial {call}" if is_partial else call
 
     def of_array(self, array: str) -> str:

@@ -138,5 +138,7 @@ def _graph(number: int, graph: GraphNote) -> Markup:
         source = trimmed(graph.source)
         lines = counted(len(source.splitlines()), "line")
         parts.append(markup.folded(f"kernel source, {lines}", markup.code(source)))
+    elif graph.generate:
+        parts.append(note("print() shows the source that its kernel would have."))
     inset = tag("div", *parts, style="margin:0 0 6px 16px")
     return markup.folded(one_line(f"graph {number}, {graph.decision}"), inset)

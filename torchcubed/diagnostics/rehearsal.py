@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import cubed
@@ -14,14 +14,14 @@ from cubed.core.array import CoreArray
 from torchcubed._task import Task, running
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
-from torchcubed.devices.cpu import core_count
+from torchcubed.devices.cpu import core_count, use_threads
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Kind, Node
 from torchcubed.kernels.tiers import CompilationError
 from torchcubed.plan.grid import Coords
-from torchcubed.plan.steps import Role, Step, Variable
+from torchcubed.plan.steps import Op, Role, Step, Variable
 from torchcubed.runtime.schedule import Schedule, schedule_of
 from torchcubed.runtime.task.entry import new_task
 from torchcubed.runtime.task.evaluation import Evaluation
@@ -74,9 +74,13 @@ def plan_of(caller: str, arrays: tuple[Any, ...]) -> Schedule:
 
 
 def rehearse(
-    schedule: Schedule, prepare: Callable[[Task], None], *, keep_results: bool
+    schedule: Schedule, prepare: Callable[[Task], None], *, keep_results: bool, brief: bool = False
 ) -> Iterator[tuple[Step, Task, Exception | None]]:
-    """Run one task of each kind in each step, on each of the step's devices."""
+    """Run one task of each kind in each step, on each of the step's devices.
+
+    If `brief`, a reduction skips chunks, and with them any graph that only those would need.
+    """
+    evaluation = _BriefEvaluation if brief else Evaluation
     kept: dict[tuple[str, tuple[int, ...]], Value] = {}
 
     def fetch(variable: Variable, coords: Coords, load: object) -> Value:
@@ -94,15 +98,19 @@ def rehearse(
     last_reader = {name: step for step in steps for name in step.rereads}
     for step in steps:
         for device, coords in itertools.product(
-            resolve_devices(step.devices), _kinds_of_task(step)
+            resolve_devices(step.devices), _kinds_of_task(step, brief)
         ):
             prepare(task := new_task(step, device, step.num_tasks / core_count()))
             failure = None
+            # As a worker has. The time of a graph here decides whether it would be compiled.
+            threads_before = use_threads(max(core_count() // max(step.num_tasks, 1), 1))
             try:
                 with running(task), torch.no_grad(), driver(device.type).task_scope(device):
-                    results = Evaluation(step, fetch).outputs(coords)
+                    results = evaluation(step, fetch).outputs(coords)
             except Exception as error:
                 results, failure = {}, error
+            finally:
+                use_threads(threads_before)
             for name, value in results.items():
                 if keep_results and step.variables[name].role is Role.INTERMEDIATE:
                     kept[name, step.grid_of(name).shape(coords)] = value
@@ -113,7 +121,25 @@ def rehearse(
     driver("cpu").release()
 
 
-def _kinds_of_task(step: Step) -> list[Coords]:
+class _BriefEvaluation(Evaluation):
+    """A few tasks may be most of a job, as each reduces a long run of chunks."""
+
+    def _runs(self, ops: tuple[Op, ...], coords: Coords) -> list[Sequence[Coords]]:
+        """The first, which starts the states, and then one for each shape of the chunks."""
+        runs, variables = super()._runs(ops, coords), self._step.variables
+        kinds: dict[Hashable, Sequence[Coords]] = {}
+        for run in runs[1:]:
+            shapes = (
+                variables[read.name].grid.shape(at)
+                for op in ops
+                for read in op.reads
+                for at in read.chunks(run[-1])
+            )
+            kinds.setdefault(tuple(shapes), run)
+        return [*runs[:1], *kinds.values()]
+
+
+def _kinds_of_task(step: Step, brief: bool) -> list[Coords]:
     """Tasks that differ in the shapes that they read or write. Only those near an edge can."""
     grid = step.grid_of(step.outputs[0])
     axes = [sorted({*axis[:2], *axis[-2:]}) for axis in step.tasks]
@@ -122,6 +148,8 @@ def _kinds_of_task(step: Step) -> list[Coords]:
     kinds: dict[Hashable, Coords] = {}
     for coords in itertools.product(*axes):
         read = tuple(step.variables[name].grid.shape(at) for name, at in step.reads(coords))
+        if brief and step.run_length > 1:
+            read = tuple(dict.fromkeys(read))
         ends = tuple((at == 0, at == n - 1) for at, n in zip(coords, grid.counts, strict=True))
         # A step that reads its neighbours, such as a stencil, treats each boundary differently.
         overlaps = any(times > 1 for times in step.rereads.values())

@@ -3,6 +3,8 @@
 import os
 import time
 import warnings
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 
@@ -189,6 +191,9 @@ def _decide(task: Task, call: Call, entry: Entry, kernel: Kernel | None, seconds
         decision = f"eager until its kernel is built: about {ahead:.2g} s of eager work lie ahead"
     else:
         decision = f"eager: about {ahead:.2g} s of work ahead would not repay compiling"
+        recipe = compiler.Recipe.of(call, entry.device)
+        _explain(task, call, decision, generate=cache(partial(_source_or_cause, recipe)))
+        return decision
     try:
         source = kernel.source if kernel else compiler.generate(call, entry.device).source
     except Exception as error:
@@ -197,6 +202,19 @@ def _decide(task: Task, call: Call, entry: Entry, kernel: Kernel | None, seconds
     return decision
 
 
-def _explain(task: Task, call: Call, decision: str, source: str | None = None) -> None:
+def _source_or_cause(recipe: compiler.Recipe) -> str:
+    try:
+        return compiler.generate_from(recipe).source
+    except Exception as error:
+        return f"It cannot be compiled: {_cause(error, recipe.device)}"
+
+
+def _explain(
+    task: Task,
+    call: Call,
+    decision: str,
+    source: str | None = None,
+    generate: Callable[[], str] | None = None,
+) -> None:
     if task.graphs is not None:
-        task.graphs.append(GraphNote(call.program.text(), decision, source))
+        task.graphs.append(GraphNote(call.program.text(), decision, source, generate))

@@ -153,4 +153,4 @@ def test_a_calendar_reads_each_chunk_about_once(lazy_spec, period):
 def test_a_transposed_input_is_not_stored_although_chunks_are_read_twice(lazy_spec):
     x = cubed.ones((1460, 181, 360), dtype="f4", chunks=(48, 181, 360), spec=lazy_spec())
     result, _ = flox.groupby_reduce((x + x).T, np.arange(1460) // 2 % 365, func="nanmean")
-    assert "transpose, groupby mean" in str(torchcubed.explain(result))
+    assert "T, groupby_reduce" in str(torchcubed.explain(result))

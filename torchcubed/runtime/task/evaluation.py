@@ -1,6 +1,6 @@
 """Running a step's operations for one task, each as its result is asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -194,8 +194,7 @@ class Evaluation:
                 added = _at(op, partial(op.function.added, states.pop(op, None)), position)
                 states[op] = boundary.call(op, added, operands)
 
-        positions = list(positions_of(ops[0].loops, coords))
-        for run in stretches(positions, self._step.join_limit):
+        for run in self._runs(ops, coords):
             if default_device() == CPU and (join := join_of_run(self._step, ops, run)):
                 settle()
                 found = self._joined(join)
@@ -214,6 +213,9 @@ class Evaluation:
                 dtype = self._step.variables[op.outputs[0]].dtype
                 results[op.outputs[0]] = boundary.to_value(state, op, dtype)
         return results
+
+    def _runs(self, ops: tuple[Op, ...], coords: Coords) -> list[Sequence[Coords]]:
+        return stretches(list(positions_of(ops[0].loops, coords)), self._step.join_limit)
 
     @contextmanager
     def _blaming(self, op: Op) -> Iterator[None]:
