@@ -122,8 +122,7 @@ def test_arrays_on_different_devices_combine(source):
 
 @pytest.mark.parametrize("device", ["sim:0", "sim"])
 def test_an_input_used_twice_goes_up_once_and_only_results_come_down(source, device):
-    y = z_score(cubed, source(device=device))
-    report = computed(y, z_score(np, DATA), executor=create_executor("threads"), max_workers=2)
+    report = computed(z_score(cubed, source(device=device)), z_score(np, DATA), max_workers=2)
     assert moved(report, "cpu", "sim") == moved(report, "sim", "cpu") == DATA.nbytes
     assert moved(report, "sim", "sim") < DATA.nbytes / 2
     assert devices_of(report) == (ALL if device == "sim" else {device})
@@ -233,6 +232,7 @@ def _registered():
     return NeedsDevices()
 
 
+@pytest.mark.slow
 def test_worker_processes_share_out_the_devices(sim, make_spec, tmp_path):
     executor = create_executor("processes", {"max_workers": 2})
     spec = make_spec(device="sim", executor=executor)

@@ -36,11 +36,11 @@ def join_limit(task_bytes: int, allowed_bytes: int) -> int:
     return max(1, min(_MOST_CHUNKS, room // max(task_bytes, 1)))
 
 
-def plan_steps(flow: Dataflow, options: Options, workers: int | None) -> Planned:
+def plan_steps(flow: Dataflow, options: Options, workers: int | None, devices: int = 1) -> Planned:
     """`workers` is how many tasks run at once, or None if that is not known."""
     flow = merge_duplicates(flow)
     overwrites = find_overwrites(flow)
-    flow = split_reductions(cull(staged(flow, overwrites)), workers)
+    flow = split_reductions(cull(staged(flow, overwrites)), workers, devices)
     host_bytes = flow.spec.allowed_mem - flow.spec.reserved_mem
     least_tasks = workers or _WORKERS_OF_A_CLUSTER
     fusion = Fusion(flow, least_tasks, host_bytes, options.allowed_device_mem)
@@ -48,10 +48,10 @@ def plan_steps(flow: Dataflow, options: Options, workers: int | None) -> Planned
     return Planned(flow, _copies_on_host(steps, flow), overwrites)
 
 
-def lone_steps(flow: Dataflow, options: Options, workers: int | None) -> Planned:
+def lone_steps(flow: Dataflow, options: Options, workers: int | None, devices: int = 1) -> Planned:
     """A step for each operation, when the caller has chosen how the plan is optimised."""
     overwrites = find_overwrites(flow)
-    flow = split_reductions(staged(flow, overwrites), workers)
+    flow = split_reductions(staged(flow, overwrites), workers, devices)
     steps = [_lone_step(op, flow, options) for op in flow.ops]
     return Planned(flow, _copies_on_host(steps, flow), overwrites)
 

@@ -26,12 +26,12 @@ _RUN_ON_A_CLUSTER = 4
 _LARGE_STATES, _SMALL_INPUT = 1 / 16, 1 << 18
 
 
-def split_reductions(flow: Dataflow, workers: int | None) -> Dataflow:
+def split_reductions(flow: Dataflow, workers: int | None, devices: int) -> Dataflow:
     flow = replace(flow, variables=dict(flow.variables))
     ops = []
     for op in flow.ops:
         is_first = True
-        while math.prod(runs := _runs(op, flow, workers, is_first)) > 1:
+        while math.prod(runs := _runs(op, flow, workers, devices, is_first)) > 1:
             adding, op = _split(op, runs, flow)
             ops.append(adding)
             is_first = False
@@ -39,7 +39,7 @@ def split_reductions(flow: Dataflow, workers: int | None) -> Dataflow:
     return replace(flow, ops=ops)
 
 
-def _runs(op: Op, flow: Dataflow, workers: int | None, is_first: bool) -> list[int]:
+def _runs(op: Op, flow: Dataflow, workers: int | None, devices: int, is_first: bool) -> list[int]:
     """Into how many runs to cut each loop."""
     if not op.is_looping or any(loop.follows is not None for loop in op.loops):
         return []
@@ -55,7 +55,7 @@ def _runs(op: Op, flow: Dataflow, workers: int | None, is_first: bool) -> list[i
         # Twice as many tasks as workers, so that a slow one does not leave the others waiting.
         if tasks > 1 and (2 * tasks <= affordable * chunks or read < _SMALL_INPUT):
             tasks *= 2
-        enough = math.ceil(tasks / chunks)
+        enough = math.ceil(max(tasks, devices if is_first else 1) / chunks)
         longest = _LONGEST_RUN
         if is_first and read >= _SMALL_INPUT:
             longest = max(longest, math.ceil(op.run_length / affordable))

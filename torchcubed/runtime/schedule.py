@@ -9,6 +9,7 @@ from cubed.core.plan import FinalizedPlan, Plan
 from cubed.spec import Spec
 
 from torchcubed.devices.cpu import core_count
+from torchcubed.devices.names import resolve_devices
 from torchcubed.plan.dataflow import Dataflow, array_devices, read_dataflow
 from torchcubed.plan.declared import USERS
 from torchcubed.plan.options import Options, options_of
@@ -34,7 +35,7 @@ class Schedule:
     owns_storage: bool
     overwrites: Overwrites
     workers: int | None  # that it was planned for, or None for a cluster of unknown size
-    replan: Callable[[int | None], FinalizedPlan]
+    replan: Callable[[int | None, int], FinalizedPlan]
     built: nx.MultiDiGraph  # the operations as the user's program made them
 
 
@@ -53,20 +54,20 @@ def finalize(
     options, requested = options_of(spec), plan.array_names
     assert options is not None
     dag = plan.dag
-    devices = array_devices(dag, options)
-    flow = read_dataflow(dag, requested, spec, devices)
+    names = array_devices(dag, options)
+    flow = read_dataflow(dag, requested, spec, names)
     ours = optimize_graph and optimize_function is None and compile_function is None
     if not ours and (optimize_graph or compile_function is not None):
         if optimize_graph:
             dag = Plan(_with_boundaries(dag, flow), requested).optimize(optimize_function).dag
         if compile_function is not None:
             dag = plan._compile_blockwise(dag.copy(), compile_function)
-        flow = read_dataflow(dag, requested, spec, devices)
+        flow = read_dataflow(dag, requested, spec, names)
         # What Cubed fused may hold a user's function.
         flow = replace(flow, ops=[replace(op, traits=USERS) for op in flow.ops])
 
-    def for_workers(workers: int | None) -> FinalizedPlan:
-        planned = (plan_steps if ours else lone_steps)(flow, options, workers)
+    def for_workers(workers: int | None, devices: int = 1) -> FinalizedPlan:
+        planned = (plan_steps if ours else lone_steps)(flow, options, workers, devices)
         shown = dag_of(planned, dag, requested)
         finalized = cubed_finalize(Plan(shown, requested), optimize_graph=False)
         finalized.optimized = optimize_graph
@@ -87,12 +88,17 @@ def finalize(
     return for_workers(core_count() if spec.executor is None else local_workers(spec.executor, {}))
 
 
-def fitted_to(plan: FinalizedPlan, schedule: Schedule, workers: int | None) -> FinalizedPlan:
+def fitted_to(
+    plan: FinalizedPlan, schedule: Schedule, workers: int | None, in_process: bool
+) -> FinalizedPlan:
     """Cubed finalizes a plan before it knows the executor of `compute`, or a cluster's size."""
-    if workers == schedule.workers:
+    looping = {op.devices for step in schedule.steps.values() for op in step.ops if op.loops}
+    if not looping:
         return plan
-    has_loops = any(op.loops for step in schedule.steps.values() for op in step.ops)
-    return schedule.replan(workers) if has_loops else plan
+    # One thread can keep several devices busy, and each of them has memory for resident chunks.
+    devices = max(len(resolve_devices(names)) for names in looping) if in_process else 1
+    fits = workers == schedule.workers and devices <= (workers or 1)
+    return plan if fits else schedule.replan(workers, devices)
 
 
 def _with_boundaries(dag: nx.MultiDiGraph, flow: Dataflow) -> nx.MultiDiGraph:

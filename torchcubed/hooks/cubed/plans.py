@@ -90,7 +90,8 @@ def _execute(
         chosen = executors.chosen_options(executor, options)
         with clusters.connected(executor, chosen, schedule.spec) as cluster:
             local = executors.local_workers(executor, options, schedule.spec)
-            plan = fitted_to(plan, schedule, cluster.workers if cluster else local)
+            workers = cluster.workers if cluster else local
+            plan = fitted_to(plan, schedule, workers, executors.is_in_process(executor))
             schedule = schedule_of(plan) or schedule
             execution.execute(
                 plan, schedule, original, executor, cluster, callbacks, resume, options
