@@ -11,12 +11,17 @@ from torchcubed.chunks import values
 from torchcubed.devices.registry import driver
 from torchcubed.runtime.task.evaluation import Evaluation
 
+# To refuse bad input, such as an index that is out of range, a task reads a verdict.
+_ONE_NUMBER = 16
+
 
 def is_a_lack(reason, device):
     """Whether a fallback is for something that this type of device is known to lack."""
     kind = device.partition(":")[0]
     if match := re.match(rf"{kind} devices lack (\w+), ", reason):
         return not driver(kind).holds(np.dtype(match[1]))
+    if reason.startswith("lazy labels decide shapes"):
+        return kind != "cpu"
     return kind == "xla" and reason.startswith("xla devices ")
 
 
@@ -36,7 +41,8 @@ def watching(device):
         places = {task.device, *(node.device for node in values.nodes_of(results))}
         if {place.type for place in places} != {kind}:
             faults.append(f"{labels}: computed on {places}")
-        if down := [each for each in task.log.transfers[before:] if each.target == "cpu"]:
+        copies = task.log.transfers[before:]
+        if down := [each for each in copies if each.target == "cpu" and each.nbytes > _ONE_NUMBER]:
             faults.append(f"{labels}: in the middle of the step, {down[0]}")
         return results
 

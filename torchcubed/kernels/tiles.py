@@ -101,7 +101,7 @@ class _Tiling:
         reduced = [self._reduced_axes(slot) for slot in wanted]
         on_cpu = self.device == CPU
         size = self.tile_size * (_LONE_OPERATION_FACTOR if len(body) == 1 and on_cpu else 1)
-        tile = _tile_shape(shape, set().union(*reduced), size)
+        tile = _tile_shape(shape, set().union(*reduced), size, _SHORTEST_RUN if on_cpu else 1)
         counts = [-(-n // step) for n, step in zip(shape, tile, strict=True)]
         # A reduction leaves one partial result for each tile along its axes.
         results = [
@@ -212,11 +212,11 @@ def _finished_by(program: Program) -> list[set[int]]:
     return finished[:never]
 
 
-def _tile_shape(shape: Shape, reduced: set[int], tile_size: int) -> Shape:
+def _tile_shape(shape: Shape, reduced: set[int], tile_size: int, kept_run: int) -> Shape:
     """Cut outer axes first, and those that are reduced last, so that partial results are few."""
     tile = list(shape)
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
-    for axes, shortest_run in ((kept, _SHORTEST_RUN), (range(len(shape)), 1)):
+    for axes, shortest_run in ((kept, kept_run), (range(len(shape)), 1)):
         for axis in axes:
             fitting = tile_size // (math.prod(tile) // tile[axis])
             least = -(-shortest_run // math.prod(tile[axis + 1 :]))

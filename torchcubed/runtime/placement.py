@@ -21,8 +21,8 @@ def choose_device(
 ) -> torch.device:
     """Where most of the task's input already is, or else the next device in turn."""
     if step.only_copies and devices != (CPU,):
-        places = {place for key in step.reads(coords) for place in table.locate(*key)}
-        if places.isdisjoint(devices):  # its input is in storage, or was spilled to the host
+        away = [table.locate(*key).keys().isdisjoint(devices) for key in step.reads(coords)]
+        if 2 * sum(away) > len(away):  # most of its input is in storage or on the host
             return CPU
     if len(devices) == 1:
         return devices[0]

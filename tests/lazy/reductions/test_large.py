@@ -62,10 +62,10 @@ def test_sorting_a_lane_larger_than_memory(lazy_spec, shape, dtype, descending):
     assert_array_equal(found[1], order, strict=True)
 
 
-def test_a_lane_too_long_even_for_that_is_refused_with_what_would_do(lazy_spec):
+def test_a_lane_too_long_even_for_that_is_refused_with_what_would_do(make_spec):
     with pytest.raises(ValueError, match=r"sort cannot order 10,000,000 .* allow 3\.9 MB"):
-        lazy.sort(cubed.ones(10**7, dtype="f4", chunks=10**4, spec=lazy_spec(allowed_mem="1MB")))
-    lazy.sort(cubed.ones(10**7, dtype="f4", chunks=10**4, spec=lazy_spec(allowed_mem="3.9MB")))
+        lazy.sort(cubed.ones(10**7, dtype="f4", chunks=10**4, spec=make_spec(allowed_mem="1MB")))
+    lazy.sort(cubed.ones(10**7, dtype="f4", chunks=10**4, spec=make_spec(allowed_mem="3.9MB")))
 
 
 def test_unique_when_nearly_all_values_are_distinct(lazy_spec):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed._task import note_fallback
 from torchcubed.array_api.array import Array, as_numpy, device_of, node_of, overwrite
 from torchcubed.array_api.operands import NeedsNumpy, on_numpy, operand
 from torchcubed.devices.driver import CPU
@@ -22,6 +23,13 @@ def reason_for(error: Exception) -> str:
     if isinstance(error, NeedsNumpy):
         return str(error)
     return f"torchcubed raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def all_on_host(name: str, x: Array) -> np.ndarray:
+    """The values of an array of any size. Taking them off a device is reported."""
+    if device_of(x) != CPU:
+        note_fallback(name, "it reads a chunk's values, which were copied to the CPU")
+    return record.to_host(node_of(x))
 
 
 def on_host(value: Any) -> Any:

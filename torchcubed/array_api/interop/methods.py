@@ -10,7 +10,7 @@ import torch
 
 import torchcubed.array_api as api
 from torchcubed.array_api.array import Array, extend_array, node_of, overwrite, view, wrap
-from torchcubed.array_api.interop.fallback import NOT_IMPLEMENTED, fall_back, on_host
+from torchcubed.array_api.interop.fallback import NOT_IMPLEMENTED, all_on_host, fall_back, on_host
 from torchcubed.array_api.interop.functions import call_function
 from torchcubed.array_api.interop.shapes import layout_of
 from torchcubed.array_api.interop.torch_calls import call_torch
@@ -142,10 +142,10 @@ class _Methods:
         overwrite(self, node_of(ordered))
 
     def tobytes(self: Any, order: str = "C") -> bytes:
-        return on_host(self).tobytes(order)
+        return all_on_host("tobytes", self).tobytes(order)
 
     def tolist(self: Any) -> Any:
-        return on_host(self).tolist()
+        return all_on_host("tolist", self).tolist()
 
     def transpose(self: Any, *axes: Any) -> Array:
         one_sequence = len(axes) == 1 and not isinstance(axes[0], int | np.integer)

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from torchcubed import array_api
-from torchcubed.array_api.array import Array
+from torchcubed._task import note_fallback
+from torchcubed.array_api.array import Array, device_of
 from torchcubed.array_api.grouping import gathered, members_by_length, running_maximum
 from torchcubed.array_api.interop.fallback import on_host
+from torchcubed.devices.driver import CPU
 from torchcubed.lazy.algebra.fitting import fitting_chunks
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Picks, Shape, Stream, chunk_shape, operation
@@ -117,6 +119,8 @@ def _of_block(function: OfRows, count: int, size: int, block: Any, labels: Any) 
     lanes = block.ndim - count
     varying = [axis for axis in range(lanes) if labels.shape[axis] > 1]
     own = [block.shape[axis] for axis in varying]
+    if isinstance(labels, Array) and device_of(labels) != CPU:
+        note_fallback("groupby", "lazy labels decide shapes here, so they were read on the CPU")
     labels = np.asarray(on_host(labels))
     labels = np.broadcast_to(labels, labels.shape[:lanes] + block.shape[lanes:])
     labels = labels.reshape(math.prod(own), -1)

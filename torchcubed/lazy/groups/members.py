@@ -13,6 +13,8 @@ import numpy as np
 
 from torchcubed import array_api
 from torchcubed.array_api import grouping
+from torchcubed.array_api.array import device_of
+from torchcubed.devices.driver import CPU
 
 _REDUCERS: dict[str, Any] = {
     "add": np.sum,
@@ -64,6 +66,12 @@ class Scattered:
     labels: Any  # `size` stands for no group
     size: int
     axis: int
+
+    def __post_init__(self) -> None:
+        # The labels go to a device once, in as few bytes as they need.
+        if isinstance(self.labels, np.ndarray) and device_of(self.values) != CPU:
+            narrow = self.labels.astype(np.min_scalar_type(self.size))
+            self.labels = array_api.asarray(narrow, device=self.values.device).astype(np.int64)
 
     def reduce(self, name: str, terms: Any, identity: Any, dtype: np.dtype[Any]) -> Any:
         terms = array_api.broadcast_to(terms, np.broadcast_shapes(terms.shape, self.labels.shape))
