@@ -73,7 +73,7 @@ bench: setup ## speed beside plain Cubed and Dask; ARGS=--help lists the options
 	$(FAIR_BLAS) $(BIN)/python -m benchmarks $(ARGS)
 
 bench-memory: setup ## peak memory against its bound, and leaks
-	$(BIN)/python -m benchmarks memory leaks $(ARGS)
+	$(BIN)/python -m benchmarks memory memory_families leaks $(ARGS)
 
 bench-gpu: require-gpu ## streaming to a CUDA GPU, against the bandwidth of its link
 	$(GPU_PYTHON) -m benchmarks gpu $(ARGS)

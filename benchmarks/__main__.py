@@ -10,7 +10,7 @@ from benchmarks.settings import Settings
 from benchmarks.speed import RUNNERS
 
 _DEFAULT = ("field", "speed", "slicing", "scaling", "inference", "latency")
-_ALL = (*_DEFAULT, "cluster", "memory", "leaks", "gpu")
+_ALL = (*_DEFAULT, "cluster", "memory", "memory_families", "leaks", "gpu")
 
 
 def main(arguments: list[str]) -> int:
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("benchmarks", nargs="*", help=f"of {', '.join(_ALL)}; by default up to {_DEFAULT[-1]}")
-    add("--workloads", nargs="+", help="for field, speed or memory: names from their tables")
+    add("--workloads", nargs="+", help="for field, speed, memory or memory_families: names from their tables")
     add("--packings", nargs="+", choices=("float32", "int16"), help="for field")
     add("--runners", nargs="+", choices=RUNNERS, help="for field and speed")
     add("--codecs", nargs="+", choices=CODECS, help="for speed and inference")

@@ -45,3 +45,9 @@ def in_fresh_process(function: Callable[..., Any], *args: Any, kernel_cache: Pat
 def _use_kernel_cache(folder: Path) -> None:
     os.environ["TORCHCUBED_CACHE_DIR"] = str(folder / "torchcubed")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+
+
+def resident_megabytes(field: str) -> float:
+    """Resident memory now (VmRSS), or the most since the process started (VmHWM)."""
+    (kibibytes,) = re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024 / 1e6

@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import re
 import shutil
 import sys
 import tempfile
@@ -20,7 +19,7 @@ import torchcubed
 from benchmarks.engines import torchcubed_outputs
 from benchmarks.inference import predict, seeded
 from benchmarks.jobs import Job, prepare
-from benchmarks.machine import in_fresh_process
+from benchmarks.machine import in_fresh_process, resident_megabytes
 from benchmarks.results import Cell, Results, Target
 from benchmarks.settings import Settings
 from benchmarks.workloads import Layout, Workload
@@ -117,7 +116,7 @@ def _measure_job(job: Job, cache: Path) -> list[float]:
 def _peak_of_run(job: Job, compile: bool) -> float:
     if compile and job.workload.name == "model":  # a model is traced again in each process
         importlib.import_module("torch._inductor.compile_fx")
-    baseline = _megabytes("VmRSS")
+    baseline = resident_megabytes("VmRSS")
     with torchcubed.Report() as report:
         cubed.store(_outputs(job, compile), job.open_outputs())
     if not all(compilation.cached for compilation in report.compilations):
@@ -128,11 +127,11 @@ def _peak_of_run(job: Job, compile: bool) -> float:
         modes.discard("eager")
     if compile and modes & {"eager", "numpy"}:
         raise RuntimeError(f"{job}: not every chunk was compiled\n{report}")
-    return _megabytes("VmHWM") - baseline
+    return resident_megabytes("VmHWM") - baseline
 
 
 def _peaks_of_compiler(job: Job) -> tuple[float, float]:
-    baseline, children = _megabytes("VmRSS"), 0
+    baseline, children = resident_megabytes("VmRSS"), 0
     stored = cubed.store(_outputs(job, compile=True), job.open_outputs(), compute=False)
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(torchcubed.precompile, *stored)
@@ -142,14 +141,8 @@ def _peaks_of_compiler(job: Job) -> tuple[float, float]:
                 family = psutil.Process().children(recursive=True)
                 children = max(children, sum(child.memory_full_info().uss for child in family))
         compiling.result()
-    return _megabytes("VmHWM") - baseline, children / MEGABYTE
+    return resident_megabytes("VmHWM") - baseline, children / MEGABYTE
 
 
 def _outputs(job: Job, compile: bool) -> list[cubed.Array]:
     return torchcubed_outputs(job, workers=WORKERS, allowed_mem=ALLOWED_MEM, compile=compile)
-
-
-def _megabytes(field: str) -> float:
-    """Resident memory now (VmRSS), or the most since the process started (VmHWM)."""
-    (kibibytes,) = re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024 / MEGABYTE

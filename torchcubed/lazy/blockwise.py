@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 from cubed.core.array import CoreArray
+from cubed.primitive.memory import get_buffer_copies
+from cubed.spec import Spec
 
-from torchcubed.lazy.build import Chunk, Lazy, Picks, chunk_shape, operation
+from torchcubed.lazy.build import Chunk, Lazy, Picks, chunk_shape, memory_of_task, operation
 from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, spec_of
+from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, shrunk, spec_of
 from torchcubed.lazy.recipes import has_recipe
 from torchcubed.plan.declared import POINTWISE, PURE, Traits
 from torchcubed.plan.reads import Table
@@ -23,6 +25,11 @@ from torchcubed.plan.reduction import Reduction
 Names = Sequence[Hashable]
 Named = tuple[Any, Names]
 Lengths = Mapping[Any, int]
+
+# An operation on two arrays holds each of their chunks and its result's twice.
+CHUNKS_IN_A_TASK = 6
+# A bound that needs chunks smaller than this is a mistake, which is better refused than obeyed.
+_FEWEST_ELEMENTS = 16
 
 
 def aligned(
@@ -33,8 +40,22 @@ def aligned(
     A name that `chunks` leaves open takes the chunks of the largest lazy operand that cuts it.
     Of equal ones, one that can be rebuilt in other chunks gives way.
     """
-    spec = spec_of(*(x for x, _ in operands))
-    given = [(x if isinstance(x, CoreArray) else np.asarray(on_host(x)), n) for x, n in operands]
+    spec, given = spec_of(*(x for x, _ in operands)), _as_arrays(operands)
+    lengths, steps = _lengths_and_steps(given, chunks, spec)
+    lazies: list[Named] = []
+    for x, names in given:
+        wanted = [steps[name] for name in names]
+        lazies.append((rechunked(as_lazy(x, spec, wanted), wanted), names))
+    return lazies, lengths, steps
+
+
+def _as_arrays(operands: Sequence[Named]) -> list[Named]:
+    return [(x if isinstance(x, CoreArray) else np.asarray(on_host(x)), n) for x, n in operands]
+
+
+def _lengths_and_steps(
+    given: Sequence[Named], chunks: Lengths | None, spec: Spec
+) -> tuple[dict[Hashable, int], dict[Hashable, int]]:
     lengths: dict[Hashable, int] = {}
     for x, names in given:
         for name, length in zip(names, x.shape, strict=True):
@@ -51,12 +72,48 @@ def aligned(
         for name, length, step in zip(names, x.shape, own, strict=True):
             if length == lengths[name]:
                 steps.setdefault(name, step)
-    steps = {name: max(1, min(steps[name], length)) for name, length in lengths.items()}
-    lazies: list[Named] = []
-    for x, names in given:
-        wanted = [steps[name] for name in names]
-        lazies.append((rechunked(as_lazy(x, spec, wanted), wanted), names))
-    return lazies, lengths, steps
+    return lengths, {name: max(1, min(steps[name], length)) for name, length in lengths.items()}
+
+
+def steps_that_fit(
+    operands: Sequence[Named],
+    out: Names,
+    result_bytes: int,
+    scratch: int = 0,
+    fixed_bytes: int = 0,
+    chunks: Lengths | None = None,
+) -> dict[Hashable, int]:
+    """A chunk length for each name, for a function that may be given any part of `out`.
+
+    They are those of `aligned`, unless a task would exceed the bound, or broadcasting or a wider
+    dtype would leave the next operation no room. `result_bytes` and `scratch` are for each element
+    of the result, and the function needs `fixed_bytes` besides.
+    """
+    spec, given = spec_of(*(x for x, _ in operands)), _as_arrays(operands)
+    steps = _lengths_and_steps(given, chunks, spec)[1]
+    copies, memory = get_buffer_copies(spec), memory_of_task(spec)
+
+    def sizes() -> list[int]:
+        return [
+            x.dtype.itemsize * math.prod(map(min, x.shape, map(steps.__getitem__, names)))
+            for x, names in given
+        ]
+
+    def elements() -> int:
+        return math.prod(steps[name] for name in out)
+
+    def needed() -> int:
+        made = elements() * ((1 + copies.write) * result_bytes + scratch)
+        return (1 + copies.read) * sum(sizes()) + made
+
+    room, roomy = memory - fixed_bytes, memory // CHUNKS_IN_A_TASK
+    if needed() <= room and elements() * result_bytes <= max(roomy, *sizes()):
+        return steps
+    own = dict(steps)
+    # Half of the memory is left for the operations that will run in the same task.
+    while needed() > room // 2 and elements() > _FEWEST_ELEMENTS:
+        steps |= zip(out, shrunk([steps[name] for name in out], -(-elements() // 2)), strict=True)
+    return steps if needed() <= room else own
 
 
 def blockwise(
@@ -92,9 +149,17 @@ def blockwise(
 
 
 def pointwise(
-    label: str, function: Callable[..., Any], *operands: Any, dtype: Any, **options: Any
+    label: str,
+    function: Callable[..., Any],
+    *operands: Any,
+    dtype: Any,
+    scratch: int = 0,
+    **options: Any,
 ) -> Lazy:
-    """Apply an elementwise function with NumPy's broadcasting. Scalars reach it as they are."""
+    """Apply an elementwise function with NumPy's broadcasting, in chunks that fit in a task.
+
+    Scalars reach it as they are. It may hold `scratch` more bytes for each element of its result.
+    """
     scalars = {
         index: x
         for index, x in enumerate(operands)
@@ -102,12 +167,20 @@ def pointwise(
     }
     arrays = [x for index, x in enumerate(operands) if index not in scalars]
     ndims = [x.ndim if hasattr(x, "ndim") else np.ndim(x) for x in arrays]
+    out, named = (
+        range(-max(ndims), 0),
+        [(x, range(-n, 0)) for x, n in zip(arrays, ndims, strict=True)],
+    )
+    itemsize = sum(np.dtype(d).itemsize for d in (dtype if isinstance(dtype, list) else [dtype]))
+    steps = steps_that_fit(named, out, itemsize, scratch, chunks=options.pop("chunks", None))
     return blockwise(
         label,
         partial(_with_scalars, function, scalars) if scalars else function,
-        range(-max(ndims), 0),
-        *((x, range(-ndim, 0)) for x, ndim in zip(arrays, ndims, strict=True)),
+        out,
+        *named,
         dtype=dtype,
+        chunks=steps,
+        extra_bytes=scratch * math.prod(steps.values()),
         **{"traits": POINTWISE} | options,
     )
 

@@ -173,8 +173,12 @@ def chunk_ranges(length: int, chunk: int) -> tuple[np.ndarray, np.ndarray]:
 
 def task_memory(x: CoreArray) -> int:
     """The bytes of data that a task of this array's Spec may hold, on the host and on a device."""
-    host = x.spec.allowed_mem - x.spec.reserved_mem
-    return int(min(host, getattr(x.spec, "allowed_device_mem", None) or host))
+    return memory_of_task(x.spec)
+
+
+def memory_of_task(spec: Any) -> int:
+    host = spec.allowed_mem - spec.reserved_mem
+    return int(min(host, getattr(spec, "allowed_device_mem", None) or host))
 
 
 def _read(operand: Chunk, grid: Grid) -> Read:

@@ -1,6 +1,7 @@
 """Giving an operation the chunks that it needs, so that no user is told to rechunk."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -71,6 +72,21 @@ def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape
     old, itemsize = chunk_shape(x), max(x.dtype.itemsize, 1)
     if can_read_in(x, new):
         return [(new, new)]
+    copies = get_buffer_copies(x.spec)
+    beside = (task_memory(x) - (1 + copies.read) * chunk_bytes(x)) // (1 + copies.write) // itemsize
+    if 0 < beside < math.prod(old):
+        # No task can copy a whole chunk, so each decodes one for a part of it.
+        part = shrunk(old, min(beside, task_memory(x) // (_CHUNKS_IN_A_TASK * itemsize)))
+        if all(map(operator.le, new, old)) and math.prod(new) <= beside:
+            return [
+                (
+                    _whole_multiples(
+                        consolidated(new, old, math.prod(part), range(x.ndim)), new, x.shape
+                    ),
+                    new,
+                )
+            ]
+        return [(part, part), *_stages(_copied(x, part, part), new, min_mem)]
     cut = [axis for axis in range(x.ndim) if new[axis] < old[axis]]
     grown = [axis for axis in range(x.ndim) if new[axis] > old[axis]]
     if not grown:

@@ -1,6 +1,5 @@
 """Applying one of NumPy's elementwise functions to lazy arrays, with NumPy's dtypes and errors."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,14 +8,12 @@ import numpy as np
 from cubed.core.array import CoreArray
 from cubed.storage.virtual import VirtualInMemoryArray
 
-from torchcubed.lazy.blockwise import aligned, pointwise
-from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape, task_memory
-from torchcubed.lazy.operands import as_lazy, is_unchosen, on_host, shrunk, spec_of
+from torchcubed.lazy.blockwise import pointwise
+from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.operands import as_lazy, is_unchosen, on_host, spec_of
 from torchcubed.plan.declared import POINTWISE, Traits
 
 SCALARS = (int, float, complex, np.generic)
-# An operation on two arrays holds each of their chunks and its result's twice.
-CHUNKS_IN_A_TASK = 6
 
 
 def elementwise(label: str, function: Callable[..., Any], *operands: Any, **options: Any) -> Lazy:
@@ -78,28 +75,7 @@ def mapped(
     traits: Traits = POINTWISE,
     temporaries: int = 0,
 ) -> Lazy:
-    """`pointwise`, in smaller chunks if broadcasting or a wider dtype would make them too large.
-
-    `temporaries` counts the further arrays like the result that the function holds.
-    """
-    arrays = [x for x in operands if not isinstance(x, SCALARS)]
-    lazies = [x for x in arrays if isinstance(x, CoreArray)]
+    """`pointwise`, for a function that holds so many further arrays like its result."""
     itemsize = sum(np.dtype(d).itemsize for d in (dtype if isinstance(dtype, list) else [dtype]))
-    room = max(task_memory(lazies[0]) // CHUNKS_IN_A_TASK, *map(chunk_bytes, lazies))
-    names = range(-max(x.ndim for x in arrays), 0)
-    shapes = [chunk_shape(x) if isinstance(x, CoreArray) else x.shape for x in arrays]
-    chunk = [max(shape[n] for shape in shapes if len(shape) >= -n) for n in names]
-    chunks = None
-    if math.prod(chunk) * itemsize > room:
-        steps = aligned([(x, range(-x.ndim, 0)) for x in arrays])[2]
-        chunk = list(shrunk([steps[name] for name in names], room // itemsize // 2))
-        chunks = dict(zip(names, chunk, strict=True))
-    return pointwise(
-        label,
-        function,
-        *operands,
-        dtype=dtype,
-        chunks=chunks,
-        traits=traits,
-        extra_bytes=temporaries * math.prod(chunk) * itemsize,
-    )
+    scratch = temporaries * itemsize
+    return pointwise(label, function, *operands, dtype=dtype, traits=traits, scratch=scratch)

@@ -17,9 +17,10 @@ from cubed.utils import normalize_chunks, to_chunksize
 
 from torchcubed import array_api, lazy
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.lazy.blockwise import CHUNKS_IN_A_TASK
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, fitted_chunks
 from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.elements.applying import CHUNKS_IN_A_TASK, elementwise
+from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.elements.dtypes import astype
 from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, spec_of
 from torchcubed.lazy.placement import placed

@@ -1,11 +1,14 @@
 """Statistics as states that merge, which scans, rolling windows and coarsening all share."""
 
+import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchcubed.array_api.array import Array, node_of
+from torchcubed.kernels.evaluate import evaluate
 from torchcubed.lazy.windows.boundaries import part
 
 State = dict[str, Any]
@@ -28,7 +31,16 @@ class Fold(NamedTuple):
 
 
 def part_of(state: State, axis: int, *key: Any) -> State:
-    return {name: part(field, axis, *key) for name, field in state.items()}
+    return {
+        name: field if isinstance(field, int) else part(field, axis, *key)
+        for name, field in state.items()
+    }
+
+
+def settled(state: State) -> State:
+    """Evaluate the fields in one pass. Slicing them in turn would keep what they have in common."""
+    evaluate(node_of(field) for field in state.values() if isinstance(field, Array))
+    return state
 
 
 def joined(states: list[State], axis: int) -> State:
@@ -190,11 +202,40 @@ def _merge_moments(a: State, b: State) -> State:
 
 
 def _spread(takes_root: bool, ddof: float, min_count: int, state: State) -> Any:
-    count = state["count"].astype("f8")
+    if isinstance(count := state["count"], int):
+        variance = state["squares"] / (
+            count - ddof if count > ddof and count >= min_count else np.nan
+        )
+        return np.sqrt(variance) if takes_root else variance
+    count = count.astype("f8")
     variance = np.where(
         (count >= min_count) & (count > ddof), state["squares"] / (count - ddof), np.nan
     )
     return np.sqrt(variance) if takes_root else variance
+
+
+def lift_samples(skips_nan: bool, x: Any) -> State:
+    """The state of each element for `pooled`. A count that is the same everywhere is a number."""
+    if not skips_nan:
+        return {"mean": x.astype("f8"), "count": 1}
+    return {"mean": without_nan(x, 0).astype("f8"), "count": (x == x).astype("f8")}
+
+
+def pooled(states: list[State]) -> State:
+    """Merge many means and sums of squares at once, for half the work of merging them in pairs."""
+    count = reduce(operator.add, (each["count"] for each in states))
+    total = reduce(
+        operator.add,
+        (_weighted(each, each["mean"]) if "squares" in each else each["mean"] for each in states),
+    )
+    mean = total / (count if isinstance(count, int) else np.maximum(count, 1))
+    terms = [each["squares"] for each in states if "squares" in each]
+    terms += [_weighted(each, gap := each["mean"] - mean) * gap for each in states]
+    return {"mean": mean, "squares": reduce(operator.add, terms), "count": count}
+
+
+def _weighted(state: State, x: Any) -> Any:
+    return x if isinstance(state["count"], int) and state["count"] == 1 else state["count"] * x
 
 
 def _lift_position(work: Any, loser: float, x: Any) -> State:

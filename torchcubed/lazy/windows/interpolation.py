@@ -1,5 +1,6 @@
 """Linear and nearest interpolation."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ from cubed.core.array import CoreArray
 from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed import lazy
-from torchcubed.lazy.blockwise import blockwise, pointwise
+from torchcubed.lazy.blockwise import blockwise, pointwise, steps_that_fit
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.chunking import with_whole_axes
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
@@ -102,15 +103,17 @@ def interp(
         return lazy.reshape(pointwise("interp", function, flat, *points, dtype=dtype), x.shape)
     xp, fp = (with_whole_axes("interp", as_lazy(each, spec), [0], 128) for each in (xp, fp))
     x, axes = as_lazy(x, spec), range(x.ndim)
+    operands = (x, axes), (xp, ["points"]), (fp, ["points"])
+    scratch, fixed = 56 + 2 * dtype.itemsize, 64 * xp.size
+    steps = steps_that_fit(operands, axes, dtype.itemsize, scratch, fixed)
     return blockwise(
         "interp",
         partial(_interp, dtype, ends, period),
         axes,
-        (x, axes),
-        (xp, ["points"]),
-        (fp, ["points"]),
+        *operands,
         dtype=dtype,
-        extra_bytes=x.chunkmem // x.dtype.itemsize * (40 + 2 * dtype.itemsize) + 64 * xp.size,
+        chunks=steps,
+        extra_bytes=scratch * math.prod(steps[axis] for axis in axes) + fixed,
     )
 
 

@@ -18,13 +18,23 @@ from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import part
 from torchcubed.lazy.windows.carries import scan
-from torchcubed.lazy.windows.folds import STATISTICS, Fold, State, part_of, shape_of, statistic
+from torchcubed.lazy.windows.folds import (
+    STATISTICS,
+    State,
+    lift_samples,
+    part_of,
+    pooled,
+    settled,
+    shape_of,
+    statistic,
+)
 from torchcubed.lazy.windows.halos import Reach, filled_with, windowed
 
 # One pass over a block merges up to this many shifted views of it.
 _MOST_VIEWS = 8
 _SMALLEST_SLAB = 1 << 12
 _TAKE_COMPLEX = ("sum", "mean", "prod", "count", "any", "all")
+MergeAll = Callable[[list[State]], State]
 Windows = tuple[tuple[int, int], ...]  # axes, and the window's length along each
 
 
@@ -78,10 +88,12 @@ def rolling(
         return scan(label, fold, x, axis=first, dtype=dtype)
     # Where a window must be full, NaN spreads by itself and nothing need be counted.
     fold = statistic(func, inexact, size, None if min_count == size else min_count, ddof, last)
+    lift, merge_all = fold.lift, partial(functools.reduce, fold.merge)
+    if func in ("var", "std"):
+        lift, merge_all = partial(lift_samples, min_count != size), pooled
+    function = partial(_rolled, lift, merge_all, fold.finish, windows)
     work_bytes = fold.dtype.itemsize * (2 + _passes(max(lengths)))
-    return windowed(
-        label, partial(_rolled, fold, windows), x, reaches, dtype=dtype, work_bytes=work_bytes
-    )
+    return windowed(label, function, x, reaches, dtype=dtype, work_bytes=work_bytes)
 
 
 def _check(x: Lazy, func: str, lengths: list[int], min_count: int) -> None:
@@ -101,15 +113,14 @@ def _passes(length: int) -> int:
     return max(1, math.ceil(math.log(length, _MOST_VIEWS) - 1e-9))
 
 
-def _rolled(fold: Fold, windows: Windows, block: Any) -> Any:
-    state = fold.lift(block)
+def _rolled(lift: Any, merge_all: MergeAll, finish: Any, windows: Windows, block: Any) -> Any:
+    state = lift(block)
     for axis, length in windows:
-        state = _merged_windows(fold.merge, state, axis, length)
-    assert fold.finish is not None
-    return fold.finish(state)
+        state = _merged_windows(merge_all, state, axis, length)
+    return finish(state)
 
 
-def _merged_windows(merge: Callable[..., State], state: State, axis: int, length: int) -> State:
+def _merged_windows(merge_all: MergeAll, state: State, axis: int, length: int) -> State:
     """Each pass makes the states of longer spans, and a window is a few spans of each length.
 
     Nothing is subtracted, so a value affects only the windows that hold it.
@@ -118,15 +129,15 @@ def _merged_windows(merge: Callable[..., State], state: State, axis: int, length
     count = shape_of(state)[axis] - length + 1
     pieces, covered, span = [], 0, 1
     while True:
-        is_top = length // span <= radix
+        state, is_top = settled(state), length // span <= radix
         for _ in range(length // span if is_top else length // span % radix):
             pieces.append(part_of(state, axis, covered, covered + count))
             covered += span
         if is_top:
-            return functools.reduce(merge, pieces)
+            return merge_all(pieces)
         fewer = shape_of(state)[axis] - (radix - 1) * span
-        views = (part_of(state, axis, i * span, i * span + fewer) for i in range(radix))
-        state, span = functools.reduce(merge, views), span * radix
+        views = [part_of(state, axis, i * span, i * span + fewer) for i in range(radix)]
+        state, span = merge_all(views), span * radix
 
 
 def _in_slabs(function: Callable[..., Any], windows: Windows, block: Any, *others: Any) -> Any:

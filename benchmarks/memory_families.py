@@ -1,0 +1,152 @@
+"""The peak resident memory of each family of lazy operations, on ten times the bound."""
+
+import importlib
+import math
+import os
+import shutil
+import sys
+import traceback
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cubed
+import numpy as np
+import xarray as xr
+import zarr
+
+import torchcubed
+from benchmarks.engines import spec_for
+from benchmarks.jobs import WrongValues, finish
+from benchmarks.machine import in_fresh_process, resident_megabytes
+from benchmarks.memory_programs import FAMILIES, Family
+from benchmarks.results import Cell, Results, Target
+from benchmarks.settings import Settings
+from benchmarks.workloads import Layout
+
+WORKERS = 2
+ALLOWED_MEM = 40_000_000
+# Of the largest magnitude in the answer. Differences of float32 have no relative accuracy.
+TOLERANCE = 1e-4
+_PACKING = {"scale_factor": 1e-4, "add_offset": 280.0}
+
+
+@dataclass(frozen=True)
+class FamilyJob:
+    family: Family
+    source: Path
+    scratch: Path
+
+    def run(self) -> None:
+        options = {"array_namespace": torchcubed, "device": "cpu", "compile": False}
+        spec = spec_for(self, WORKERS, ALLOWED_MEM, zarr_compressor=None, **options)
+        opening = {"chunks": {}, "chunked_array_type": "cubed", "from_array_kwargs": {"spec": spec}}
+        results = self._results(self._open(**opening))
+        outputs = [
+            zarr.create_array(
+                self._output(n), shape=x.shape, dtype=x.dtype, chunks=x.chunksize, compressors=None
+            )
+            for n, x in enumerate(results)
+        ]
+        cubed.store(results, outputs)
+
+    def check(self) -> None:
+        """Where longitudes are independent, five of them from edge to edge stand for all."""
+        data = self._open(chunks=None)
+        chosen: Any = slice(None)
+        if self.family.by_longitude:
+            chosen = np.linspace(0, data.sizes["lon"] - 1, 5).astype(int)
+            data = data.isel(lon=chosen)
+        with xr.set_options(use_numbagg=False), warnings.catch_warnings(action="ignore"):
+            answers = self._results(data.load())
+        for number, wanted in enumerate(answers):
+            found = zarr.open_array(self._output(number), mode="r").oindex[..., chosen]
+            allowed = TOLERANCE * np.nanmax(np.abs(wanted)) * (wanted.dtype.kind in "fc")
+            if found.shape != wanted.shape or not np.allclose(found, wanted, 0, allowed, True):
+                raise WrongValues(f"{self.family.name}: result {number} differs from NumPy's")
+
+    def _open(self, **opening: Any) -> xr.DataArray:
+        return xr.open_zarr(self.source, consolidated=False, **opening)["values"]
+
+    def _results(self, data: xr.DataArray) -> list[Any]:
+        results = self.family.compute(data)
+        results = results if isinstance(results, tuple) else (results,)
+        return [x.data if isinstance(x, xr.DataArray) else x for x in results]
+
+    def _output(self, number: int) -> Path:
+        return self.scratch / f"output-{number}.zarr"
+
+
+def layouts(scale: float) -> dict[str, tuple[Layout, str]]:
+    """Each input and its dtype. A chunk of float32 takes a tenth of `allowed_mem`."""
+    count, side = max(3, round(200 * scale)), 250 if scale >= 0.01 else 20
+    return {
+        "field": (Layout((count, 1, 1), (16, side, side)), "float32"),
+        "packed": (Layout((2 * count, 1, 1), (16, side, side)), "int16"),
+        "table": (Layout((count, 1), (200 * side, 20)), "float32"),
+    }
+
+
+def prepare(family: Family, scale: float, folder: Path) -> FamilyJob:
+    """Make the input under `folder`, unless an earlier run left it there."""
+    layout, dtype = layouts(scale)[family.source]
+    source = folder / "data" / f"{family.source}-{'x'.join(map(str, layout.shape))}.zarr"
+    if not source.exists():
+        _write_input(unfinished := source.with_suffix(".unfinished"), layout, dtype)
+        finish(unfinished, source)
+    return FamilyJob(family, source, folder / "scratch" / str(os.getpid()) / family.name)
+
+
+def _write_input(path: Path, layout: Layout, dtype: str) -> None:
+    names, coordinates = ["row", "column"], {}
+    if len(layout.shape) == 3:
+        names = ["time", "lat", "lon"]
+        coordinates = dict(zip(names, map(np.arange, layout.shape), strict=True))
+        coordinates["time"] = np.datetime64("2000-01-01") + coordinates["time"]
+    xr.Dataset(coords=coordinates).to_zarr(path, mode="w", consolidated=False)
+    values = zarr.create_array(
+        path / "values",
+        shape=layout.shape,
+        chunks=layout.chunks,
+        dtype=dtype,
+        compressors=None,
+        dimension_names=names,
+        attributes=_PACKING if dtype == "int16" else None,
+    )
+    for index in range(layout.grid[0]):
+        chunk = np.random.default_rng(index).random(layout.chunks, dtype=np.float32)
+        values.blocks[index] = (chunk * 30000).astype(dtype) if dtype == "int16" else chunk
+
+
+def measure(settings: Settings) -> Results:
+    rows: list[list[Cell]] = []
+    for family in settings.pick(FAMILIES):
+        job, peak = prepare(family, settings.scale, settings.folder), math.nan
+        try:
+            measured = in_fresh_process(_peak_of_run, job, kernel_cache=job.scratch / "cache")
+            job.check()
+            peak = measured
+        except Exception:
+            traceback.print_exc()
+        shutil.rmtree(job.scratch, ignore_errors=True)
+        print(f"{peak:6.0f} MB: {family.name}", file=sys.stderr)
+        rows.append([family.name, peak])
+    nbytes = 4 * math.prod(layouts(settings.scale)["field"][0].shape)
+    highest, bound = np.max([peak for _, peak in rows]), WORKERS * ALLOWED_MEM / 1e6
+    return Results(
+        "Memory of the lazy operations",
+        f"Peak resident MB above that of the imports, each eagerly in a new process, for {WORKERS} "
+        f"workers with allowed_mem={ALLOWED_MEM / 1e6:g}MB and {nbytes / 1e6:g} MB of input.",
+        ["Family", "Peak"],
+        rows,
+        [Target("Highest peak in MB", highest, "at most", bound)],
+    )
+
+
+def _peak_of_run(job: FamilyJob) -> float:
+    for name in ("cubed_xarray", "dask.array", "flox.xarray"):  # xarray imports them on first use
+        importlib.import_module(name)
+    baseline = resident_megabytes("VmRSS")
+    job.run()
+    return resident_megabytes("VmHWM") - baseline
