@@ -38,7 +38,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("benchmarks", nargs="*", help=f"of {', '.join(_ALL)}; by default up to {_DEFAULT[-1]}")
-    add("--workloads", nargs="+", help="for field, speed, memory or memory_families: names from their tables")
+    add(
+        "--workloads",
+        nargs="+",
+        help="for field, speed, memory or memory_families: names from their tables",
+    )
     add("--packings", nargs="+", choices=("float32", "int16"), help="for field")
     add("--runners", nargs="+", choices=RUNNERS, help="for field and speed")
     add("--codecs", nargs="+", choices=CODECS, help="for speed and inference")

@@ -91,6 +91,8 @@ class Task:
     pending_limit: int = 256 << 20
     # On an accelerator: the bytes that an operation's temporaries may take.
     workspace: int = _ROOMY_WORKSPACE
+    # How far the process may grow before malloc is made to give back what has been freed.
+    heap_slack: int = 64 << 20
     # How many more times this worker expects to evaluate the graphs of this task.
     repeats_ahead: float = 0
     threads: Callable[[], int] | None = None

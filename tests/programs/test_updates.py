@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import torchcubed
 from tests.programs.effort import examples, grown_by
 from tests.programs.updates import failing, random_update
-from torchcubed.devices.cpu import trim_heap
+from torchcubed.devices.heap import trim_heap
 
 updates = grown_by(random_update)
 # Python's own objects, and the tiles and codec buffers that no projection counts.

@@ -135,20 +135,25 @@ def _scatter(
     positions = [each.expand(index_shape).reshape(-1) for each in positions]
     if values.ndim:
         values = values.expand(selection.result_shape).reshape(*before, -1, *after)
-        if selection.may_repeat:
-            last = _last_occurrences(positions, selection.shape[first:])
+        last = (
+            _last_occurrences(positions, selection.shape[first:]) if selection.may_repeat else None
+        )
+        if last is not None:
             positions, values = [p[last] for p in positions], values.index_select(first, last)
     key: Any = (*[slice(None)] * first, *positions)
     target[key] = values
 
 
-def _last_occurrences(positions: list[torch.Tensor], lengths: Shape) -> torch.Tensor:
-    """Of several writes to one element NumPy keeps the last, and torch any."""
+def _last_occurrences(positions: list[torch.Tensor], lengths: Shape) -> torch.Tensor | None:
+    """Of several writes to one element NumPy keeps the last, and torch any. None if all differ."""
     flat = torch.zeros_like(positions[0])
     for each, length in zip(positions, lengths, strict=False):
         flat = flat * length + each % length
+    if (flat[:-1] < flat[1:]).all():
+        return None
     ordered, order = torch.sort(flat, stable=True)
-    return torch.cat([order[:-1][ordered[:-1] != ordered[1:]], order[-1:]])
+    differs = ordered[:-1] != ordered[1:]
+    return None if differs.all() else torch.cat([order[:-1][differs], order[-1:]])
 
 
 @numpy_fallback

@@ -115,6 +115,9 @@ class ResidentTable:
     def budget(self, device: torch.device) -> int:
         return self._budgets.get(device, 0)
 
+    def room(self, device: torch.device) -> int:
+        return self.budget(device) - self._used[device]
+
     def reserve(self, device: torch.device, nbytes: int) -> bool:
         """Take bytes from a device's budget, dropping copies of inputs if that makes room."""
         with self._lock:

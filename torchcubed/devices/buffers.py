@@ -47,12 +47,17 @@ class BufferPool:
         self._lock = Lock()
         self.clear()
 
-    def clear(self) -> int:
-        """Drop the idle blocks, and return how many bytes they had."""
+    def clear(self, keep: int = 0) -> int:
+        """Drop idle blocks until at most `keep` bytes are left, and return how many bytes went."""
         with self._lock:
             self._collect()
-            dropped, self._idle = self._idle, []
-        return sum(map(len, dropped))
+            return self._drop(sum(map(len, self._idle)) - keep)
+
+    def _drop(self, nbytes: int) -> int:
+        dropped = 0
+        while self._idle and dropped < nbytes:
+            dropped += len(self._idle.pop(0))
+        return dropped
 
     def _collect(self) -> None:
         while self._returned:
@@ -64,8 +69,7 @@ class BufferPool:
             for index in reversed(range(len(self._idle))):
                 if nbytes <= len(self._idle[index]) <= nbytes + nbytes // 8:
                     return self._idle.pop(index)
-            while self._idle and nbytes > 0:
-                nbytes -= len(self._idle.pop(0))
+            self._drop(nbytes)
         return None
 
 

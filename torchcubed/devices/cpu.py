@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import platform
-import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -15,13 +14,12 @@ from threadpoolctl import ThreadpoolController
 
 from torchcubed.devices.buffers import HOST_POOL
 from torchcubed.devices.driver import CPU, Driver
+from torchcubed.devices.heap import LEAST_SLACK, trim_heap
 from torchcubed.devices.limits import core_count as core_count
 from torchcubed.devices.process_setting import ProcessSetting
 from torchcubed.devices.torch_internals import native_library_path
 
-_SECONDS_BETWEEN_TRIMS = 0.05
 _OMP_PAUSE_SOFT = 1
-_next_trim = 0.0
 
 
 class CpuDriver(Driver):
@@ -43,23 +41,7 @@ class CpuDriver(Driver):
 
     def release(self) -> None:
         HOST_POOL.clear()
-
-
-def trim_heap() -> None:
-    """Now and then, give the system back the holes in malloc's heap.
-
-    Small objects that outlive a task settle in the space that its temporaries left, which torch's
-    aligned allocations then cannot reuse. Without this, each resident chunk strands a tile.
-    """
-    global _next_trim
-    if (start := time.monotonic()) >= _next_trim and (trim := _malloc_trim()):
-        trim(0)
-        _next_trim = start + max(_SECONDS_BETWEEN_TRIMS, 50 * (time.monotonic() - start))
-
-
-@cache
-def _malloc_trim() -> Callable[[int], Any] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if os.name == "posix" else None
+        trim_heap(LEAST_SLACK)
 
 
 def use_threads(count: int) -> int:

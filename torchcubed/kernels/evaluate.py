@@ -10,6 +10,7 @@ from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.cpu import use_threads
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
+from torchcubed.devices.heap import trim_heap
 from torchcubed.devices.registry import driver
 from torchcubed.devices.torch_internals import memory_of, tree_map_only
 from torchcubed.devices.transfers import move
@@ -59,7 +60,8 @@ def take_threads() -> None:
 def call_on_device(name: str, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
     """Call `function` where its tensors are, or on the CPU if that device has no such operation."""
     device = tensors[0].device if tensors else CPU
-    task = current_task()
+    if task := current_task():
+        trim_heap(task.heap_slack)
     try:
         result = driver(device.type).call(name, function, tensors)
         if task and task.debug:

@@ -9,6 +9,7 @@ from cubed.spec import Spec
 from cubed.utils import memory_repr
 
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.heap import LEAST_SLACK, MOST_SLACK
 from torchcubed.devices.limits import available_memory
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver
@@ -88,6 +89,12 @@ def spare_bytes(steps: Iterable[Step], spec: Spec) -> int:
     """The host memory that one worker has left beside any task."""
     largest = max((step.task_bytes for step in steps), default=0)
     return int(_USABLE * (spec.allowed_mem - spec.reserved_mem - largest))
+
+
+def heap_slack(step: Step, resident_bytes: int) -> int:
+    """How much freed memory malloc may keep: the part of what is spare that chunks may not take."""
+    unclaimed = int(resident_bytes * (1 - _USABLE) / _USABLE)
+    return min(max(unclaimed, step.task_bytes // 8, LEAST_SLACK), MOST_SLACK)
 
 
 def check_host_fits(steps: Iterable[Step], spec: Spec) -> None:

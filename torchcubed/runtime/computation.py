@@ -12,11 +12,13 @@ import torch
 
 from torchcubed._task import Task
 from torchcubed.chunks.prefetch import Allowance, Background
-from torchcubed.devices.cpu import core_count, trim_heap
+from torchcubed.devices.buffers import HOST_POOL
+from torchcubed.devices.cpu import core_count
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.heap import trim_heap
 from torchcubed.devices.names import resolve_devices
 from torchcubed.plan.steps import Step
-from torchcubed.runtime.budget import Budget, allowed_bytes, share_device
+from torchcubed.runtime.budget import Budget, allowed_bytes, heap_slack, share_device
 from torchcubed.runtime.placement import share_of_process, usable_devices
 from torchcubed.runtime.retries import Retries
 from torchcubed.runtime.slots import slot_on
@@ -85,6 +87,7 @@ class Computation:
 
     @contextmanager
     def working(self, step: Step, task: Task, tasks: int) -> Iterator[None]:
+        task.heap_slack = heap_slack(step, self.exchange.table.budget(CPU))
         with self._turn(step, task):
             with self._lock:
                 self._active += 1
@@ -158,9 +161,11 @@ class Computation:
         self.reading.settle()
         self.writing.settle()
         self.exchange.step_ended(step)
+        # The next step may need its memory in another form than these buffers.
+        HOST_POOL.clear(keep=self.exchange.table.room(CPU))
 
-    def task_ended(self) -> None:
-        trim_heap()
+    def task_ended(self, task: Task) -> None:
+        trim_heap(task.heap_slack)
         # In a worker process nobody calls `close`, so each task ends the threads that it used.
         if not self.is_shared:
             self.background.rest()

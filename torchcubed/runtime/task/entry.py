@@ -107,7 +107,7 @@ def run_tasks(places: Sequence[Coords], join: Join | None, config: Assignment) -
             return None  # its inputs may have been freed under it
         finally:
             use_threads(threads_before)
-            computation.task_ended()
+            computation.task_ended(task)
     wanted = [name for name in step.outputs if step.producers[name].returns_stores]
     stores = [computation.exchange.open(step.variables[name]).array.store for name in wanted]
     return TaskResult(stores or None, task.log, writes)
