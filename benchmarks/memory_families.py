@@ -1,13 +1,15 @@
 """The peak resident memory of each family of lazy operations, on ten times the bound."""
 
-import importlib
 import math
+import multiprocessing
 import os
 import shutil
 import sys
 import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,12 @@ import zarr
 import torchcubed
 from benchmarks.engines import spec_for
 from benchmarks.jobs import WrongValues, finish
-from benchmarks.machine import in_fresh_process, resident_megabytes
+from benchmarks.machine import resident_megabytes
 from benchmarks.memory_programs import FAMILIES, Family
 from benchmarks.results import Cell, Results, Target
 from benchmarks.settings import Settings
-from benchmarks.workloads import Layout
+from benchmarks.workloads import TINY, Layout
+from torchcubed.devices.heap import trim_heap
 
 WORKERS = 2
 ALLOWED_MEM = 40_000_000
@@ -122,9 +125,11 @@ def _write_input(path: Path, layout: Layout, dtype: str) -> None:
 def measure(settings: Settings) -> Results:
     rows: list[list[Cell]] = []
     for family in settings.pick(FAMILIES):
-        job, peak = prepare(family, settings.scale, settings.folder), math.nan
+        rehearsal, job = (prepare(family, n, settings.folder) for n in (TINY, settings.scale))
+        peak = math.nan
         try:
-            measured = in_fresh_process(_peak_of_run, job, kernel_cache=job.scratch / "cache")
+            with ProcessPoolExecutor(1, _processes()) as process:
+                measured = process.submit(peak_of_run, rehearsal, job).result()
             job.check()
             peak = measured
         except Exception:
@@ -136,17 +141,27 @@ def measure(settings: Settings) -> Results:
     highest, bound = np.max([peak for _, peak in rows]), WORKERS * ALLOWED_MEM / 1e6
     return Results(
         "Memory of the lazy operations",
-        f"Peak resident MB above that of the imports, each eagerly in a new process, for {WORKERS} "
-        f"workers with allowed_mem={ALLOWED_MEM / 1e6:g}MB and {nbytes / 1e6:g} MB of input.",
+        f"Peak resident MB for {WORKERS} workers with allowed_mem={ALLOWED_MEM / 1e6:g}MB and "
+        f"{nbytes / 1e6:g} MB of input. Each family runs eagerly in a new process, and the peak is "
+        "above what that holds after the same program on under 1 MB, which loads the code.",
         ["Family", "Peak"],
         rows,
         [Target("Highest peak in MB", highest, "at most", bound)],
     )
 
 
-def _peak_of_run(job: FamilyJob) -> float:
-    for name in ("cubed_xarray", "dask.array", "flox.xarray"):  # xarray imports them on first use
-        importlib.import_module(name)
+def _processes() -> BaseContext:
+    """Forks of one process that has done the imports, which take longer than most families."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "cubed_xarray", "dask.array", "flox.xarray"])
+    return context
+
+
+def peak_of_run(rehearsal: FamilyJob, job: FamilyJob) -> float:
+    rehearsal.run()
+    shutil.rmtree(rehearsal.scratch)
+    trim_heap()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     baseline = resident_megabytes("VmRSS")
     job.run()
     return resident_megabytes("VmHWM") - baseline

@@ -19,6 +19,7 @@ from benchmarks import (
     latency,
     leaks,
     memory,
+    memory_families,
     slicing,
     speed,
     timing,
@@ -165,6 +166,28 @@ def test_the_memory_workloads_write_numpys_values(workload, folder):
 def test_the_memory_workloads_are_ten_times_the_bound():
     smallest = min(workload.nbytes for workload in memory.workloads(1).values())
     assert smallest >= 10 * memory.WORKERS * memory.ALLOWED_MEM
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", memory_families.FAMILIES)
+def test_the_memory_families_write_numpys_values(name, folder):
+    job = memory_families.prepare(memory_families.FAMILIES[name], TINY, folder)
+    job.run()
+    job.check()
+
+
+def test_the_check_of_a_memory_family_sees_one_wrong_value(tmp_path):
+    job = memory_families.prepare(memory_families.FAMILIES["sort"], TINY, tmp_path)
+    job.run()
+    zarr.open_array(job.scratch / "output-0.zarr")[3, 2, -1] += 0.01
+    with pytest.raises(WrongValues):
+        job.check()
+
+
+def test_the_memory_families_are_ten_times_the_bound():
+    for layout, dtype in memory_families.layouts(1).values():
+        nbytes = math.prod(layout.shape) * np.dtype(dtype).itemsize
+        assert nbytes >= 10 * memory_families.WORKERS * memory_families.ALLOWED_MEM
 
 
 def test_the_leak_check_sees_files_left_open(monkeypatch):

@@ -19,6 +19,7 @@ from torchcubed.array_api.views import (
     Edit,
     Shape,
     Step,
+    chained,
     constant_of,
     edit_through,
     numpy_through,
@@ -312,7 +313,9 @@ def adopt(tensor: torch.Tensor, dtype: np.dtype[Any], *, exposed: bool = False) 
 
 def view(x: Array, steps: tuple[Step, ...], shape: Shape, dtype: Any = None) -> Array:
     """An array that shares the contents of `x`."""
-    return _new(x._memory, x._steps + steps, shape, x._dtype if dtype is None else dtype, False)
+    return _new(
+        x._memory, chained(x._steps, steps), shape, x._dtype if dtype is None else dtype, False
+    )
 
 
 def node_of(x: Array) -> Node:

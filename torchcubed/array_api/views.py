@@ -140,6 +140,21 @@ class Diagonal(NamedTuple):
 Step = Slice | Rearrange | Reshape | Broadcast | ComplexPart | Diagonal
 
 
+def chained(first: tuple[Step, ...], then: tuple[Step, ...]) -> tuple[Step, ...]:
+    """torch copies to reverse, so each part of a reversed view must not reverse all of it first."""
+    outer, inner = first[-1] if first else None, then[0] if then else None
+    if not (type(outer) is Slice and type(inner) is Slice and outer._reversed_axes()):
+        return first + then
+    return (*first[:-1], Slice(tuple(map(_within, outer.ranges, inner.ranges))), *then[1:])
+
+
+def _within(outer: range, inner: range) -> range:
+    if not inner:
+        return range(0)
+    start, step = outer[inner[0]], outer.step * inner.step if len(inner) > 1 else 1
+    return range(start, start + step * len(inner), step)
+
+
 def read_through(steps: tuple[Step, ...], node: Node) -> Node:
     for step in steps:
         node = step.read(node)

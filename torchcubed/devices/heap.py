@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-LEAST_SLACK, MOST_SLACK = 4 << 20, 64 << 20
+LEAST_SLACK, MOST_SLACK = 2 << 20, 64 << 20
 # Memory cannot grow by much in this time, and reading its size takes a hundredth of it.
 _SECONDS_BETWEEN_LOOKS = 0.002
 _next_look = 0.0

@@ -94,7 +94,7 @@ def spare_bytes(steps: Iterable[Step], spec: Spec) -> int:
 def heap_slack(step: Step, resident_bytes: int) -> int:
     """How much freed memory malloc may keep: the part of what is spare that chunks may not take."""
     unclaimed = int(resident_bytes * (1 - _USABLE) / _USABLE)
-    return min(max(unclaimed, step.task_bytes // 8, LEAST_SLACK), MOST_SLACK)
+    return min(max(unclaimed, step.task_bytes // 32, LEAST_SLACK), MOST_SLACK)
 
 
 def check_host_fits(steps: Iterable[Step], spec: Spec) -> None:

@@ -95,6 +95,13 @@ def test_later_assignments_change_nothing_that_was_made_before(make):
         np.testing.assert_array_equal(each.rechunk(-1), right)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["U3", "S3", [("name", "U3"), ("size", "i4")]])
+def test_text_in_the_work_directory_gives_no_warning(dtype, lazy_spec):
+    values = np.arange(6).astype(dtype)
+    assert cubed.asarray(values, chunks=2, spec=lazy_spec())[::-1].tolist() == values[::-1].tolist()
+
+
 @pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
 def test_records(make):
     values = np.array([(i, i / 2) for i in range(6)], [("a", "i4"), ("b", "f8")])

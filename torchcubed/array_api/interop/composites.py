@@ -9,8 +9,14 @@ import torch
 
 import torchcubed.array_api as api
 from torchcubed.array_api.array import Array, node_of, wrap
-from torchcubed.array_api.operands import WEAK_TYPES, NeedsNumpy, as_array, computed
+from torchcubed.array_api.operands import WEAK_TYPES, NeedsNumpy, as_array
 from torchcubed.kernels import record
+from torchcubed.kernels.node import Operation
+
+# Recorded, so that their wide operands are made a tile at a time. The compiler is not given them.
+_GCD = Operation("gcd[int64]", torch.gcd, None)
+_FRACTION = Operation("frexp_fraction[float64]", lambda x: torch.frexp(x).mantissa, None)
+_EXPONENT = Operation("frexp_exponent[float64]", lambda x: torch.frexp(x).exponent, None)
 
 
 def _as_loop_takes(function: np.ufunc, *values: Any) -> list[Array]:
@@ -27,11 +33,9 @@ def _modf(x: Array) -> tuple[Array, Array]:
 
 def _frexp(x: Array) -> tuple[Array, Array]:
     wide = api.astype(x, "float64")
-    fraction, exponent = record.run_now("frexp", torch.frexp, [node_of(wide)])
-    return (
-        api.astype(wrap(record.leaf(fraction, wide.dtype)), x.dtype),
-        api.where(api.isfinite(x), wrap(record.leaf(exponent, np.dtype("int32"))), 0),
-    )
+    fraction = wrap(record.pointwise(_FRACTION, [node_of(wide)], wide.dtype))
+    exponent = wrap(record.pointwise(_EXPONENT, [node_of(wide)], np.dtype("int32")))
+    return api.astype(fraction, x.dtype), api.where(api.isfinite(x), exponent, 0)
 
 
 def _ldexp(x: Array, power: Array) -> Array:
@@ -52,7 +56,7 @@ def _gcd(a: Array, b: Array) -> Array:
     if a.dtype == "uint64":
         raise NeedsNumpy("torch has no gcd of uint64")
     nodes = [node_of(api.astype(x, "int64")) for x in (a, b)]
-    return api.astype(abs(wrap(computed("gcd", torch.gcd, nodes, nodes[0].dtype))), a.dtype)
+    return api.astype(abs(wrap(record.pointwise(_GCD, nodes, nodes[0].dtype))), a.dtype)
 
 
 def _lcm(a: Array, b: Array) -> Array:

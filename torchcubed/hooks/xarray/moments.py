@@ -10,7 +10,7 @@ import xarray as xr
 
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
-from torchcubed.lazy.blockwise import aligned, pointwise, reduce
+from torchcubed.lazy.blockwise import aligned, pointwise, reduce, steps_that_fit
 from torchcubed.plan.declared import PURE
 from torchcubed.plan.reduction import Reduction
 
@@ -18,6 +18,7 @@ Original = Callable[..., Any]
 State = dict[str, Any]
 # The count of pairs, the two means, and the sums of products of deviations from those.
 _STATE = np.dtype([(field, np.float64) for field in ("n", "a", "b", "aa", "ab", "bb")])
+_STATES_IN_A_TASK = 4
 
 
 @hook("xarray.computation.computation:_cov_corr", "da_a, da_b, weights, dim, ddof, method")
@@ -41,6 +42,10 @@ def covariance(
         return result
     axes = tuple(axis for axis, name in enumerate(lengths) if name not in result.dims)
     kept = [name for name in lengths if name in result.dims]
+    reduced = [name for name in lengths if name not in kept]
+    scratch, lane = 3 * result.dtype.itemsize, math.prod(steps[name] for name in reduced)
+    cost = scratch + -(-_STATES_IN_A_TASK * _STATE.itemsize // lane)
+    steps = steps_that_fit(operands, kept + reduced, 0, cost)
     start = partial(_start, tuple(lengths), pair[0].dims, pair[1].dims, axes)
     finish = partial(_covariance, ddof) if method == "cov" else _correlation
     data = reduce(
@@ -50,7 +55,8 @@ def covariance(
         *operands,
         state_dtype=_STATE,
         dtype=result.dtype,
-        extra_bytes=math.prod(steps.values()) * 3 * result.dtype.itemsize,
+        chunks=steps,
+        extra_bytes=math.prod(steps.values()) * scratch,
     )
     return result.copy(deep=False, data=xr.Variable(kept, data).transpose(*result.dims).data)
 

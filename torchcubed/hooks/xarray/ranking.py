@@ -19,7 +19,7 @@ from torchcubed.lazy.operands import as_lazy
 
 Original = Callable[..., Any]
 # For each element: its value, and indices and float64 temporaries.
-_RANKING_BYTES, _WEIGHTING_BYTES = 80, 120
+_RANKING_BYTES, _WEIGHTING_BYTES = 120, 120
 
 
 @hook("xarray.core.variable:Variable.quantile", "self, q, dim, method, keep_attrs, skipna, ...")

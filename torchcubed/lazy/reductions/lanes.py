@@ -36,7 +36,7 @@ def sort_bytes(x: Lazy, *, with_order: bool = False) -> int:
     A device sorts a canonical copy with 64-bit positions, and has a second buffer for both.
     """
     if runs_on_cpu(x) and not (is_inexact(x.dtype) and x.dtype.itemsize == 2):
-        return 2 * x.dtype.itemsize + (24 if with_order else 0)
+        return 2 * x.dtype.itemsize + (32 if with_order else 0)
     return 4 * x.dtype.itemsize + 24
 
 

@@ -68,7 +68,7 @@ def coarsen(
         reduce, work_bytes = partial(_unrolled, fold, ordered), fold.dtype.itemsize
     else:
         reduce = partial(_reshaped, partial(function, **kwargs), ordered)
-        work_bytes = 3 * max(dtype.itemsize, x.dtype.itemsize) + 8
+        work_bytes = 3 * max(dtype.itemsize, x.dtype.itemsize) + 16
     reaches = {axis: Reach(x.shape[axis] // n, stride=n) for axis, n in windows.items()}
     return windowed("coarsen", reduce, x, reaches, dtype=dtype, work_bytes=work_bytes)
 

@@ -1,14 +1,17 @@
 """Cubed's stored arrays, opened once for a computation and read and written by region."""
 
 import copy
-from contextlib import suppress
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import zarr
 from cubed.storage.store import get_storage_name
 from cubed.storage.zarr import LazyZarrArray, open_if_lazy_zarr_array
-from zarr.errors import ContainsArrayError
+from zarr.errors import ContainsArrayError, UnstableSpecificationWarning
 
 from torchcubed.chunks import objects
 from torchcubed.chunks.encoding import Allocate
@@ -16,6 +19,8 @@ from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat.stores import SlottedArray, is_local
 from torchcubed.devices.buffers import host_array
 from torchcubed.plan.grid import Region
+
+_CHANGING_FILTERS = threading.Lock()
 
 
 class Storage:
@@ -117,7 +122,7 @@ def create(target: LazyZarrArray, *, scratch: bool) -> None:
     compressor = target.kwargs.get("compressors", target.kwargs.get("compressor"))
     is_plain = scratch and is_local(target) and get_storage_name() == "zarr-python-v3"
     # The array may be there from an earlier computation, or from an earlier try of this task.
-    with suppress(ContainsArrayError):
+    with suppress(ContainsArrayError), _quietly(scratch and target.dtype.kind in "SUV"):
         if is_plain and compressor in ("auto", "default", None):
             zarr.create_array(
                 target.store,
@@ -129,3 +134,14 @@ def create(target: LazyZarrArray, *, scratch: bool) -> None:
             )
         else:
             target.create(mode="a")
+
+
+@contextmanager
+def _quietly(is_scratch_text: bool) -> Iterator[None]:
+    """zarr warns that other libraries may not read fixed-width text, but none reads scratch."""
+    if not is_scratch_text:
+        yield
+        return
+    with _CHANGING_FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UnstableSpecificationWarning)
+        yield
