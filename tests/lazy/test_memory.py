@@ -70,7 +70,7 @@ def test_holes_in_the_heap_stay_within_the_bound(tmp_path):
             options = {"array_namespace": torchcubed, "compile": False}
             spec = cubed.Spec(sys.argv[1], allowed_mem="30MB", **options)
             x = cubed.arange(count * side, dtype="int32", chunks=side, spec=spec)
-            y = x.map_blocks(lambda c: np.roll(c, 1) - np.roll(c, -1), dtype=x.dtype)
+            y = cubed.map_blocks(lambda c: np.roll(c, 1) - np.roll(c, -1), x, dtype=x.dtype)
             return y.sum().compute(max_workers=2)
 
         total(4, 10)
