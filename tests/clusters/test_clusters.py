@@ -128,7 +128,8 @@ def assert_runs_in_store(url, executor):
     cubed.to_zarr(y, f"{url}/out")
     expected = directly(model, ROWS - ROWS.mean(0))
     np.testing.assert_allclose(zarr.open_array(f"{url}/out")[...], expected, atol=1e-5)
-    assert_computes(cubed.sum(y, axis=0), expected.sum(0))
+    total = torchcubed.persist(cubed.sum(y, axis=0))
+    assert_computes(total, expected.sum(0))
     kept = s3fs.S3FileSystem(skip_instance_cache=True).find(f"{url}/work")
     assert kept and not [name for name in kept if "model-" in name]
 

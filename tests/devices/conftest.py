@@ -14,6 +14,7 @@ from torchcubed.devices import cuda, registry
 def sim():
     """The state of the simulated devices, fresh."""
     simulated.register()
+    simulated.state.reset()
     yield simulated.state
     simulated.state.reset()
     registry.driver("sim").release()

@@ -71,6 +71,7 @@ def test_one_kernel_is_right_for_every_size_stride_and_broadcast(make_spec):
 
 
 @pytest.mark.parametrize("step", [lambda x: x * x, lambda x: 2.5 * x * (1 - x)])
+@pytest.mark.slow
 def test_a_long_loop_that_reuses_its_state_is_a_few_small_kernels(make_spec, step):
     def iterate(chunk):
         for _ in range(600):
@@ -156,6 +157,7 @@ def test_a_command_goes_on_with_the_kernels_that_it_left_unfinished(tmp_path):
     assert "".join(runs).split() == ["False", "False", "True"]
 
 
+@pytest.mark.slow
 def test_with_no_cpp_compiler(tmp_path):
     code = """
         import cubed, torchcubed

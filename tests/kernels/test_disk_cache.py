@@ -54,6 +54,7 @@ def compilations(spec, function=xp.exp):
     return [each.cached for each in report.compilations]
 
 
+@pytest.mark.slow
 def test_after_precompiling_new_processes_compile_nothing(tmp_path):
     data = support.random((95, 50))
     path = support.stored(tmp_path / "in", data, (10, 32))
@@ -125,6 +126,7 @@ def test_the_cache_drops_its_oldest_kernels(make_spec, cache, monkeypatch):
     assert len(list(cache.glob("*/*.zip"))) == 1 and not first.parent.exists()
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_compile_a_graph_once():
     code = """
         import cubed, torchcubed

@@ -4,6 +4,7 @@ import cubed
 import cubed.array_api as xp
 import numpy as np
 import pytest
+import zarr
 from cubed.core.optimization import simple_optimize_dag
 
 from tests.support import random, stored
@@ -217,9 +218,11 @@ def test_intermediates_stay_in_memory_while_they_fit_and_spill_beyond(make_spec,
             np.sort, cubed.from_array(data, chunks=(100, 100), spec=spec), dtype="f4"
         )
         traffic.clear()
-        result = (y - xp.max(y, axis=0)).compute()
+        cubed.to_zarr(y - xp.max(y, axis=0), tmp_path / allowed)
+        spilled = traffic["written"] - data.nbytes
+        result = zarr.open_array(tmp_path / allowed)[...]
         np.testing.assert_array_equal(result, np.sort(data) - np.sort(data).max(0))
-        return traffic["written"] - data.nbytes
+        return spilled
 
     assert written("100MB") == 0
     assert 0 < written("1MB") < data.nbytes

@@ -34,6 +34,7 @@ def test_call(line, lazy_spec, expected):
     census.check(line, lazy_spec(), expected(line))
 
 
+@pytest.mark.slow
 def test_no_call_needs_dask_or_another_optional_library(expected, tmp_path):
     """The answers come from this process, since xarray in memory lacks some without bottleneck."""
     (tmp_path / "answers").write_bytes(pickle.dumps(list(map(expected, census.LINES))))
