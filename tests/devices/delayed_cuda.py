@@ -102,7 +102,7 @@ class DelayedCuda:
         self.current_stream(device).record_event().synchronize()
 
     def mem_get_info(self, device):
-        return self.free_bytes, 1 << 31
+        return self.free_bytes, 100 << 30
 
     def empty_cache(self):
         pass

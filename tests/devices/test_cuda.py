@@ -161,6 +161,7 @@ def check_tf32():
         assert tf32_settings() == before
 
 
+@pytest.mark.slow
 def test_tf32_is_off_during_tasks_and_the_users_choice_afterwards():
     # In a process of its own, since torch's defaults cannot all be restored.
     program = "from tests.devices.test_cuda import check_tf32; check_tf32()"
