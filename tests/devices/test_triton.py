@@ -1,4 +1,4 @@
-"""The benchmark's graphs as Triton kernels, with no GPU."""
+"""Graphs as Triton kernels, with no GPU. TORCHCUBED_LONG_TESTS=1 takes every job and dtype."""
 
 import json
 import os
@@ -7,27 +7,40 @@ import sys
 
 import pytest
 
-from benchmarks.workloads import WORKLOADS
+from tests.devices.triton_runs import CHOSEN_WORKLOADS, JOBS
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only"),
+]
 
 
-def run(command, folder):
-    caches = {"TORCHINDUCTOR_CACHE_DIR": folder / command, "TRITON_CACHE_DIR": folder / "triton"}
-    arguments = [sys.executable, "-m", "tests.devices.triton_stand_in", command, folder]
+def run(folder, *commands):
+    caches = {
+        "TORCHINDUCTOR_CACHE_DIR": folder / commands[0],
+        "TRITON_CACHE_DIR": folder / "triton",
+    }
+    arguments = [sys.executable, "-m", "tests.devices.triton_runs", *commands, folder]
     done = subprocess.run(arguments, env=os.environ | caches, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def test_the_benchmarks_graphs_are_right_in_the_interpreter_and_build_for_sm_90(tmp_path):
-    found = run("interpret", tmp_path)
-    assert found["workloads"].keys() == WORKLOADS.keys()
+def test_kernels_are_right_in_the_interpreter_and_build_for_sm_90(tmp_path):
+    """One test, because each process spends seconds on importing the compiler."""
+    found = run(tmp_path, "workloads", "jobs", "ufuncs")
+    assert list(found["workloads"]) == CHOSEN_WORKLOADS
     for name, result in found["workloads"].items():
         assert result["kernels"] and result["error"] < 1e-5, name
     assert found["workloads"]["haversine"]["kernels"] == 1
-    assert found["serves"] == [64, 1 << 15]
+    assert all(found["jobs"][name] for name in JOBS if name != "time-series"), found["jobs"]
+    assert found["ufuncs"] == {}
 
-    built = run("build", tmp_path)
-    assert len(built) >= len(WORKLOADS)
-    assert all(kernel["target"].startswith("sm_90") and kernel["bytes"] for kernel in built)
+    found = run(tmp_path, "build", "served")
+    assert len(found["build"]) > len(JOBS) + len(CHOSEN_WORKLOADS)
+    assert all(each["target"].startswith("sm_90") and each["bytes"] for each in found["build"])
+
+    # A kernel serves only the sizes that it was tuned for.
+    small, large, reduction = found["served"]
+    assert small == reduction == [50, 100]
+    assert large == [50, 100, 5000]  # beyond which 32 bits cannot index

@@ -3,21 +3,17 @@
 That proves fusion and indexing, not a GPU's arithmetic, streams or speed. Triton decides when it is
 imported whether to interpret, so each command takes a process:
 
-    python -m tests.devices.triton_stand_in interpret FOLDER    # also saves the kernels there
-    python -m tests.devices.triton_stand_in build FOLDER
+    python -m tests.devices.triton_runs workloads FOLDER    # also saves the kernels there
+    python -m tests.devices.triton_runs build FOLDER
 """
 
 import ast
 import contextlib
-import json
 import os
 import re
-import sys
 import types
-from pathlib import Path
 from unittest import mock
 
-import cubed
 import numpy as np
 import torch
 
@@ -45,6 +41,13 @@ _WITHOUT_CUDA = {
     r"guards._empty_strided_cuda": "guards._empty_strided_cpu",
     r"torch.cuda._DeviceGuard\(0\)": "torch.no_grad()",
     r"torch.cuda.set_device\(0\)": "pass",
+}
+_UNLIKE_NUMPYS = {
+    "fma": lambda a, b, c: (a.astype(float) * b + c).astype(a.dtype),
+    "isfinited": np.isfinite,
+    "mul": np.multiply,
+    "nearbyint": np.rint,
+    "rcp": np.reciprocal,
 }
 
 
@@ -76,7 +79,7 @@ def kernels_in(source: str) -> dict[str, str]:
     return found
 
 
-def _calls_of(*arrays) -> list[Call]:
+def calls_of(*arrays) -> list[Call]:
     calls, run_call = {}, evaluate.run_call
 
     def record(call):
@@ -90,7 +93,7 @@ def _calls_of(*arrays) -> list[Call]:
 
 def triton_sources(*arrays) -> list[str]:
     """The Triton kernels that these Cubed arrays would be computed with on a GPU."""
-    modules = [generate(call).source for call in _calls_of(*arrays)]
+    modules = [generate(call).source for call in calls_of(*arrays)]
     return [code for source in modules for code in kernels_in(source).values()]
 
 
@@ -125,10 +128,12 @@ class _NumpyLibdevice:
         import triton.language as tl
         from triton.runtime.interpreter import TensorHandle
 
-        function = getattr(np, {"nearbyint": "rint"}.get(name, name))
+        function = _UNLIKE_NUMPYS.get(name) or getattr(np, name)
 
         def call(*operands):
-            result = np.asarray(function(*(each.handle.data for each in operands)))
+            arguments = [each.handle.data if hasattr(each, "handle") else each for each in operands]
+            operands = [each for each in operands if hasattr(each, "handle")]
+            result = np.asarray(function(*arguments))
             scalar = tl.int1 if result.dtype == bool else operands[0].dtype
             is_block = any(each.type.is_block() for each in operands)
             kind = tl.block_type(scalar, list(result.shape)) if is_block else scalar
@@ -137,13 +142,49 @@ class _NumpyLibdevice:
         return call
 
 
+def _numpy_assembly(code, constraints, operands, **_):
+    """Nor can it run the few instructions that Inductor writes out in assembly."""
+    return getattr(_NumpyLibdevice(), code.partition(".")[0])(*operands)
+
+
+def _reduce_by_halves(self, tensors):
+    """The interpreter's own way calls the function that combines once for each element."""
+    axis, dtypes = self.axis, [each.dtype for each in tensors]
+    arrays = [each.handle.data for each in tensors]
+    while arrays[0].shape[axis] > 1:  # Triton's blocks are powers of two
+        halves = zip(*(np.split(each, 2, axis) for each in arrays), strict=True)
+        operands = [each for half in halves for each in map(self.to_tensor, half, dtypes)]
+        found = self.combine_fn.fn(*operands)
+        arrays = [each.handle.data for each in (found if isinstance(found, tuple) else [found])]
+    arrays = arrays if self.keep_dims else [each.squeeze(axis) for each in arrays]
+    return list(map(self.to_tensor, arrays, dtypes))
+
+
+def _in_few_blocks(autotune):
+    """The interpreter takes milliseconds for a block, whatever its size."""
+
+    def widened(size_hints, configs, *args, **kwargs):
+        if "XBLOCK" in configs[0].kwargs:
+            configs[0].kwargs["XBLOCK"] = min(size_hints["x"], 512)
+        return autotune(size_hints, configs[:1], *args, **kwargs)
+
+    return widened
+
+
 class _Interpreter:
     """Takes the place of `run_call`."""
 
     def __init__(self):
         self.kernels = {}  # for each program, its builds and what runs them
 
+    def sources(self):
+        """Of each kernel so far, with its name."""
+        modules = [built.source for known in self.kernels.values() for built, _ in known]
+        return {code: name for source in modules for name, code in kernels_in(source).items()}
+
     def __call__(self, call):
+        if not all(each.traced for each in call.program.operations):
+            return call.program.run(call.inputs)
         known = self.kernels.setdefault(call.program, [])
         run = next((run for built, run in known if built.signature.accepts(call.inputs)), None)
         if run is None:
@@ -154,46 +195,20 @@ class _Interpreter:
         return run(call.inputs)
 
 
-def interpret(folder: Path) -> dict:
-    """Compute the benchmark's workloads with every graph in Triton, and compare with NumPy."""
+@contextlib.contextmanager
+def interpreting():
+    """Every graph that torchcubed would compile on a GPU runs in Triton's interpreter."""
     os.environ["TRITON_INTERPRET"] = "1"
-    from benchmarks.workloads import WORKLOADS, Layout
+    from torch._inductor.runtime import triton_heuristics as heuristics
 
-    options = {"array_namespace": torchcubed, "device": "cpu", "executor_name": "single-threaded"}
-    spec = cubed.Spec(str(folder / "work"), allowed_mem="500MB", compile=False, **options)
-    results, kernels = {}, {}
-    with _without_driver() as helpers, mock.patch.object(helpers, "libdevice", _NumpyLibdevice()):
-        for name, workload in WORKLOADS.items():
-            # The interpreter takes milliseconds for each block of a kernel.
-            layouts = {2: Layout((2, 2), (5, 5)), 3: Layout((3, 1, 1), (5, 3, 4))}
-            workload = workload.with_layout(layouts[len(workload.inputs[0].grid)])
-            data, chunks = workload.input_values(), workload.inputs[0].chunks
-            arrays = [cubed.from_array(values, chunks, spec=spec) for values in data]
-            with mock.patch.object(evaluate, "run_call", interpreter := _Interpreter()):
-                found = cubed.compute(*workload.compute(cubed, *arrays))
-            pairs = zip(map(np.asarray, found), workload.compute(np, *data), strict=True)
-            errors = [abs(ours - theirs).max() / abs(theirs).max() for ours, theirs in pairs]
-            sources = [built.source for known in interpreter.kernels.values() for built, _ in known]
-            own = {code: key for source in sources for key, code in kernels_in(source).items()}
-            results[name] = {"kernels": len(own), "error": float(np.max(errors))}
-            kernels |= own
-    (folder / "kernels.json").write_text(json.dumps(kernels))
-    return {"workloads": results, "serves": _squares_served(spec)}
-
-
-def _squares_served(spec: cubed.Spec) -> list[int]:
-    """Which square chunks a kernel is given, if it was built for one that 32 bits can index."""
-    x = cubed.from_array(np.ones((64, 64)), (64, 64), spec=spec)
-    (call,) = _calls_of(cubed.exp(x))
-    accepts = generate(call).signature.accepts
-    return [n for n in (64, 1 << 15, 1 << 16) if accepts([torch.empty(n, n, device="meta")])]
-
-
-def build(folder: Path) -> list:
-    kernels = json.loads((folder / "kernels.json").read_text())
-    return [build_for_sm_90(name, code) for code, name in kernels.items()]
-
-
-if __name__ == "__main__":
-    command, folder = sys.argv[1:]
-    print(json.dumps({"interpret": interpret, "build": build}[command](Path(folder))))
+    with (
+        mock.patch.object(
+            heuristics, "cached_autotune", _in_few_blocks(heuristics.cached_autotune)
+        ),
+        mock.patch("triton.runtime.interpreter.ReduceOps.generic_reduce", _reduce_by_halves),
+        _without_driver() as helpers,
+        mock.patch.object(helpers, "libdevice", _NumpyLibdevice()),
+        mock.patch("triton.language.inline_asm_elementwise", _numpy_assembly),
+        mock.patch.object(evaluate, "run_call", interpreter := _Interpreter()),
+    ):
+        yield interpreter
