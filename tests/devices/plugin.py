@@ -1,20 +1,25 @@
 """Runs the tests that take `lazy_spec` on a device, and watches each of their tasks.
 
-    python -m pytest -p tests.devices.plugin --device sim --one-in 8 tests/lazy tests/hooks/xarray
-
-TORCHCUBED_LONG_TESTS=1 overrides `--one-in`.
+python -m pytest -p tests.devices.plugin --device sim --one-in 8 tests/lazy
 """
 
 import json
+import os
+import re
 import zlib
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import torchcubed
 from tests.devices import simulated
-from tests.devices.watch import is_a_lack, watching
-from tests.support import LONG
+from tests.devices.watch import is_a_lack, metering, watching
+
+# torch-xla asks Google Cloud's metadata server about the machine unless told not to.
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Lines of the census that xarray cannot answer without these, which a GPU machine may lack.
+_NEEDS = {"bottleneck": "[bf]fill|interpolate_na|rank", "cftime": "noleap|bounds|calendar"}
 
 
 def pytest_addoption(parser):
@@ -31,7 +36,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    every = 1 if LONG else config.getoption("one_in")
+    every = config.getoption("one_in")
 
     def is_wanted(item):
         if item.path.parent.name in ("gpu", "xla"):
@@ -40,6 +45,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+    for module in (name for name in _NEEDS if not find_spec(name)):
+        for item in items:
+            if item.path.name == "test_census.py" and re.search(_NEEDS[module], item.name):
+                item.add_marker(pytest.mark.skip(f"it needs {module}"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -52,7 +61,7 @@ def pytest_runtest_call(item):
         """The tests allow no fallback, and don't know what the device lacks."""
         return [each for each in reported(report) if not is_a_lack(each.reason, device)]
 
-    with pytest.MonkeyPatch.context() as patch, watching(device):
+    with pytest.MonkeyPatch.context() as patch, watching(device), metering():
         patch.setattr(torchcubed.Report, "fallbacks", property(unexpected))
         return (yield)
 

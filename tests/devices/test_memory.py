@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 
 import torchcubed
+from benchmarks import field, field_jobs
+from benchmarks.field_programs import PROGRAMS
 from tests.devices import simulated
-from tests.devices.watch import watching
+from tests.devices.watch import metering, watching
+from tests.support import LONG
 from torchcubed import lazy
 from torchcubed.runtime.schedule import schedule_of
 
@@ -74,3 +77,14 @@ def test_it_keeps_within_its_bound(sim, make_spec, name):
         found = planned(allowed)[0].compute(max_workers=2)
     np.testing.assert_allclose(np.asarray(found), call(data), 1e-3, 0.02)
     assert 0 < meter.peak <= allowed and not report.fallbacks
+
+
+@pytest.mark.parametrize("name", PROGRAMS if LONG else ["anomalies", "correlation", "trend"])
+def test_a_job_of_the_field_keeps_within_less_than_its_input(sim, tmp_path_factory, name):
+    folder = tmp_path_factory.getbasetemp() / "field-on-devices"
+    (job := field_jobs.prepare(PROGRAMS[name], "float32", 1 / 64, folder)).reset()
+    with watching("sim"), metering() as meter:
+        # Each variable has 5.9 MB.
+        field.run_torchcubed(job, device="sim:0", compile=False, allowed_device_mem="12MB")
+    job.check()
+    assert meter.peak or name == "time-series"

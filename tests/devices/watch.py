@@ -6,9 +6,11 @@ from unittest import mock
 
 import numpy as np
 
+from tests.devices import simulated
 from torchcubed._task import current_task
 from torchcubed.chunks import values
 from torchcubed.devices.registry import driver
+from torchcubed.runtime import budget
 from torchcubed.runtime.task.evaluation import Evaluation
 
 # To refuse bad input, such as an index that is out of range, a task reads a verdict.
@@ -27,7 +29,7 @@ def is_a_lack(reason, device):
 
 @contextmanager
 def watching(device):
-    """Fails if a task that should be on `device` leaves it, unless that task reports a fallback."""
+    """Fails if a task runs elsewhere than `device`, or leaves it and reports no fallback."""
     kind, outputs, faults = device.partition(":")[0], Evaluation.outputs, []
 
     def watched(evaluation, coords):
@@ -35,13 +37,14 @@ def watching(device):
         before = len(task.log.transfers) if task else 0
         results = outputs(evaluation, coords)
         wanted = any(name.startswith(kind) for name in step.ops[-1].devices)
-        if task is None or not wanted or step.only_copies or task.log.fallbacks:
+        if task is None or not wanted or step.only_copies:
             return results
         labels = ", ".join(op.label for op in step.ops)
-        places = {task.device, *(node.device for node in values.nodes_of(results))}
+        nodes = [] if task.log.fallbacks else values.nodes_of(results)
+        places = {task.device, *(node.device for node in nodes)}
         if {place.type for place in places} != {kind}:
             faults.append(f"{labels}: computed on {places}")
-        copies = task.log.transfers[before:]
+        copies = [] if task.log.fallbacks else task.log.transfers[before:]
         if down := [each for each in copies if each.target == "cpu" and each.nbytes > _ONE_NUMBER]:
             faults.append(f"{labels}: in the middle of the step, {down[0]}")
         return results
@@ -49,3 +52,16 @@ def watching(device):
     with mock.patch.object(Evaluation, "outputs", watched):
         yield
     assert not faults, "\n".join(dict.fromkeys(faults))
+
+
+@contextmanager
+def metering():
+    """Fails if a simulated device ever holds more than a computation was allowed there."""
+    meter = simulated.Meter()
+    with (
+        mock.patch.object(simulated.state, "allocated", meter.add),
+        mock.patch.object(budget, "share_device", wraps=budget.share_device) as sharing,
+    ):
+        yield meter
+    allowed = [call.args[1] for call in sharing.call_args_list]
+    assert meter.peak <= max(allowed, default=meter.peak), "more than allowed_device_mem was used"

@@ -71,6 +71,10 @@ def _noleap_dates():
     return xr.date_range("2000-01-01", periods=24, freq="17D", calendar="noleap", use_cftime=True)
 
 
+def _noleap_edges():
+    return np.stack([_noleap_dates()[:-1], _noleap_dates()[1:]], -1)
+
+
 def scope(spec, code):
     """The names that the calls use: lazy with a Spec, and in memory with None."""
 
@@ -80,13 +84,11 @@ def scope(spec, code):
 
     memory = dataset()
     ds = chunked(dataset())
-    dates = _noleap_dates()
-    edges = np.stack([dates[:-1], dates[1:]], -1)
     costly = {
         "months": lambda: ds.a.groupby("time.month"),
-        "noleap": lambda: ds.a.assign_coords(time=dates[:-1]),
+        "noleap": lambda: ds.a.assign_coords(time=_noleap_dates()[:-1]),
         "when": lambda: chunked(memory.time + memory.x.astype(int) * np.timedelta64(7, "h")),
-        "bounds": lambda: chunked(xr.DataArray(edges, dims=["time", "side"])),
+        "bounds": lambda: chunked(xr.DataArray(_noleap_edges(), dims=["time", "side"])),
         "words": lambda: chunked(xr.DataArray(["rain", "ice", "hail", "snow"], dims="y")),
         "weights": lambda: np.cos(np.deg2rad(ds.y)),
         "regions": lambda: (memory.n[0].drop_vars("time") % 3).rename("region"),
