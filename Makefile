@@ -13,17 +13,23 @@ NEWEST_INSTALLED := .venv-newest/installed
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4
+ON_DEVICE := -p tests.devices.plugin tests/lazy tests/hooks/xarray/test_census.py
+XLA_PYTEST := PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 \
+	LD_LIBRARY_PATH="$(XLA_ENV)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
+	"$(XLA_ENV)/bin/python" -m pytest tests/xla $(ON_DEVICE) --device xla
 # These two variables hold NumPy's BLAS to older kernels, which would flatter torchcubed.
 FAIR_BLAS := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 # A GPU machine often has its own torch and no network: use its Python if that has what is needed.
 ifneq ($(filter %-gpu,$(MAKECMDGOALS)),)
 OWN_PYTHON := $(shell $(PYTHON) -c 'import torch, cubed' 2>/dev/null && echo $(PYTHON))
+# A failed test must not keep the benchmarks from running.
+MAKEFLAGS += --keep-going
 endif
 GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(OWN_PYTHON),$(BIN)/python)
 
 .PHONY: help setup demo test lint test-long test-cubed conformance conformance-lazy test-xla test-gpu \
-	test-slow test-newest bench bench-memory bench-gpu notebooks require-gpu
+	test-slow test-newest test-devices bench bench-memory bench-gpu notebooks require-gpu
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -62,12 +68,15 @@ conformance-lazy: setup ## the same tests, on torchcubed.lazy
 	$(BIN)/python -m tests.conformance.run --lazy $(ARGS)
 
 test-xla: $(XLA_INSTALLED) ## the tests on torch-xla's CPU plugin, in a conda-forge environment
-	PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 \
-	LD_LIBRARY_PATH="$(XLA_ENV)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
-	"$(XLA_ENV)/bin/python" -m pytest tests/xla $(ARGS)
+	$(XLA_PYTEST) --one-in 16 $(ARGS)
 
-test-gpu: require-gpu ## the tests that need a CUDA GPU
-	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
+test-devices: setup $(XLA_INSTALLED) ## every lazy operation on simulated devices and XLA, and Triton
+	$(PYTEST) $(ON_DEVICE) --device sim $(ARGS)
+	TORCHCUBED_LONG_TESTS=1 $(PYTEST) tests/devices $(ARGS)
+	$(XLA_PYTEST) $(ARGS)
+
+test-gpu: require-gpu ## the tests on a CUDA GPU, into bench-output/gpu/report.md
+	$(GPU_PYTHON) -m benchmarks.gpu test $(ARGS)
 
 bench: setup ## speed beside plain Cubed and Dask; ARGS=--help lists the options
 	$(FAIR_BLAS) $(BIN)/python -m benchmarks $(ARGS)
@@ -75,8 +84,8 @@ bench: setup ## speed beside plain Cubed and Dask; ARGS=--help lists the options
 bench-memory: setup ## peak memory against its bound, and leaks
 	$(BIN)/python -m benchmarks memory memory_families leaks $(ARGS)
 
-bench-gpu: require-gpu ## streaming to a CUDA GPU, against the bandwidth of its link
-	$(GPU_PYTHON) -m benchmarks gpu $(ARGS)
+bench-gpu: require-gpu ## jobs on a CUDA GPU beside the CPU and Dask, into the same report
+	$(FAIR_BLAS) $(GPU_PYTHON) -m benchmarks.gpu bench $(ARGS)
 
 notebooks: $(NOTEBOOKS_INSTALLED) ## run the notebooks and store their outputs
 	$(BIN)/python notebooks/run.py $(ARGS)
@@ -104,7 +113,8 @@ $(XLA_INSTALLED): pyproject.toml
 	test -x "$(XLA_ENV)/bin/python" || "$(CONDA)" create --yes --quiet --prefix "$(XLA_ENV)" \
 		--override-channels --channel conda-forge \
 		python=3.12 libpython 'pytorch=2.9.*=cpu_generic*' pip
-	"$(XLA_ENV)/bin/python" -m pip install --quiet torch-xla==2.9.0 pytest hypothesis --editable .
+	"$(XLA_ENV)/bin/python" -m pip install --quiet torch-xla==2.9.0 --editable '.[xarray]' \
+		bottleneck cftime hypothesis pytest pytest-mock scipy
 	touch $@
 
 # conda-forge has CPU builds of the newest torch, where PyPI's come with gigabytes of CUDA.

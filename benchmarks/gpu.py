@@ -1,60 +1,169 @@
-"""How much of the link to a GPU a streaming job uses. Its logic has been run only on a CPU."""
+"""The tests and the benchmarks of a GPU machine, in one report. No failure stops the rest.
 
+    python -m benchmarks.gpu test [arguments for pytest]
+    python -m benchmarks.gpu bench
+
+Each part has a time limit, and together those come to less than eight minutes.
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
 import time
-from dataclasses import replace
+from collections import Counter
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
-import torch
-
-from benchmarks.jobs import prepare
+from benchmarks.machine import CORES, describe
 from benchmarks.results import Cell, Results, Target
 from benchmarks.settings import Settings
-from benchmarks.timing import DASK, TORCHCUBED, best_times
-from benchmarks.workloads import WORKLOADS, Layout
+from benchmarks.time_limits import run_within
 
-GIGABYTE = 1e9
-# Every input byte goes up, and next to nothing comes back.
-STREAMING = WORKLOADS["quadratic-means"].with_layout(Layout((100, 1, 1), (32, 512, 512)))
+SECONDS = dict(tests=105, inputs=70, kernels=60, device=60, cpu=45, dask=55, cupy=50)
+_LATE, _GIGABYTE = "out of time", 1e9
+_CENSUS_NEEDS = ("xarray", "cubed_xarray", "flox")
 
 
-def measure(settings: Settings, device: str = "cuda:0") -> Results:
-    on_gpu = torch.device(device).type == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        raise SystemExit(f"No CUDA GPU is visible to torch {torch.__version__}")
-    job = prepare(STREAMING.scaled(settings.scale), "raw", settings.folder)
-    runners = [replace(TORCHCUBED, label=f"torchcubed, {device}", options={"device": device})]
-    if on_gpu:
-        runners.append(replace(TORCHCUBED, label="torchcubed, cpu"))
-        if all(map(find_spec, ("cupy", "dask", "threadpoolctl"))):
-            # CuPy compiles its kernels on first use.
-            options = {"on_gpu": True}
-            runners.append(replace(DASK, label="Dask with CuPy", options=options, warm_up="job"))
-    link = upload_bandwidth(torch.device(device))
-    rows: list[list[Cell]] = []
-    for runner in runners:
-        (seconds,) = best_times(runner, [job], settings.repeats, settings.folder)
-        rate = job.workload.nbytes / seconds
-        rows.append([runner.label, seconds, rate / GIGABYTE, rate / link])
-    return Results(
-        "Streaming to a device",
-        f"{job}, over {job.workload.nbytes / GIGABYTE:.3g} GB in the page cache, warm. A plain "
-        f"copy to {torch.cuda.get_device_name(device) if on_gpu else device}, from pinned memory "
-        f"on a GPU, reaches {link / GIGABYTE:.1f} GB/s.",
-        ["Runner", "Seconds", "GB/s", "Share of the plain copy"],
+def test(options: argparse.Namespace, extra: list[str]) -> bool:
+    out = options.folder / "gpu"
+    (outcomes := out / "tests.jsonl").unlink(missing_ok=True)
+    lacking = [name for name in _CENSUS_NEEDS if not find_spec(name)]
+    paths = ["tests/gpu", "tests/lazy", *([] if lacking else ["tests/hooks/xarray/test_census.py"])]
+    command = [sys.executable, "-m", "pytest", "-p", "tests.devices.plugin", "-q", "--tb=short"]
+    command += [f"--device={options.device.partition(':')[0]}", f"--outcomes={outcomes}"]
+    command += ["--continue-on-collection-errors", "--one-in=2"]
+    if CORES > 2 and find_spec("xdist"):
+        command += [f"--numprocesses={min(CORES, 12)}", "--maxschedchunk=1"]
+    ending = _run("tests", [[*command, *paths, *extra]], options)
+    found = _lines(outcomes)
+    counts = Counter(outcome for _, outcome, _ in found)
+    counted = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
+    lines = [
+        f"## Tests on {options.device}\n",
+        f"{counted or 'None ran'}; {ending}. {describe()}. The whole output is in tests.log.\n",
+        *([f"The xarray census was left out: it needs {', '.join(lacking)}.\n"] if lacking else []),
+    ]
+    for name, _, cause in (each for each in found if each[1] == "failed"):
+        lines += [f"    {name}", f"        {' '.join(cause.split())[:300]}"]
+    (out / "tests.md").write_text("\n".join(lines) + "\n")
+    return ending.startswith("finished") and counts["passed"] > 0
+
+
+def bench(options: argparse.Namespace) -> Results:
+    from benchmarks import gpu_jobs
+
+    out, names = options.folder / "gpu", list(options.jobs or gpu_jobs.NAMES)
+    if unknown := set(names) - set(gpu_jobs.NAMES):
+        raise SystemExit(f"No job is called {min(unknown)!r}: use {', '.join(gpu_jobs.NAMES)}")
+    for stale in out.glob("*.job"):
+        stale.unlink()
+    labels = {"device": f"torchcubed, {options.device}", "cpu": "torchcubed, CPU"}
+    if find_spec("dask"):
+        labels |= {"dask": "Dask"} | ({"cupy": "Dask with CuPy"} if find_spec("cupy") else {})
+    given = json.loads(json.dumps(vars(options), default=str))
+    endings, found = {}, {}
+    for part in ("inputs", "kernels", *labels):
+        (findings := out / f"{part}.jsonl").unlink(missing_ok=True)
+        own = [name for name in names if (part, name) != ("cupy", "model")]  # CuPy runs no model
+        count = 1 if part in labels else max(1, min(CORES, len(own)))
+        shares = [json.dumps([part, own[index::count], given]) for index in range(count)]
+        commands = [[sys.executable, "-m", "benchmarks.gpu_parts", share] for share in shares]
+        endings[part] = _run(part, commands, options)
+        found[part] = dict(_lines(findings))
+        if failed := [name for name in own if math.isnan(found[part].get(name, 0))]:
+            endings[part] += f", but failed on {', '.join(failed)}"
+
+    def cell(part: str, name: str) -> Cell:
+        if (part, name) == ("cupy", "model"):
+            return ""
+        seconds = found[part].get(name, _LATE if endings[part].startswith(_LATE) else math.nan)
+        is_peers_failure = part in ("dask", "cupy") and seconds != seconds
+        return "failed" if is_peers_failure else seconds
+
+    rows: list[list[Cell]] = [[name, *(cell(part, name) for part in labels)] for name in names]
+    hardware, bandwidth = found["device"].get("link", (options.device, math.nan))
+    nbytes = gpu_jobs.STREAMING.scaled(options.scale).nbytes
+    share = nbytes / found["device"].get("streaming", math.nan) / bandwidth
+    measure = f"Share of the link's bandwidth that streaming {nbytes / _GIGABYTE:.2g} GB reaches"
+    timed = [each for row in rows for each in row[1:3] if each != _LATE]
+    targets = [
+        Target("Share of our runs that ended in time", len(timed) / len(rows) / 2, "at least", 1)
+    ]
+    results = Results(
+        f"Jobs on {hardware}",
+        f"Seconds from Zarr to Zarr for one warm run, at {options.scale:g} times the standard "
+        f"sizes, with every value checked. torchcubed has compile='auto', and the kernels that a "
+        f"run with compile={options.compile} left in its cache. A plain copy to the device "
+        f"reaches {bandwidth / _GIGABYTE:.1f} GB/s.",
+        ["Job", *labels.values()],
         rows,
-        [Target(f"Share of the bandwidth to {device}", rows[0][-1], "at least", 0.8)],
+        [Target(measure, share, "at least", 0.8), *targets] if "streaming" in names else targets,
+    )
+    results.save(out / "jobs")
+    with (out / "jobs.md").open("a") as file:
+        file.write("\n" + "".join(f"- {part}.log: {each}\n" for part, each in endings.items()))
+    return results
+
+
+def measure(settings: Settings) -> Results:
+    """`python -m benchmarks gpu`: the same table, with no report."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit(f"No CUDA GPU is visible to torch {torch.__version__}")
+    jobs = ["--jobs", *settings.workloads] if settings.workloads else []
+    return bench(
+        _parse(["bench", f"--folder={settings.folder}", f"--scale={settings.scale}", *jobs])[0]
     )
 
 
-def upload_bandwidth(device: torch.device, nbytes: int = 1 << 28, copies: int = 5) -> float:
-    """The best bytes a second from host memory to `device`."""
-    source = torch.ones(nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    target = torch.empty(nbytes, dtype=torch.uint8, device=device)
+def _run(part: str, commands: list[list[str]], options: argparse.Namespace) -> str:
+    limit, start = SECONDS[part] * options.patience, time.monotonic()
+    print(f"{part}: at most {limit:.0f} s", flush=True)
+    statuses = run_within(limit, commands, options.folder / "gpu" / f"{part}.log")
+    ending = "finished" if not any(statuses) else f"ended with status {max(statuses, key=bool)}"
+    return f"{_LATE if None in statuses else ending} after {time.monotonic() - start:.0f} s"
 
-    def seconds() -> float:
-        start = time.perf_counter()
-        # A blocking copy returns when the bytes have arrived.
-        target.copy_(source)
-        return time.perf_counter() - start
 
-    return nbytes / min(seconds() for _ in range(copies))
+def _lines(path: Path) -> list[Any]:
+    """All but the last, if its process was ended in the middle of it."""
+    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+
+def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("command", choices=("test", "bench"))
+    add("--device", default="cuda:0")
+    add("--setup", help="module:function, called in each process, as to register a device")
+    add("--jobs", nargs="+", help="names from the table")
+    add("--scale", type=float, default=1.0, help="about how many times the standard data")
+    add("--compile", action=argparse.BooleanOptionalAction, default=True, help="before timing")
+    add("--patience", type=float, default=1.0, help="how many times the time limits")
+    add("--folder", type=lambda text: Path(text).resolve(), default="bench-output")
+    options, extra = parser.parse_known_args(arguments)
+    if extra and options.command == "bench":
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    (options.folder / "gpu").mkdir(parents=True, exist_ok=True)
+    os.environ["TORCHCUBED_CACHE_DIR"] = str(options.folder / "kernels" / "torchcubed")
+    return options, extra
+
+
+def main(arguments: list[str]) -> int:
+    options, extra = _parse(arguments)
+    passed = test(options, extra) if options.command == "test" else bench(options).passed
+    out = options.folder / "gpu"
+    sections = [path for path in (out / "tests.md", out / "jobs.md") if path.exists()]
+    report = "\n".join(
+        f"{path.read_text()}\nWritten {time.ctime(path.stat().st_mtime)}.\n" for path in sections
+    )
+    (out / "report.md").write_text(report)
+    print(f"\n{report}\nThis report is {out / 'report.md'}")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -14,7 +14,6 @@ from benchmarks import (
     comparison,
     field,
     field_jobs,
-    gpu,
     inference,
     latency,
     leaks,
@@ -202,15 +201,6 @@ def test_the_leak_check_sees_files_left_open(monkeypatch):
     for file in files:
         file.close()
     assert gained >= 20
-
-
-def test_the_gpu_benchmark_with_the_cpu_as_its_device(folder, in_this_process):
-    results = gpu.measure(Settings(folder, scale=TINY, repeats=1), device="cpu")
-    assert results.correct
-    ((label, seconds, rate, share),) = results.rows
-    assert label == "torchcubed, cpu"
-    assert rate * seconds == pytest.approx(gpu.STREAMING.scaled(TINY).nbytes / 1e9)
-    assert results.targets[0].value == share
 
 
 def test_the_gpu_benchmark_fails_without_a_gpu(folder, monkeypatch):
