@@ -14,7 +14,9 @@ _DROPS_CASTS = torch.__version__ < "2.13"
 
 
 def sign(x: Tensor) -> Tensor:
-    return torch.where(x != x, x, torch.sign(x))
+    """XLA's gives -0.0 for -0.0, where NumPy's gives 0.0."""
+    signs = torch.sign(x) if x.is_cpu else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    return torch.where(x != x, x, signs)
 
 
 def _bits(x: Tensor) -> Tensor:
