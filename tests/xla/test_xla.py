@@ -53,7 +53,7 @@ def test_many_threads_share_chunks_across_devices(make_spec):
     for _ in range(3):
         found, report = computed((x - cubed.mean(x, axis=0)) * x[:1, :], max_workers=8, retries=0)
         assert_matches(found, (data - data.mean(0)) * data[:1])
-    assert len({chunk.device for chunk in report.chunks}) == 4
+    assert len({chunk.device for chunk in report.chunks} - {"cpu"}) == 4  # which takes the slice
 
 
 def test_arrays_on_different_devices_combine(make_spec):
