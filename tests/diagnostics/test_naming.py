@@ -54,3 +54,11 @@ def test_a_lazy_array_shows_its_device(make_spec):
     y = cubed.from_array(VALUES, chunks=(2, 8), spec=make_spec(device="cpu")) + 1
     assert "device=cpu" in repr(y)
     assert "on cpu" in y._repr_html_() and "np.ndarray" not in y._repr_html_()
+
+
+def test_xarrays_own_moves_are_left_out(make_spec):
+    da = xr.DataArray(VALUES, dims=("a", "b")).chunk(a=2, from_array_kwargs={"spec": make_spec()})
+    anomaly = da - da.mean("b")
+    with torchcubed.Report() as report:
+        anomaly.compute()
+    assert "anomaly: chunk, mean, subtract (3 chunks)" in str(report)

@@ -51,7 +51,8 @@ def arrays_ahead(schedule: Schedule, names: Names) -> dict[str, ArrayFacts]:
     found = {}
     for step in schedule.steps.values():
         for name in step.outputs:
-            words = [names.given(name), names.call(step.producers[name])]
+            call, calls = names.call(step.producers[name]), names.calls(step)
+            words = [names.given(name), call if call in calls else calls[-1]]
             found[name] = ArrayFacts(": ".join(filter(None, words)), step.tasks)
     return found
 

@@ -19,7 +19,7 @@ from torchcubed.diagnostics.ticking import every
 from torchcubed.diagnostics.wording import counted, duration, one_line, rate, size
 
 _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.25, 10
-_MOST_ROWS, _BAR_WIDTH = 12, 16
+_MOST_ROWS, _BAR_WIDTH = 12, 12
 _FAINT = "#888888"  # these colours can be read on both dark and light backgrounds
 _RUNNING, _DONE, _ALARM = "#3a8fd9", "#2a9d6f", "#d9622b"
 
@@ -155,7 +155,7 @@ def table(runs: Sequence[Progress]) -> Table:
     steps = Table(box=None, pad_edge=False, header_style=_FAINT, expand=True)
     steps.add_column("step", no_wrap=True, overflow="ellipsis", ratio=1)
     steps.add_column("", width=_BAR_WIDTH)
-    for heading, width in (("chunks", 9), ("throughput", 10), ("time", 13)):
+    for heading, width in (("chunks", 7), ("throughput", 10), ("time", 12)):
         steps.add_column(heading, justify="right", no_wrap=True, min_width=width)
     for run, step in rows[start : start + _MOST_ROWS]:
         colour = _DONE if step.done == step.tasks else _ALARM if run.has_ended else _RUNNING

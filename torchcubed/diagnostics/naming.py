@@ -40,7 +40,7 @@ class Names:
 
     def call(self, op: Op) -> str:
         """What the user wrote: "std" for each of the operations that make a standard deviation."""
-        written = self._built.nodes.get(op.origin, {}).get("users_call")
+        written = self._written(op)
         # A label such as "apply_gufunc(smooth)" says more than the call.
         call = written if written and "(" not in op.label else op.label
         is_partial = isinstance(op.function, Reduction) and op.outputs[0] not in self._built
@@ -51,13 +51,20 @@ class Names:
         return self.given(array) or (f"{self.call(op)} ({array})" if op else array)
 
     def calls(self, step: Step) -> list[str]:
-        return list(dict.fromkeys(map(self.call, step.ops)))
+        """Without the moves that a library slips in, as xarray does to broadcast an operand."""
+        ops = [op for op in step.ops if self._written(op) or not op.traits.copies] or step.ops
+        calls = dict.fromkeys(map(self.call, ops))
+        whole = {f"partial {call}" for call in calls}
+        return [call for call in calls if call not in whole]
 
     def of_step(self, step: Step) -> str:
         named = list(dict.fromkeys(filter(None, map(self.given, step.outputs))))
         shown, others = first(named, _MOST_OUTPUTS, "array")
         calls = ", ".join(self.calls(step))
         return f"{', '.join([*shown, *others])}: {calls}" if named else calls
+
+    def _written(self, op: Op) -> str | None:
+        return self._built.nodes.get(op.origin, {}).get("users_call")
 
 
 def _short_paths(arrays: dict[str, Any]) -> dict[str, str]:
