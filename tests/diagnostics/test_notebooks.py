@@ -7,7 +7,7 @@ import pytest
 from notebooks.run import FOLDER, executed
 
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
-# The others download a model or compile many kernels: `make notebooks` runs them.
+# The others need the `notebooks` extra or compile many kernels: `make notebooks` runs them.
 QUICK = ["1-quick-start.ipynb", "2-climate-with-xarray.ipynb"]
 
 
