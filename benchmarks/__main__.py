@@ -9,7 +9,7 @@ from benchmarks.chunk_files import CODECS
 from benchmarks.settings import Settings
 from benchmarks.speed import RUNNERS
 
-_DEFAULT = ("field", "speed", "slicing", "scaling", "inference", "latency")
+_DEFAULT = ("field", "speed", "slicing", "scaling", "inference", "training", "latency")
 _ALL = (*_DEFAULT, "cluster", "memory", "memory_families", "leaks", "gpu")
 
 
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--packings", nargs="+", choices=("float32", "int16"), help="for field")
     add("--runners", nargs="+", choices=RUNNERS, help="for field and speed")
-    add("--codecs", nargs="+", choices=CODECS, help="for speed and inference")
+    add("--codecs", nargs="+", choices=CODECS, help="for speed, inference and training")
     add("--scale", type=float, help="about how many times the standard amount of data")
     add("--repeats", type=int, help=f"timed runs, of which the best counts ({Settings.repeats})")
     add(

@@ -82,7 +82,9 @@ def prepare(workload: Workload, codec: str, folder: Path) -> Job:
     """Make the inputs and the answers under `folder`, unless an earlier run left them there."""
     data = folder / "data"
     data.mkdir(parents=True, exist_ok=True)
-    inputs = [_input(data, layout, seed, codec) for seed, layout in enumerate(workload.inputs)]
+    inputs = [
+        stored_input(data, layout, seed, codec) for seed, layout in enumerate(workload.inputs)
+    ]
     lazy_inputs = [cubed.from_zarr(str(path)) for path in inputs]
     chunks = [output.chunksize for output in workload.compute(cubed, *lazy_inputs)]
     stem = f"{workload.compute.__module__}.{workload.name}-{_spelled(workload.inputs[0].shape)}"
@@ -96,7 +98,7 @@ def prepare(workload: Workload, codec: str, folder: Path) -> Job:
     return Job(workload, codec, tuple(inputs), tuple(answers), tuple(chunks), scratch)
 
 
-def _input(data: Path, layout: Layout, seed: int, codec: str) -> Path:
+def stored_input(data: Path, layout: Layout, seed: int, codec: str) -> Path:
     """An input is the one array of a group, so that xarray can open it too."""
     group = data / f"{_spelled(layout.shape)}-by-{_spelled(layout.chunks)}-{seed}-{codec}.zarr"
     if not group.exists():

@@ -22,6 +22,7 @@ from benchmarks import (
     slicing,
     speed,
     timing,
+    training,
 )
 from benchmarks.__main__ import main
 from benchmarks.field_programs import PROGRAMS
@@ -140,8 +141,17 @@ def test_the_command_runs_a_cold_process_and_saves_its_results(folder):
 
 
 @pytest.mark.parametrize("runner", inference.RUNNERS, ids=lambda runner: runner.label)
-def test_inference_equals_the_model_run_directly(runner, folder):
-    run_and_check(runner, prepare(inference.workload(TINY), "zstd", folder))
+@pytest.mark.parametrize("workload", inference.workloads(TINY), ids=lambda each: each.name)
+def test_inference_equals_the_model_run_directly(runner, workload, folder):
+    run_and_check(runner, prepare(workload, "zstd", folder))
+
+
+def test_the_training_benchmark_checks_each_epoch(folder, monkeypatch):
+    settings = Settings(folder, scale=TINY, repeats=1, codecs=["zstd"])
+    assert training.measure(settings).correct
+    whole = training.RowByRow.__getitem__
+    monkeypatch.setattr(training.RowByRow, "__getitem__", lambda self, row: whole(self, 0))
+    assert not training.measure(settings).correct
 
 
 @pytest.mark.parametrize("runner", [timing.CUBED, timing.TORCHCUBED], ids=["cubed", "torchcubed"])
