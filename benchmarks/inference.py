@@ -18,7 +18,7 @@ from benchmarks.threads import in_threads, torch_on_one_thread
 from benchmarks.timing import TORCHCUBED, Runner, best_times
 from benchmarks.workloads import Layout, Shape, Workload
 
-BATCH_SIZE = 32
+BATCH_SIZE = 16
 FEATURES = 64
 HALO = 3
 TILES_ALONG_A_CHUNK = 4
@@ -82,9 +82,9 @@ def _tile(chunks: Shape) -> int:
 
 
 def workloads(scale: float) -> list[Workload]:
-    rows = Layout(grid=(24,), chunks=(256,)).scaled(scale)
+    rows = Layout(grid=(36,), chunks=(256,)).scaled(scale)
     images = Layout((*rows.grid, 1, 1, 1), (*rows.chunks, 3, 64, 64))
-    plane = Layout(grid=(4, 4), chunks=(192, 192)).scaled(scale)
+    plane = Layout(grid=(4, 6), chunks=(192, 192)).scaled(scale)
     image = Layout((1, *plane.grid), (3, *(TILES_ALONG_A_CHUNK * n for n in plane.chunks)))
     return [Workload("map_batches", embed, (images,)), Workload("map_tiles", segment, (image,))]
 

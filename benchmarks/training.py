@@ -24,7 +24,7 @@ BATCH_SIZE = 64
 # Less than half of the data, so that shuffling cannot hold it all.
 ALLOWED_MEM = "200MB"
 # Each row costs the map-style Dataset the same, so it is timed on a sample of them.
-SAMPLED_ROWS = 2048
+SAMPLED_ROWS = 1024
 
 
 class RowByRow(Dataset):

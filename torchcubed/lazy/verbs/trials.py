@@ -21,7 +21,7 @@ from torchcubed.models.weights import weight_bytes
 from torchcubed.plan.options import options_of
 
 # On the CPU, batches whose activations outgrow the caches are slower for each row.
-_QUICKEST_ON_CPU = 32 << 20
+_QUICKEST_ON_CPU = 12 << 20
 
 
 class Row(NamedTuple):
