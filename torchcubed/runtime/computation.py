@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from torchcubed._task import Task
 from torchcubed.chunks.prefetch import Allowance, Background
@@ -47,7 +48,8 @@ class Computation:
         """A worker in another process may read ahead into `spare_bytes`."""
         # How many tasks share this machine's cores, or None if the executor has the say.
         self.workers = workers
-        self.cores = core_count()
+        # A DataLoader's worker is one of several, each of which torch gives one thread.
+        self.cores = 1 if get_worker_info() else core_count()
         self.is_shared = exchange is not None  # by all the tasks of the computation
         self.exchange = exchange or Exchange({CPU: spare_bytes})
         self.least_threads = max(1, self.cores // workers) if workers else 1  # for any one task

@@ -1,6 +1,8 @@
 import collections
 import json
 import pickle
+import threading
+import tracemalloc
 
 import cubed
 import numpy as np
@@ -10,6 +12,7 @@ import xarray as xr
 import zarr
 from torch.utils.data import DataLoader
 
+import torchcubed
 from tests.support import random, run_python, stored
 from torchcubed import ArrayDataset
 from torchcubed.runtime.task.storage import Storage
@@ -132,8 +135,8 @@ def test_patches(on_disk, chunks, shuffle):
 
 @pytest.mark.parametrize("computed", [False, True])
 def test_shuffling_mixes_many_chunks_within_the_bound(on_disk, monkeypatch, computed):
-    values = random((6400, 1024))
-    values[:, 0] = np.arange(6400)
+    values = random((3200, 1024))
+    values[:, 0] = np.arange(3200)
     x = on_disk(values, (50, 1024), allowed_mem="8MB")
     dataset = ArrayDataset(x * 1 if computed else x, batch_size=64, shuffle=True)
     reads, read = collections.Counter(), Storage.read
@@ -145,9 +148,47 @@ def test_shuffling_mixes_many_chunks_within_the_bound(on_disk, monkeypatch, comp
 
     monkeypatch.setattr(Storage, "read", counting)
     rows = [batch[:, 0].int().tolist() for (batch,) in dataset]
-    assert sorted(row for each in rows for row in each) == list(range(6400))
+    assert sorted(row for each in rows for row in each) == list(range(3200))
     assert np.mean([len({row // 50 for row in each}) for each in rows]) > 12
-    assert reads == dict.fromkeys(range(128), 1)
+    assert reads == dict.fromkeys(range(64), 1)
+
+
+@pytest.mark.parametrize(("allowed_mem", "shuffle"), [(2e6, True), (9e6, True), (9e6, False)])
+def test_the_memory_that_an_epoch_holds(on_disk, monkeypatch, allowed_mem, shuffle):
+    # So that a small array takes several windows, and tracemalloc sees every buffer.
+    monkeypatch.setattr("torchcubed.lazy.verbs.pieces._LEAST_WINDOW", 0)
+    monkeypatch.setattr("torchcubed.devices.buffers.SMALLEST_POOLED", 1 << 60)
+    values = random((3200, 1024))
+    x = on_disk(values, (16, 1024), allowed_mem=int(allowed_mem))
+    dataset = ArrayDataset(x, np.arange(3200), batch_size=16, shuffle=shuffle)
+    tracemalloc.start()
+    try:
+        assert all(np.array_equal(batch, values[rows]) for batch, rows in dataset)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (0.3 * allowed_mem if shuffle else 0) < peak < 0.75 * allowed_mem
+
+
+def test_a_loop_that_stops_early_leaves_no_thread(on_disk):
+    next(iter(ArrayDataset(on_disk(random((400, 1024)), (16, 1024)))))
+    assert not [each for each in threading.enumerate() if "torchcubed-dataset" in each.name]
+
+
+def test_an_expression_on_a_plain_spec(tmp_path):
+    x = cubed.from_array(VALUES, chunks=40, spec=cubed.Spec(str(tmp_path), allowed_mem="100MB"))
+    ((found,),) = ArrayDataset(x - cubed.mean(x, axis=0), batch_size=200)
+    np.testing.assert_allclose(found, VALUES - VALUES.mean(0))
+
+
+@pytest.mark.slow
+def test_a_worker_computes_on_one_thread(on_disk):
+    def threads(block):
+        return block * 0 + torch.get_num_threads()
+
+    x = cubed.map_blocks(torchcubed.tensor_function(threads), on_disk(VALUES, (103, 6)), dtype="f4")
+    loader = DataLoader(ArrayDataset(x, batch_size=103), None, num_workers=1)
+    assert [batch.unique().tolist() for (batch,) in loader] == [[1]]
 
 
 def test_bad_arguments(on_disk):

@@ -206,6 +206,12 @@ def test_bad_arguments(lazy):
         map_batches(torch.sin, lazy(ROWS, 5), batch_size=0)
     with pytest.raises(TypeError, match="autocast=True"):
         map_batches(torch.sin, lazy(ROWS, 5), autocast=True)
+    with pytest.raises(TypeError, match="open it with cubed"):
+        map_batches(torch.sin, "images.zarr")
+    with pytest.raises(TypeError, match="masked"):
+        map_batches(torch.sin, np.ma.masked_greater(ROWS, 0))
+    with pytest.raises(ValueError, match=r"(?s)uint8 of shape \(1, 8\).*x / 255"):
+        map_batches(nn.Linear(8, 2), lazy(np.ones((4, 8), "u1"), 2))
     with pytest.raises(TypeError, match="datetime64"):
         map_batches(torch.sin, np.zeros(3, "M8[s]"))
 

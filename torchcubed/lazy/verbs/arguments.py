@@ -1,5 +1,6 @@
 """Checking what the verbs are given."""
 
+import os
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -86,7 +87,11 @@ def _is_zarr(x: Any) -> bool:
 
 
 def _data_of(name: str, x: Any) -> Any:
-    """Refuses what would have to be loaded whole."""
+    """Refuses what would have to be loaded whole, or would lose its mask."""
+    if isinstance(x, str | os.PathLike):
+        raise TypeError(f"{name} takes arrays, not the path {x!r}: open it with cubed.from_zarr")
+    if np.ma.is_masked(x):
+        raise TypeError(f"{name} was given a masked array, and tensors have no mask: use filled()")
     if is_labelled(x):
         is_unread = x.chunks is None and not x.variable._in_memory
         x = x if is_unread else x.data

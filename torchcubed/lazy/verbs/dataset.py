@@ -1,7 +1,9 @@
 """`ArrayDataset`: lazy arrays as the samples of a training loop."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,27 +142,32 @@ class ArrayDataset(IterableDataset[Sample]):
         for number, field in enumerate(pieces.fields):
             if pieces.is_small[number]:
                 readers[number].hold(field.empty(field.x.shape))
-        buffers = [field.empty((room * pieces.longest, *field.shape)) for field in pieces.fields]
-
-        def read(part: _Part, offset: int, numbers: list[int]) -> None:
-            for n in numbers:
-                out = buffers[n][offset : offset + part.size]
-                pieces.fields[n].read(readers[n], pieces.box(part.piece), out)
-
         stored = [n for n, reader in enumerate(readers) if reader.is_stored]
         computed = [n for n, reader in enumerate(readers) if not reader.is_stored]
-        for count, parts in enumerate(self._parts(share, epoch, room)):
+
+        def window(count: int, parts: list[_Part]) -> _Window:
+            buffers = [each.empty((room * pieces.longest, *each.shape)) for each in pieces.fields]
+
+            def read(numbers: list[int], part: _Part, offset: int) -> None:
+                for n in numbers:
+                    out = buffers[n][offset : offset + part.size]
+                    pieces.fields[n].read(readers[n], pieces.box(part.piece), out)
+
             offsets = np.cumsum([0, *(part.size for part in parts[:-1])]).tolist()
-            # No thread outlives a window, so a loop that stops early leaves none behind.
             with ThreadPoolExecutor(threads, "torchcubed-dataset") as pool:
                 apply: Any = pool.map if threads > 1 else map
-                list(apply(read, parts, offsets, [stored] * len(parts)))
-            list(map(read, parts, offsets, [computed] * len(parts)))
+                list(apply(partial(read, stored), parts, offsets))
+            list(map(partial(read, computed), parts, offsets))
             pairs = zip(parts, offsets, strict=True)
             order = np.concatenate([at + self._chosen(part, epoch) for part, at in pairs])
             if self._shuffle:
                 self._random(epoch, share.start, count).shuffle(order)
-            yield _Window(buffers, order)
+            return _Window(buffers, order)
+
+        windows = itertools.starmap(window, enumerate(self._parts(share, epoch, room)))
+        for each in _read_ahead(windows) if pieces.reads_ahead else windows:
+            yield each
+            each.buffers.clear()  # back to the pool, although the consumer still has the list
 
     def _chosen(self, part: _Part, epoch: int) -> np.ndarray:
         if self._shuffle and part.stop - part.start < part.size:
@@ -170,10 +177,19 @@ class ArrayDataset(IterableDataset[Sample]):
 
 
 class _Window(NamedTuple):
-    """Samples in memory that the next window reuses, and the order in which they are wanted."""
+    """Samples in memory, and the order in which they are wanted."""
 
     buffers: list[np.ndarray]
     order: np.ndarray
+
+
+def _read_ahead(windows: Iterator[_Window]) -> Iterator[_Window]:
+    """Each is read while the one before it is in use. A loop that stops early leaves no thread."""
+    with ThreadPoolExecutor(1, "torchcubed-dataset") as pool:
+        coming = pool.submit(next, windows, None)
+        while window := coming.result():
+            coming = pool.submit(next, windows, None)
+            yield window
 
 
 def _samples(windows: Iterator[_Window]) -> Iterator[Sample]:
@@ -189,9 +205,9 @@ def _batches(windows: Iterator[_Window], left: int, size: int) -> Iterator[Sampl
             if not filled:
                 batch = [np.empty((min(size, left), *x.shape[1:]), x.dtype) for x in buffers]
             taken, order = order[: size - filled], order[size - filled :]
-            for source, target in zip(buffers, batch, strict=True):
+            for n, target in enumerate(batch):
                 # In its default mode `take` would fill a buffer of its own first.
-                source.take(taken, 0, target[filled : filled + len(taken)], "clip")
+                buffers[n].take(taken, 0, target[filled : filled + len(taken)], "clip")
             filled += len(taken)
             if filled == len(batch[0]):
                 left, filled = left - filled, 0

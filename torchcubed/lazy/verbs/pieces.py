@@ -94,6 +94,8 @@ class Pieces:
         self.grid = Grid.of(steps, counts)
         self.longest = math.prod(steps)
         self.window = min(room, max(_PIECES_IN_A_WINDOW * self.longest, _LEAST_WINDOW // each))
+        # Mixing comes first: the next window is read ahead only in memory that is to spare.
+        self.reads_ahead = 2 * self.window <= room
         self.is_small = [self._suit(field, steps) for field in self.fields]
 
     def _steps(self, counts: Shape, each: int, room: int, shuffle: bool) -> Shape:

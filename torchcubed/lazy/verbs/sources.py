@@ -49,12 +49,15 @@ def settled(arrays: Sequence[Lazy]) -> list[Lazy]:
     names = tuple(x.name for x in arrays)
     flow = read_dataflow(dag, names, spec, array_devices(dag, options_of(spec) or Options()))
     computed = {name: op for op in flow.ops if not op.loads for name in op.outputs}
+    states = {n for n, op in computed.items() if op.is_looping and flow.variables[n].dtype.fields}
     needed, shared = set(names), set[str]()
     for op in reversed(flow.ops):
         if not (wanted := needed.intersection(op.outputs) - shared):
             continue
         is_in_stages = op.grids[0] != flow.variables[op.outputs[0]].grid
-        if op.is_looping or is_in_stages:
+        # A reduction is kept in its finished form, not as the fields of its state.
+        finishes = any(name in states for name in op.inputs)
+        if op.is_looping or is_in_stages or finishes:
             shared |= wanted
             continue
         needed.update(op.inputs, op.side_inputs)
@@ -66,6 +69,8 @@ def settled(arrays: Sequence[Lazy]) -> list[Lazy]:
     shared = {name for name in shared if flow.variables[name].dtype != object}
     if not shared:
         return list(arrays)
+    if not options_of(spec):  # Cubed's own tasks would look for the arrays where they were
+        spec = _on_cpu(spec)
     kept = persisted([_array(name, dag, spec) for name in sorted(shared)])
     for name, x in zip(sorted(shared), kept, strict=True):
         # The array keeps its name, by which operations read it, and becomes a source.
@@ -77,6 +82,12 @@ def settled(arrays: Sequence[Lazy]) -> list[Lazy]:
         dag.add_edge(source, name)
         dag.nodes[name]["target"] = stored_form(x)
     return [_array(name, dag, spec) for name in names]
+
+
+def _on_cpu(spec: Any) -> Any:
+    twin = copy.copy(spec)
+    twin._torchcubed = replace(options_of(spec) or Options(), device=("cpu",))
+    return twin
 
 
 def _is_costly(op: Any) -> bool:
@@ -96,10 +107,8 @@ class Reader:
         self.is_stored = stored is not None
         self._storage = Storage(stored) if self.is_stored else None
         self._x = x
-        if on_cpu and not self.is_stored and (options := options_of(x.spec)):
-            spec = copy.copy(x.spec)
-            spec._torchcubed = replace(options, device=("cpu",))
-            self._x = _array(x.name, whole_dag([x._plan]), spec)
+        if on_cpu and not self.is_stored and options_of(x.spec):
+            self._x = _array(x.name, whole_dag([x._plan]), _on_cpu(x.spec))
 
     def hold(self, whole: np.ndarray) -> None:
         """Read the array into `whole`, and from now on read from that."""

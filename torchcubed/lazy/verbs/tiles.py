@@ -24,7 +24,7 @@ from torchcubed.models.batches import Batched, Output
 from torchcubed.models.results import nested, place
 from torchcubed.plan.declared import USERS
 
-_REMEDY = "Check its channels and its dtype, and whether it needs multiple_of="
+_REMEDY = "Check that channels come before the spatial axes, and whether it needs multiple_of="
 
 
 def map_tiles(

@@ -97,6 +97,8 @@ def tried(
         try:
             result, meter = batched.trial(model, batch)
         except Exception as error:
+            if any(row.dtype.kind in "biu" for row in rows):
+                remedy += ". Integers are not cast: for bytes, write lambda x: model(x / 255)"
             raise ValueError(
                 f"{batched.name} failed on a made-up batch of {given}, with "
                 f"{type(error).__name__}: {error}\n{remedy}"
