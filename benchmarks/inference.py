@@ -188,9 +188,9 @@ def measure(settings: Settings) -> Results:
         "Inference",
         "Seconds, warm, for three-layer convolutional networks from Zarr to Zarr: map_batches over "
         f"{images.shape} float32, and map_tiles over {image.shape} in tiles of "
-        f"{_tile(image.chunks)} with a halo of {HALO}. torchcubed chooses its batch size. The loops "
-        f"take {BATCH_SIZE} images or one tile at a time, and read and write with zarr. Values are "
-        "checked against the model run directly.",
+        f"{_tile(image.chunks)} with a halo of {HALO}. torchcubed chooses its batch size. The "
+        f"loops take {BATCH_SIZE} images or one tile at a time, and read and write with zarr. "
+        "Values are checked against the model run directly.",
         ["Case", *(runner.label for runner in RUNNERS)],
         rows,
         targets,

@@ -103,7 +103,8 @@ def _corner(tilings: Sequence[Tiling], place: Sequence[int]) -> list[int]:
 
 
 def _window(x: torch.Tensor, starts: Sequence[int], widths: Sequence[int]) -> torch.Tensor:
-    return x[(..., *(slice(a, a + n) for a, n in zip(starts, widths, strict=True)))]
+    index: Any = (..., *(slice(a, a + n) for a, n in zip(starts, widths, strict=True)))
+    return x[index]
 
 
 def _batch(source: torch.Tensor, tilings: Sequence[Tiling], places: Sequence[Shape]) -> Batch:
