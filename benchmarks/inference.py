@@ -96,7 +96,8 @@ class _RowsByHand:
         self.source, self.target, self.model = source, target, seeded(_network)
 
     def read(self, index: int) -> np.ndarray:
-        return self.source.blocks[index]
+        rows = self.target.chunks[0]
+        return self.source[index * rows : (index + 1) * rows]
 
     def compute(self, values: np.ndarray) -> np.ndarray:
         return predict(self.model, values, BATCH_SIZE)
@@ -105,7 +106,7 @@ class _RowsByHand:
         self.target.blocks[index] = values
 
     def __len__(self) -> int:
-        return self.source.cdata_shape[0]
+        return self.target.cdata_shape[0]
 
 
 class _TilesByHand:
