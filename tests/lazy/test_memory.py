@@ -1,11 +1,13 @@
 """Operations cut their chunks to fit the bound, and a process gives back what its tasks freed."""
 
+import math
 import sys
 
 import cubed
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 
 from tests.support import random, run_python, stored
 from torchcubed._task import Task, running
@@ -100,3 +102,14 @@ def test_a_part_of_a_reversed_chunk_holds_no_copy_of_the_whole(outer, inner):
     np.testing.assert_array_equal(part, values[outer, ::-1][inner])
     part[...] = values[outer, ::-1][inner] = -values[outer, ::-1][inner]
     np.testing.assert_array_equal(x, values)
+
+
+@pytest.mark.filterwarnings("error")
+def test_turning_many_maps_into_series_stores_no_tiny_pieces(tmp_path, lazy_spec):
+    shape, spec = (3200, 250, 250), lazy_spec(allowed_mem="40MB")
+    zarr.create_array(tmp_path / "x", shape=shape, chunks=(16, 250, 250), dtype="float32")
+    series = cubed.from_zarr(tmp_path / "x", spec=spec).rechunk((3200, 1, 250))
+    targets = [target for _, target in series._plan.dag.nodes(data="target") if target is not None]
+    pieces = [math.prod(each.chunks) * 4 for each in targets if each.shape == shape]
+    assert 3 <= len(pieces) <= 6 and min(pieces) >= 200_000
+    assert cubed.plan(series).max_projected_mem <= spec.allowed_mem

@@ -100,7 +100,16 @@ def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape
         piece = tuple(map(_piece, read, write, x.shape))
         if math.prod(piece) * itemsize >= smallest:
             return [(_whole_multiples(read, piece, x.shape), piece), (write, new)]
+    # Where it is memory that keeps the pieces small, going half of the way at a time mends them.
+    middle = fitted_chunks(list(map(_halfway, old, new)), x.shape)
+    if min_mem is None and math.prod(map(max, old, new)) > largest and middle not in (old, new):
+        return [*_stages(x, middle, None), *_stages(_copied(x, middle, middle), new, None)]
     return rechunk_stages(x, new, min_mem)
+
+
+def _halfway(old: int, new: int) -> int:
+    """The multiple of the shorter length that is just below their geometric mean."""
+    return min(old, new) * math.isqrt(max(old, new) // min(old, new))
 
 
 def _whole_multiples(lengths: Shape, units: Shape, shape: Shape) -> Shape:

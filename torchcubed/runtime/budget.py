@@ -92,9 +92,9 @@ def spare_bytes(steps: Iterable[Step], spec: Spec) -> int:
 
 
 def heap_slack(step: Step, resident_bytes: int) -> int:
-    """How much freed memory malloc may keep: the part of what is spare that chunks may not take."""
+    """How much freed memory malloc may keep: half of what is spare and not for chunks."""
     unclaimed = int(resident_bytes * (1 - _USABLE) / _USABLE)
-    return min(max(unclaimed, step.task_bytes // 32, LEAST_SLACK), MOST_SLACK)
+    return min(max(unclaimed // 2, step.task_bytes // 32, LEAST_SLACK), MOST_SLACK)
 
 
 def check_host_fits(steps: Iterable[Step], spec: Spec) -> None:
