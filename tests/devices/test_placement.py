@@ -193,6 +193,12 @@ def test_an_operation_that_the_device_lacks_runs_on_the_cpu(source, sim):
     assert "tanh" in fallback.function and fallback.count == 16
 
 
+def test_a_fallbacks_result_stays_on_the_cpu_if_the_device_lacks_its_dtype(source, sim):
+    sim.missing_dtypes = (torch.complex64, torch.complex128)
+    sim.fail(aten._fft_r2c, NotImplementedError, times=99)
+    assert computed(np.fft.rfft(source(device="sim:0")), np.fft.rfft(DATA)).fallbacks
+
+
 @pytest.mark.parametrize("debug", [False, True])
 def test_an_error_says_where_it_arose(source, sim, debug):
     x = source(device="sim:1", debug=debug)

@@ -9,7 +9,7 @@ from torchcubed._task import current_task, note_fallback, span
 from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.cpu import use_threads
 from torchcubed.devices.driver import CPU
-from torchcubed.devices.dtypes import STORAGE_DTYPES
+from torchcubed.devices.dtypes import NUMPY_DTYPES, STORAGE_DTYPES
 from torchcubed.devices.heap import trim_heap
 from torchcubed.devices.registry import driver
 from torchcubed.devices.torch_internals import memory_of, tree_map_only
@@ -74,7 +74,12 @@ def call_on_device(name: str, function: Callable[..., Any], tensors: Sequence[to
             raise
     note_fallback(name, f"{device.type} devices lack this operation, so it ran on the CPU")
     result = function(*(move(tensor, CPU) for tensor in tensors))
-    return tree_map_only(torch.Tensor, lambda tensor: move(tensor, device), result)
+    return tree_map_only(torch.Tensor, lambda tensor: _back_on(device, tensor), result)
+
+
+def _back_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """A result may have a dtype that the device lacks, as the FFT of real numbers does on XLA."""
+    return move(tensor, device) if driver(device.type).holds(NUMPY_DTYPES[tensor.dtype]) else tensor
 
 
 def _compute(outputs: list[Node], device: torch.device) -> None:
