@@ -17,6 +17,7 @@ from tests.models.networks import ROWS, assert_computes, directly, mapped, modes
 from torchcubed.devices import torch_internals
 from torchcubed.kernels.compiler import COMPILER_LOCK
 from torchcubed.models import compilation
+from torchcubed.models.structure import Structure
 
 
 @pytest.fixture
@@ -131,7 +132,8 @@ class TestCapture:
     def test_runs_while_another_thread_is_tracing(self):
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        tiers, model = compilation.Tiers("model", torch.device("cpu")), network().eval()
+        model = network().eval()
+        tiers = compilation.Tiers("model", torch.device("cpu"), Structure(model))
         tracing, done = threading.Event(), threading.Event()
 
         def wait(x):
