@@ -88,7 +88,8 @@ def rolling(
         return scan(label, fold, x, axis=first, dtype=dtype)
     # Where a window must be full, NaN spreads by itself and nothing need be counted.
     fold = statistic(func, inexact, size, None if min_count == size else min_count, ddof, last)
-    lift, merge_all = fold.lift, partial(functools.reduce, fold.merge)
+    lift = fold.lift
+    merge_all: MergeAll = partial(functools.reduce, fold.merge)
     if func in ("var", "std"):
         lift, merge_all = partial(lift_samples, min_count != size), pooled
     function = partial(_rolled, lift, merge_all, fold.finish, windows)
