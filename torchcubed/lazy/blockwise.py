@@ -181,7 +181,8 @@ def pointwise(
         dtype=dtype,
         chunks=steps,
         extra_bytes=scratch * math.prod(steps.values()),
-        **{"traits": POINTWISE} | options,
+        traits=options.pop("traits", POINTWISE),
+        **options,
     )
 
 

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from cubed.primitive.memory import get_buffer_copies
@@ -180,6 +181,7 @@ def _copied(x: Lazy, copied: Shape, stored: Shape) -> Lazy:
         axis if old.edges[axis] == new.edges[axis] else Spans(axis, *chunk_ranges(length, step))
         for axis, (length, step) in enumerate(zip(x.shape, copied, strict=True))
     ]
+    in_pieces: dict[str, Any] = {"target_chunks_": stored, "fusable_with_successors": False}
     return operation(
         "rechunk",
         unchanged,
@@ -191,9 +193,7 @@ def _copied(x: Lazy, copied: Shape, stored: Shape) -> Lazy:
         # The block is the result.
         operand_bytes=(1 + get_buffer_copies(x.spec).read) * chunk_bytes(x),
         op_name="rechunk",
-        **(
-            {} if copied == stored else {"target_chunks_": stored, "fusable_with_successors": False}
-        ),
+        **(in_pieces if copied != stored else {}),
     )
 
 
