@@ -78,6 +78,7 @@ class TaskLog:
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)
     compilations: list[Compilation] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    peak_bytes: int | None = None  # of the worker's process, if it is not the caller's
 
 
 @dataclass

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import pytest
 import torchcubed
 from tests.diagnostics.pages import HOSTILE, assert_inert, kinds, maps, parsed, text_of
 from torchcubed._task import Chunk, Compilation, Fallback, Transfer
+from torchcubed.devices.limits import peak_memory
 from torchcubed.diagnostics import progress
 from torchcubed.diagnostics.remedies import remedy
 
@@ -225,3 +227,12 @@ def test_each_step_has_its_own_time_and_peak_memory(make_spec, monkeypatch):
     assert re.search(r" 6 s  .*hungry.*\n +0 ms  .*add", str(report))
     rows = [text_of(row) for row in parsed(report).iter("tr")]
     assert sum(row.endswith(("2 6 s 1.33 kB/s 70 MB", "2 0 ms 0 B")) for row in rows) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a peak down to a child")
+def test_a_workers_peak_is_its_own_and_not_its_parents(make_spec):
+    np.ones(1_000_000_000, np.uint8)
+    spec = make_spec(executor_name="processes", executor_options={"max_workers": 1})
+    (run,) = report_of(ones(spec) + 1)._runs
+    assert 100_000_000 < run.peak_bytes < peak_memory() - 500_000_000

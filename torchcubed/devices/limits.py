@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from functools import lru_cache
@@ -31,6 +32,19 @@ _MEMORY_FILES = {
     ),
 }
 _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
+
+
+def peak_memory() -> int | None:
+    """The most that this process has held in memory, where the system says."""
+    if sys.platform == "linux":
+        # `getrusage` would start from the peak of the process that spawned this one.
+        found = re.search(rb"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_bytes())
+        return int(found[1]) * 1024 if found else None
+    if sys.platform == "darwin":
+        import resource  # which Windows lacks
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None
 
 
 def core_count() -> int:

@@ -8,7 +8,7 @@ from cubed.runtime.types import Callback, OperationStartEvent, TaskEndEvent
 
 from torchcubed.diagnostics.description import bytes_read, bytes_written
 from torchcubed.diagnostics.naming import Names
-from torchcubed.runtime.execution import Started
+from torchcubed.runtime.execution import Started, log_of
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Progress(Callback):
             if step.started is None:  # not every executor announces a step
                 step.started = self._last_event
             if self.workers_here is None:
-                self._hold(event.peak_measured_mem_end, [step])
+                self._hold(log.peak_bytes if (log := log_of(event)) else None, [step])
             elif step.done + event.num_tasks >= step.tasks:
                 self.tick()  # a step may be over between two ticks
             step.seconds = now - step.started

@@ -15,6 +15,7 @@ from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.devices.cpu import BLAS_LIMIT, use_threads
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.limits import peak_memory
 from torchcubed.devices.precision import default_modes
 from torchcubed.devices.registry import driver
 from torchcubed.plan.grid import Coords
@@ -108,6 +109,8 @@ def run_tasks(places: Sequence[Coords], join: Join | None, config: Assignment) -
         finally:
             use_threads(threads_before)
             computation.task_ended(task)
+    if not computation.is_shared:
+        task.log.peak_bytes = peak_memory()
     wanted = [name for name in step.outputs if step.producers[name].returns_stores]
     stores = [computation.exchange.open(step.variables[name]).array.store for name in wanted]
     return TaskResult(stores or None, task.log, writes)
