@@ -43,7 +43,7 @@ def test_the_names():
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (torchcubed.Report, "()"),
+        (torchcubed.Report, "(live=False)"),
         (torchcubed.explain, "(*arrays)"),
         (torchcubed.precompile, "(*arrays)"),
         (torchcubed.tensor_function, "(f, batch_size=None)"),

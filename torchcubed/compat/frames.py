@@ -32,7 +32,7 @@ def users_call() -> str | None:
 
     None for an operator, or for a function that the library made under another name.
     """
-    running = []
+    running: list[str] = []
     for frame in outwards(sys._getframe(1)):
         if is_users(frame):
             return next((name for name in reversed(running) if name in frame.f_code.co_names), None)

@@ -141,7 +141,7 @@ class _Methods:
         ordered = call_function(np.sort, (self, operator.index(axis), *args), options)
         overwrite(self, node_of(ordered))
 
-    def tobytes(self: Any, order: str = "C") -> bytes:
+    def tobytes(self: Any, order: Any = "C") -> bytes:
         return all_on_host("tobytes", self).tobytes(order)
 
     def tolist(self: Any) -> Any:
