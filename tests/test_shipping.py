@@ -73,7 +73,8 @@ def test_the_examples_run_after_a_fresh_install(built, tmp_path):
     for requirement, program, mode in [
         (sdist, first_job, "eager"),
         (f"{wheel}[xarray]", readme, "compiled"),
-        (f"torchcubed[xarray] @ git+{built.as_uri()}", readme, "compiled"),
+        # Older versions of pip want a host in the URL.
+        (f"torchcubed[xarray] @ git+file://localhost{built}", readme, "compiled"),
     ]:
         run(*install, requirement)
         assert mode in run(python, "-c", program, cwd=tempfile.mkdtemp(dir=tmp_path))
