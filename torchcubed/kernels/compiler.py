@@ -1,5 +1,6 @@
 """From a call to the files of its compiled kernel, through TorchInductor."""
 
+import functools
 import math
 import os
 import sys
@@ -104,6 +105,7 @@ def compiling() -> Iterator[None]:
             notice.cancel()
 
 
+@functools.cache  # once in a process is enough
 def _announce() -> None:
     print("torchcubed: compiling a kernel (the first takes longest)", file=sys.stderr)
 
