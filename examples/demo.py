@@ -149,15 +149,14 @@ def race(
         f"in Blosc LZ4, on {THREADS} threads.\nSeconds for the better of two runs, which leaves "
         "out imports and compiling.\n"
     )
-    print(" " * 16 + "".join(f"{name:>16}" for name in openings))
+    print(" " * 16 + "".join(f"{name:>16}" for name in openings), flush=True)
     for job in (quadratic_means, anomalies, wind_speed):
-        print(f"{job.__name__.replace('_', ' '):16}", end="", flush=True)
         expected = job(winds)
-        for opening in openings.values():
-            best = min(seconds(job, opening, expected) for _ in range(2))
-            print(f"{best:16.2f}", end="", flush=True)
-        print()
+        best = [min(seconds(job, each, expected) for _ in range(2)) for each in openings.values()]
+        label = job.__name__.replace("_", " ")
+        print(f"{label:16}" + "".join(f"{each:16.2f}" for each in best), flush=True)
     print("\nEvery result equals that of xarray in memory.")
+    print("These jobs are mostly reading and writing. docs/speed.md has heavier ones.")
 
 
 def main(folder: Path, scratch: Path) -> None:
