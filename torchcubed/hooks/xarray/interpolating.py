@@ -1,5 +1,6 @@
 """xarray's fills and interpolation, on lazy scans and indexing."""
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from torchcubed.lazy.windows.fills import interpolate_gaps
 from torchcubed.lazy.windows.interpolation import interpolated_dtype, neighbours
 
 Original = Callable[..., Any]
+# Recent releases of xarray cast SciPy's result back, so that float32 stays float32.
+_KEEPS_FLOATS = "dtype" in inspect.signature(getattr(missing, "_interpnd", lambda: None)).parameters
 
 
 def _fill(backward: bool, original: Original, arr: Any, dim: Any = None, limit: Any = None) -> Any:
@@ -93,6 +96,8 @@ def interp(
         ]
         coordinates = dict(zip(together, zip(olds, news, strict=True), strict=True))
         result = _interpolated(var, coordinates, method, fill).transpose(*dict.fromkeys(dims))
+        if _KEEPS_FLOATS and var.dtype.kind in "fc":
+            result = result.astype(var.dtype, copy=False)
         var = xr.Variable(result.dims, result.data, var.attrs)
     return var
 
