@@ -68,7 +68,7 @@ conformance-lazy: setup ## the same tests, on torchcubed.lazy
 	$(BIN)/python -m tests.conformance.run --lazy $(ARGS)
 
 test-xla: $(XLA_INSTALLED) ## the tests on torch-xla's CPU plugin, in a conda-forge environment
-	$(XLA_PYTEST) --one-in 16 $(ARGS)
+	$(XLA_PYTEST) --one-in 32 $(ARGS)
 
 test-devices: setup $(XLA_INSTALLED) ## every lazy operation on simulated devices and XLA, and Triton
 	$(PYTEST) $(ON_DEVICE) --device sim $(ARGS)

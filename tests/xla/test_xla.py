@@ -77,7 +77,7 @@ def test_extremes_see_a_nan(function):
         (sample("complex128", 0), lambda x: x * x, "lack complex128"),
         (sample("uint64", 0), lambda x: x.astype(np.float64), "astype"),
         (sample("int64", 0), lambda x: x // 7, "floor_divide"),
-        (sample("float64", 0), np.fft.fft, "fft"),
+        (sample("float64", 0), lambda x: np.fft.rfft(x, 18), "fft"),
         (A, lambda x: np.cumprod(x, axis=0), "cumprod"),
     ],
 )
