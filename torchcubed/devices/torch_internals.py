@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 try:
     from torch.utils._pytree import tree_leaves, tree_map_only
 except ImportError:
-    from torchcubed.devices.trees import tree_leaves, tree_map_only  # type: ignore[assignment]
+    from torchcubed.devices.trees import tree_leaves, tree_map_only  # type: ignore
 
 __all__ = ["tree_leaves", "tree_map_only"]
 

@@ -170,7 +170,8 @@ def _by_flox(
     result = np.full((*np.shape(request.q), size, *rows.shape[1:]), request.scarce, request.dtype)
     if (members := labels >= 0).any():
         values = np.moveaxis(np.asarray(rows)[members], 0, -1)
-        found, present, *_ = flox.groupby_reduce(values, labels[members], **options)
+        reduced: Any = flox.groupby_reduce(values, labels[members], **options)
+        found, present = reduced[:2]
         first = np.ndim(request.q)
         result[(*[slice(None)] * first, present)] = np.moveaxis(found, -1, first)
     return result

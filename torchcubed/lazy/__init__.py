@@ -27,4 +27,5 @@ __all__ = [*_OWN, *_CUBEDS]
 
 if _typing.TYPE_CHECKING:  # for the functions that are made from tables
 
-    def __getattr__(name: str) -> _typing.Any: ...
+    def __getattr__(name):  # type: ignore[no-untyped-def]
+        """Unannotated, because mypy may read it in an import cycle before its annotations."""

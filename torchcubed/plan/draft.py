@@ -64,7 +64,7 @@ class Draft:
 def _union(ours: Needs, theirs: Needs) -> Needs:
     """Where two ways lead to the same chunks, each figure is that of the costlier."""
     both = {
-        need: Usage(*map(max, usage[:-1], theirs[need][:-1]), None)  # type: ignore[call-arg, call-overload]
+        need: Usage(*map(max, usage[:-1], theirs[need][:-1]), None)  # type: ignore[arg-type, call-arg, call-overload]
         for need, usage in ours.items()
         if need in theirs
     }

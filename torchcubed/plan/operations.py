@@ -32,6 +32,7 @@ def read_op(
 ) -> Op:
     primitive, declared, function = node["primitive_op"], _declared(node), function_of(node)
     first, grid = next(iter(written.items()))
+    fields: dict[str, Any]
     if functions.cubed_name(function) == "_from_array":
         load = partial(_load, grid, input_array=functions.loaded_array(function))
         fields = {"function": load, "reads": (), "takes_block_id": True, "loads": True}
@@ -68,7 +69,7 @@ def _declared(node: dict[str, Any]) -> Declared | None:
 def _as_declared(declared: Declared) -> dict[str, Any]:
     function = declared.function
     if isinstance(function, Reduction):  # the operation that follows finishes it
-        function = Reduction(**vars(function) | {"finish": None})
+        function = Reduction(**vars(function) | {"finish": None})  # type: ignore[arg-type]
     names = ("reads", "takes_block_id", "loops", "split_every")
     return {"function": function} | {name: getattr(declared, name) for name in names}
 

@@ -72,7 +72,7 @@ def _split(op: Op, runs: list[int], flow: Dataflow) -> tuple[Op, Op]:
     reduction: Reduction = op.function
     state, ndim = flow.variables[op.outputs[0]], len(op.tasks)
     cut = [count for count in runs if count > 1]
-    loops = []
+    loops: list[Axis] = []
     for loop, count in zip(op.loops, runs, strict=True):
         if count > 1:
             axis = ndim + sum(each.follows is not None for each in loops)

@@ -189,6 +189,6 @@ def pointwise_operation(name: str, *dtypes: np.dtype[Any]) -> Operation:
     if "half" in families(dtype) and name not in _EXACT:
         eager = floats.in_float32(eager, STORAGE_DTYPES[dtype], traced=False)
         traced = floats.in_float32(traced, STORAGE_DTYPES[dtype], traced=True)
-    into = eager if isinstance(eager, BuiltinFunctionType) or eager in _TAKE_OUT else None
-    into = quicker_form(name, dtype) or into
+    takes_out = isinstance(eager, BuiltinFunctionType) or eager in _TAKE_OUT
+    into: Any = quicker_form(name, dtype) or (eager if takes_out else None)
     return Operation(f"{name}[{dtype}]", eager, None if dtype.kind == "c" else traced, into=into)

@@ -91,8 +91,8 @@ def _masked(x: Lazy, key: Key, axis: int, mask: Any, value: Lazy) -> Lazy:
         if not (x.size and mask.size):
             return x
         mask = array_of(mask)[(..., *[None] * (x.ndim - axis - mask.ndim))]
-        chunks = dict(zip(range(-x.ndim, 0), chunk_shape(x), strict=True))
-        return pointwise("setitem", _where, x, mask, value, dtype=x.dtype, chunks=chunks)
+        by_axis = dict(zip(range(-x.ndim, 0), chunk_shape(x), strict=True))
+        return pointwise("setitem", _where, x, mask, value, dtype=x.dtype, chunks=by_axis)
     if not mask.size:
         _fitted(value, key.result_shape((0,)))
         return x

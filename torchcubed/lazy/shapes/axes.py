@@ -198,7 +198,7 @@ def rot90(m: Any, k: int = 1, axes: Sequence[int] = (0, 1)) -> Lazy:
     >>> np.rot90(cubed.asarray([[1, 2], [3, 4]], spec=spec)).tolist()
     [[2, 4], [1, 3]]
     """
-    np.rot90(stand_in(shape(m)), k, axes)  # type: ignore[arg-type]
+    np.rot90(stand_in(shape(m)), k, axes)  # type: ignore[arg-type, call-overload]
     first, second = (normalize_axis_index(axis, ndim(m)) for axis in axes)
     flipped = flip(m, [(), (second,), (first, second), (first,)][k % 4])
     return swapaxes(flipped, first, second) if k % 2 else flipped

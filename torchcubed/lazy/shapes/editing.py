@@ -109,7 +109,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Lazy:
         if given.shape != (length,):
             raise ValueError(f"a boolean obj must have one axis, of length {length}")
         return get_item(x, along(axis, ~given))
-    positions = np.unique(from_zero(_integers(given), axis, length)) if given.size else []
+    positions: Any = np.unique(from_zero(_integers(given), axis, length)) if given.size else []
     if len(positions) <= _MOST_CUTS:
         return _without(x, axis, [(at, at + 1) for at in positions])
     kept = np.ones(length, bool)

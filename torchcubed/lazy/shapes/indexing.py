@@ -48,7 +48,7 @@ def get_item(x: Any, key: Any) -> Lazy:
         axis, mask = found
         x = masked(viewed("index", x, key.ranges), axis, mask)
         names = list(replaced(range(len(key.ranges)), axis, Dim(0), count=mask.ndim))
-        shape = (x.shape[axis],)
+        shape: tuple[int, ...] = (x.shape[axis],)
     else:
         key = without_masks(key)
         shape = index_shape(key)

@@ -46,7 +46,7 @@ def looked_up(
     rest = [axis for axis in range(x.ndim) if axis not in arrays and axis not in counting]
     x, steps = chunked_for_lookup(x, arrays, counting, shape)
     own = chunk_shape(x)
-    wanted = {**dict(enumerate(own)), **dict(zip(dims, steps, strict=True))}
+    wanted: dict[Hashable, int] = dict([*enumerate(own), *zip(dims, steps, strict=True)])
     named = [(array, dims_of(array, len(dims))) for array in arrays.values()]
     ((x, _), *indices), _, _ = aligned([(x, names), *named], wanted)
     out = [*dims, *rest]

@@ -36,7 +36,7 @@ def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None
     [[0, 1, 2], [3, 4, 5]]
     """
     x = lazy(a)
-    shape = stand_in(x.shape).reshape(shape, order=order).shape  # type: ignore[call-overload]
+    shape = stand_in(x.shape).reshape(shape, order=order).shape  # type: ignore[arg-type, call-overload]
     if not x.size:
         return without_elements(x, shape)
     long = [n for n in shape if n != 1]

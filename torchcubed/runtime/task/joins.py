@@ -28,7 +28,7 @@ class Joined(NamedTuple):
 class Join(NamedTuple):
     """How to compute some joined chunks."""
 
-    count: int  # of the chunks in each
+    count: int  # type: ignore[assignment]  # of the chunks in each
     wanted: list[Joined | Key]
     broadcast: set[Key]  # single chunks that serve all the places
     shapes: dict[Joined, Shape]
