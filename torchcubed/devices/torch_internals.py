@@ -30,10 +30,7 @@ __all__ = ["tree_leaves", "tree_map_only"]
 Dimension = int | str  # a fixed length, or the name of a symbol
 _LARGEST_EXPANSION = 200
 # Integers must wrap. Otherwise the C++ compiler may turn `a + b > a` into `b > 0`.
-_CPP_FLAGS: tuple[str, ...] = ("-fwrapv",)
-if sys.platform == "linux":
-    # conda-forge's torch has `exp` and the like in another library, which kernels reach through it.
-    _CPP_FLAGS += ("-Wl,--no-as-needed",)
+_CPP_FLAGS = ("-fwrapv",)
 _hook_handles: list[Any] = []
 
 
