@@ -39,7 +39,7 @@ CALLS = [
     "m.clip(x, None, 1000)",
     "m.clip(x, 0.5, x[0])",
     "m.round(x)",
-    "m.where(x == 1, -1, x)",
+    "m.where(x == 1, 7, x)",
     "m.where(x, x, 0.5)",
     "m.real(x), m.imag(x)",
     "m.concat([x, m.ones(x.shape, dtype='int8')], axis=-1)",

@@ -35,6 +35,7 @@ EXPECTED_FAILURES = {
     "test_qr": "asserts the number of operations",
     "test_rechunk_era5 *": "asserts the stages in which a constant is rechunked",
     "test_rechunk_intermediate": "asserts that a constant is rechunked through a store",
+    "test_rechunk_plan_viz": "asserts the stages in which a constant is rechunked",
     "test_unify_chunks_broadcast_2d": "asserts that a task rechunks a constant",
 }
 

@@ -94,3 +94,18 @@ def test_the_idioms_for_missing_values_need_no_mask(idiom, operation, dtype, mak
     assert np.asarray(found).tobytes() == idiom(values).tobytes()
     names = [each.name.split("[")[0] for graph in graphs for each in graph.operations]
     assert operation in names and ("where" in names) == (operation == "where")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int16", "uint16"])
+def test_every_packed_value_is_unpacked_by_a_vectorised_kernel(dtype, make_spec):
+    def unpacked(chunk):
+        wide = chunk.astype("f8")
+        total = np.sum(wide * (chunk.astype("f4") > 5), axis=0, keepdims=True)
+        return wide + total + chunk.astype("i8") + chunk.T.astype("i4").T[::-1]
+
+    values = np.resize(np.arange(1 << 16).astype(dtype), (259, 255))
+    x = cubed.from_array(values, chunks=values.shape, spec=make_spec(compile=True))
+    y = cubed.map_blocks(unpacked, x, dtype="f8")
+    np.testing.assert_array_equal(y.compute(), unpacked(values))
+    assert "Vectorized<int16_t>" in str(torchcubed.explain(y))

@@ -21,11 +21,13 @@ class BufferPool:
     """Lends blocks of memory, each of which comes back when the last view of it is dropped.
 
     Before it grows, the pool drops as many idle bytes as it adds, so it never holds more than
-    was once in use at the same time.
+    was once in use at the same time, and `spare` bytes beside that. With none to spare, a task that
+    alternates between two sizes gets fresh pages for each.
     """
 
     def __init__(self, allocate: Callable[[int], Any]) -> None:
         self._allocate = allocate
+        self.spare = 0
         self._idle: list[memoryview] = []
         # Finalizers can run while this thread holds the lock, so they only append here.
         self._returned: deque[memoryview] = deque()
@@ -69,7 +71,7 @@ class BufferPool:
             for index in reversed(range(len(self._idle))):
                 if nbytes <= len(self._idle[index]) <= nbytes + nbytes // 8:
                     return self._idle.pop(index)
-            self._drop(nbytes)
+            self._drop(min(nbytes, sum(map(len, self._idle)) - self.spare))
         return None
 
 

@@ -40,6 +40,7 @@ class CpuDriver(Driver):
         return f"{platform.processor()} {torch.backends.cpu.get_cpu_capability()}"
 
     def release(self) -> None:
+        HOST_POOL.spare = 0
         HOST_POOL.clear()
         trim_heap(LEAST_SLACK)
 

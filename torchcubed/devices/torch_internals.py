@@ -311,6 +311,18 @@ def inductor_source(
     raise RuntimeError("Inductor generated no source")
 
 
+@contextlib.contextmanager
+def vectorising_shorts() -> Iterator[None]:
+    """Inductor's C++ is scalar for a whole loop that reads int16, though ATen has its vectors."""
+    from torch._inductor.codegen import cpp
+
+    cpp.VECTORIZABLE_DTYPES.append(torch.int16)
+    try:
+        yield
+    finally:
+        cpp.VECTORIZABLE_DTYPES.remove(torch.int16)
+
+
 def _passing_symbols(names: list[str], specs: Sequence[TensorSpec]) -> str:
     """Source that makes the module's `call` take just the tensors."""
     places = {

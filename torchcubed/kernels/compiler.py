@@ -8,7 +8,8 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -77,10 +78,24 @@ def generate_from(recipe: Recipe) -> Build:
     specs = list(map(torch_internals.TensorSpec, dtypes, signature.sizes, signature.strides))
     with COMPILER_LOCK:
         _prepare_for_inductor()
-        source, conditions = torch_internals.inductor_source(function, specs, hints, device)
+        unpacks = device == CPU and _only_widens_shorts(program)
+        with torch_internals.vectorising_shorts() if unpacks else nullcontext():
+            source, conditions = torch_internals.inductor_source(function, specs, hints, device)
     conditions = list(dict.fromkeys([*signature.conditions, *conditions]))
     source = with_prefetching(source) if device == CPU else source
     return Build(signature._replace(conditions=conditions), source, {})
+
+
+def _only_widens_shorts(program: Program) -> bool:
+    """Whether its 16-bit integers, if any, are inputs that it only converts, as in unpacking."""
+    steps = program.instructions
+    is_short = [each.dtype in ("int16", "uint16") for each in steps]
+    for each, gives_short in zip(steps, is_short, strict=True):
+        if each.operation and (gives_short or any(is_short[slot] for slot in each.operands)):
+            is_widening = each.operation.name.startswith("astype") and each.dtype.itemsize > 2
+            if not is_widening:
+                return False
+    return any(is_short)
 
 
 def build(call: Call, device: torch.device) -> Build:
@@ -106,8 +121,9 @@ def compiling() -> Iterator[None]:
 
 
 @functools.cache  # once in a process is enough
+@cache  # once in a process
 def _announce() -> None:
-    print("torchcubed: compiling a kernel (the first takes longest)", file=sys.stderr)
+    print("torchcubed: compiling kernels, which later runs will reuse", file=sys.stderr)
 
 
 def _prepare_for_inductor() -> None:

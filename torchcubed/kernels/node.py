@@ -54,7 +54,7 @@ class Node:
         "constant",
         "device",
         "dtype",
-        "held_bytes",
+        "held",
         "inputs",
         "kind",
         "operation",
@@ -84,9 +84,10 @@ class Node:
         # The value of a scalar that came from the host, readable without waiting for a device.
         self.constant: np.generic | None = None
         self.computed_before = False
-        # Upper bounds on the pending operations behind this node and the bytes that they hold.
+        # Upper bounds on the pending operations behind this node, and on the bytes of each tensor
+        # that they hold. Those are known by their nodes' ids, so as not to keep them alive.
         self.pending_count = 0
-        self.held_bytes = 0
+        self.held: dict[int, int] = {}
 
     @property
     def nbytes(self) -> int:
@@ -104,10 +105,10 @@ class Node:
         self.tensor = tensor
         self.pending_count = 0
         if self.kind in (Kind.REARRANGE, Kind.BROADCAST):
-            self.held_bytes = self.inputs[0].held_bytes
+            self.held = self.inputs[0].held
         else:
             self.kind, self.inputs, self.operation = Kind.LEAF, (), None
-            self.held_bytes = self.nbytes
+            self.held = {id(self): self.nbytes}
 
 
 def pending_order(roots: Iterable[Node]) -> list[Node]:

@@ -213,7 +213,9 @@ def _broadcast_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
 def _append(node: Node) -> Node:
     task = current_task()
     node.pending_count = 1 + sum(source.pending_count for source in node.inputs)
-    node.held_bytes = sum(source.held_bytes for source in node.inputs)
+    for source in node.inputs:
+        if source.constant is None:
+            node.held = node.held | source.held if node.held else source.held
     free_view = node.pending_count == 1 and node.kind in (Kind.REARRANGE, Kind.BROADCAST)
     if task is None or task.debug or free_view or _too_large(node, task.pending_limit):
         evaluate([node])
@@ -221,18 +223,17 @@ def _append(node: Node) -> Node:
 
 
 def _too_large(node: Node, byte_limit: int) -> bool:
-    if node.pending_count > MAX_PENDING or node.held_bytes > byte_limit:
-        # The running totals count a shared input once for each path to it.
+    if node.pending_count > MAX_PENDING or sum(node.held.values()) > byte_limit:
+        # The running count has a shared input once for each path to it, and some are now computed.
         order = pending_order([node])
         held = {source for each in order for source in each.inputs if source.tensor is not None}
-        node.pending_count = len(order)
-        node.held_bytes = _bytes_behind(held)
-    return node.pending_count > MAX_PENDING or node.held_bytes > byte_limit
+        node.pending_count, node.held = len(order), _bytes_behind(held)
+    return node.pending_count > MAX_PENDING or sum(node.held.values()) > byte_limit
 
 
-def _bytes_behind(nodes: set[Node]) -> int:
+def _bytes_behind(nodes: set[Node]) -> dict[int, int]:
     """Views of one array, such as a stencil's, hold no more than the array."""
     seen: Counter[Node] = Counter()
     for node in nodes:
-        seen[node.owner] += node.held_bytes
-    return sum(min(nbytes, owner.nbytes) for owner, nbytes in seen.items())
+        seen[node.owner] += sum(node.held.values())
+    return {id(owner): min(nbytes, owner.nbytes) for owner, nbytes in seen.items()}

@@ -34,6 +34,9 @@ class Unwanted(BaseException):
     """Unwinds a task that nobody waits for, past any handler in a user's function."""
 
 
+_MOST_IDLE_BYTES = 128 << 20
+
+
 class Computation:
     """In the calling process it holds the resident chunks. A worker unpickles one with none."""
 
@@ -90,6 +93,7 @@ class Computation:
     @contextmanager
     def working(self, step: Step, task: Task, tasks: int) -> Iterator[None]:
         task.heap_slack = heap_slack(step, self.exchange.table.budget(CPU))
+        HOST_POOL.spare = min(self.exchange.table.room(CPU) // 8, _MOST_IDLE_BYTES)
         with self._turn(step, task):
             with self._lock:
                 self._active += 1

@@ -91,7 +91,7 @@ def matmul(x1: Any, x2: Any, /, split_every: int | None = None, *, dtype: Any = 
     if not a.ndim or not b.ndim:
         raise ValueError("matmul: an operand has no dimensions: use * to multiply by a scalar")
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ValueError(f"matmul: shapes {a.shape} and {b.shape} differ in their core dimension")
+        raise ValueError(f"matmul: dimension mismatch between the shapes {a.shape} and {b.shape}")
     rows, columns = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
     return contract(
         "matmul",
