@@ -1,6 +1,5 @@
 """From a call to the files of its compiled kernel, through TorchInductor."""
 
-import functools
 import math
 import os
 import sys
@@ -120,7 +119,6 @@ def compiling() -> Iterator[None]:
             notice.cancel()
 
 
-@functools.cache  # once in a process is enough
 @cache  # once in a process
 def _announce() -> None:
     print("torchcubed: compiling kernels, which later runs will reuse", file=sys.stderr)
