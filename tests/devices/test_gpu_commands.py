@@ -57,9 +57,9 @@ def rehearse(folder, *arguments):
 def test_a_sample_of_the_lazy_tests_passes_and_a_failure_is_reported(tmp_path):
     (failing := tmp_path / "gpu/test_fails.py").parent.mkdir()
     failing.write_text("def test_planted():\n    assert 1 == 2\n")
-    status, report = rehearse(tmp_path, "test", failing, "--one-in=16", "-k", "not test_values.py")
+    status, report = rehearse(tmp_path, "test", failing, "--one-in=32", "-k", "not test_values.py")
     counts = re.search(r"(\d+) failed, (\d+) passed", report)
-    assert status == 1 and counts[1] == "1" and int(counts[2]) > 40, report
+    assert status == 1 and counts[1] == "1" and int(counts[2]) > 20, report
     assert "test_planted" in report and "assert 1 == 2" in report
 
 

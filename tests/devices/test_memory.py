@@ -79,7 +79,7 @@ def test_it_keeps_within_its_bound(sim, make_spec, name):
     assert 0 < meter.peak <= allowed and not report.fallbacks
 
 
-@pytest.mark.parametrize("name", PROGRAMS if LONG else ["anomalies", "correlation", "trend"])
+@pytest.mark.parametrize("name", PROGRAMS if LONG else ["correlation", "trend"])
 def test_a_job_of_the_field_keeps_within_less_than_its_input(sim, tmp_path_factory, name):
     folder = tmp_path_factory.getbasetemp() / "field-on-devices"
     (job := field_jobs.prepare(PROGRAMS[name], "float32", 1 / 64, folder)).reset()
