@@ -24,6 +24,14 @@ from torchcubed.kernels.program import Runner
 _ALIGNMENT = 16
 # A kernel's first launch times its variants and unloads the losers. Modules may share a kernel.
 TUNING_LOCK = threading.Lock()
+# conda-forge's torch has `exp` and the like in another library, which a kernel reaches only through
+# torch's. The linker would drop that one if the kernel named nothing in it.
+_NEEDING_TORCH = """
+#ifdef __linux__
+extern "C" int aoti_torch_device_type_cpu();
+int (*needing_torch)() = aoti_torch_device_type_cpu;
+#endif
+"""
 _AHEAD = """template <typename T> struct Ahead {
     const T* row;
     const T* operator+(int64_t i) const {
@@ -42,7 +50,7 @@ def cpp_kernels(source: str) -> dict[str, tuple[list[str], str]]:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "cpp_pybinding"), given)):
                 types, code = map(ast.literal_eval, given)
-                kernels[name] = (types, code)
+                kernels[name] = (types, code + _NEEDING_TORCH)
     return kernels
 
 
