@@ -25,7 +25,7 @@ _DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float3
 
 
 # Generating and building the kernels of one job takes seconds.
-JOBS = list(PROGRAMS) if LONG else ["statistics", "correlation", "anomalies"]
+JOBS = list(PROGRAMS) if LONG else ["statistics", "correlation"]
 CHOSEN_WORKLOADS = list(WORKLOADS) if LONG else ["haversine", "stencil"]
 
 
