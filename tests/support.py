@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,18 @@ def random(shape, dtype="float32", seed=0):
 def stored(path, data, chunks, **options):
     zarr.create_array(path, data=data, chunks=chunks, **options)
     return str(path)
+
+
+def hide_packages(names):
+    """From now on this process finds none of them, as if they were not installed."""
+
+    class Finder(PathFinder):
+        @classmethod
+        def find_spec(cls, name, path=None, target=None):
+            return None if name in names else super().find_spec(name, path, target)
+
+    assert not sys.modules.keys() & set(names)
+    sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
 
 
 def python_command(code, *arguments):

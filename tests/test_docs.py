@@ -61,7 +61,8 @@ def test_the_xarray_examples_need_only_the_xarray_extra(tmp_path):
             programs.append(program)
     code = f"""
         import os, sys, tempfile
-        sys.modules.update(dict.fromkeys({NOT_IN_THE_EXTRA.split()}))
+        from tests.support import hide_packages
+        hide_packages({NOT_IN_THE_EXTRA.split()})
         for program in sys.argv[1:]:
             os.chdir(tempfile.mkdtemp(dir={str(tmp_path)!r}))
             exec(program, {{}})

@@ -40,7 +40,8 @@ def test_no_call_needs_dask_or_another_optional_library(expected, tmp_path):
     (tmp_path / "answers").write_bytes(pickle.dumps(list(map(expected, census.LINES))))
     code = f"""
         import pathlib, pickle, sys, warnings
-        sys.modules.update(dict.fromkeys({OPTIONAL}))
+        from tests.support import hide_packages
+        hide_packages({OPTIONAL})
         import cubed, torchcubed
         from tests.hooks.xarray import census
         warnings.simplefilter("ignore", RuntimeWarning)

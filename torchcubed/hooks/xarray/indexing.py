@@ -14,6 +14,7 @@ from xarray.core.indexing import (
     _outer_to_numpy_indexer,
 )
 from xarray.core.nputils import _advanced_indexer_subspaces
+from xarray.namedarray import pycompat
 
 from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
@@ -90,10 +91,13 @@ def selected_labels(original: Original, labels: xr.Variable, dims: Any, data: An
     return original(labels, dims, data)
 
 
-@hook("xarray.namedarray.pycompat:is_0d_dask_array", "x")
 def is_lazy_scalar(original: Original, x: Any) -> bool:
     """An index of which this is true removes its dimension."""
     return x.ndim == 0 if is_ours(x) else original(x)
+
+
+if hasattr(pycompat, "is_0d_dask_array"):  # xarray 2026.12 asks that of any array itself
+    hook("xarray.namedarray.pycompat:is_0d_dask_array", "x")(is_lazy_scalar)
 
 
 @hook("xarray.core.dataset:Dataset._isel_fancy", "self, indexers, ...")

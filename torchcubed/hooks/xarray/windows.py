@@ -50,12 +50,18 @@ def rolling_statistic(original: Original, rolling: Any, **given: Any) -> xr.Data
     min_count = rolling.min_periods
     if given.get("skipna") is False and name in ("std", "var", "median"):
         min_count = max(min_count, math.prod(rolling.window))
-    if name.startswith("arg") and OPTIONS["use_bottleneck"] and given["bottleneck_move_func"]:
+    fits = rolling.window[0] <= rolling.obj.sizes[rolling.dim[0]]
+    uses_bottleneck = OPTIONS["use_bottleneck"] and given["bottleneck_move_func"] and fits
+    if name.startswith("arg") and uses_bottleneck:
         name += "_last"  # bottleneck's rule for ties
     data = _rolled(rolling, rolling.obj.data, name, min_count, given.get("ddof", 0))
     if name in ("min", "max", "std", "var", "median") and rolling.obj.dtype.kind in "iu":
         data = data.astype(maybe_promote(rolling.obj.dtype)[0], copy=False)
-    return holding(rolling.obj, data, given["keep_attrs"])
+    result = holding(rolling.obj, data, given["keep_attrs"])
+    # xarray 2026.12 counts from a window's first element inside the array, not from its padding.
+    if name.startswith("arg") and hasattr(rolling, "_unpad_window_index"):
+        return rolling._unpad_window_index(result)
+    return result
 
 
 @hook(f"{_ROLLING}._counts", "self, keep_attrs")

@@ -75,6 +75,12 @@ def _only(mask: Any, x: Any, otherwise: Any) -> Any:
     return x if mask is None else np.where(mask, x, np.array(otherwise, x.dtype)[()])
 
 
+def _begins_without_nan(members: Members) -> bool:
+    """A map with gaps, such as land in an ocean field, shows in a chunk's first slice already."""
+    x, leading = members.values, max(members.axis, 0) + 1
+    return is_known_to_lack_nan(x[(slice(1),) * leading])
+
+
 def _value(kind: Kind, state: State) -> Any:
     return state["value"]
 
@@ -89,7 +95,7 @@ def _total_row(name: str, identity: int, *, averages: bool = False) -> Row:
 
     def start(kind: Kind, members: Members) -> State:
         x = members.values
-        if x.dtype.kind == "f" and kind.total.kind == "f":
+        if x.dtype.kind == "f" and kind.total.kind == "f" and _begins_without_nan(members):
             # Most chunks have no NaN, and their totals show that far sooner than a mask would.
             total = members.reduce(name, x, identity, kind.total)
             if is_known_to_lack_nan(total):
@@ -117,7 +123,7 @@ def _limit(name: str, dtype: DType) -> Any:
 
 def _extreme(name: str, kind: Kind, members: Members) -> State:
     x, limit = members.values, _limit(name, kind.source)
-    if kind.request.skips and x.dtype.kind == "f":
+    if kind.request.skips and x.dtype.kind == "f" and _begins_without_nan(members):
         best = members.reduce(name, x, limit, x.dtype)
         if is_known_to_lack_nan(best):
             return {"value": best, "count": members.lengths(kind.tally)}
