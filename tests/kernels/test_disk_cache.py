@@ -4,6 +4,7 @@ import random
 import shutil
 import stat
 import subprocess
+import tempfile
 
 import cubed.array_api as xp
 import numpy as np
@@ -149,9 +150,7 @@ def test_processes_that_start_together_compile_a_graph_once():
 def test_the_default_directory_outlives_inductors(monkeypatch, tmp_path):
     monkeypatch.delenv("TORCHCUBED_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv(
-        "TORCHINDUCTOR_CACHE_DIR", f"{disk_cache.tempfile.gettempdir()}/torchinductor_me"
-    )
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_me")
     assert disk_cache.directory() == tmp_path / "torchcubed"
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "chosen"))
     assert disk_cache.directory() == tmp_path / "chosen" / "torchcubed"

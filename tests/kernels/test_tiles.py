@@ -1,5 +1,6 @@
 import contextlib
 
+import cubed
 import numpy as np
 import pytest
 
@@ -76,3 +77,18 @@ def test_views_of_one_array_count_once_toward_what_a_graph_may_hold():
         assert node_of(window).pending_count == 8
         apart = sum((xp.asarray(a) for _ in range(8)), x)
         assert node_of(apart).pending_count < 3
+
+
+def test_reductions_that_are_ready_share_a_pass(make_spec, monkeypatch):
+    def function(chunk):
+        centre = np.nansum(chunk, axis=0, keepdims=True) / np.sum(chunk == chunk, axis=0)
+        return np.nansum((chunk - centre) ** 2, axis=0, keepdims=True) + np.nanmax(chunk, axis=0)
+
+    passes, loop = [], tiles._Tiling._loop
+    monkeypatch.setattr(tiles, "TILE_SIZE", 64)
+    monkeypatch.setattr(tiles._Tiling, "_loop", lambda *a: passes.append(a[1]) or loop(*a))
+    values = np.random.default_rng(0).random((30, 40))
+    x = cubed.from_array(values, chunks=values.shape, spec=make_spec())
+    found = cubed.map_blocks(function, x, dtype="f8", chunks=(1, 40)).compute()
+    np.testing.assert_allclose(found, function(values))
+    assert passes.count(values.shape) == 2

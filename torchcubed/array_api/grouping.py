@@ -69,7 +69,8 @@ def scattered(
     node, starts = node_of(terms), None
     is_plain = terms.dtype.kind in "bif" and terms.dtype.itemsize != 2 and node.device == CPU
     if is_plain and isinstance(labels, np.ndarray) and axis == -1 and labels.size:
-        starts = np.flatnonzero(np.diff(labels.reshape(-1), prepend=-1))
+        flat = labels.reshape(-1)
+        starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
     if starts is not None and _LONG_STRETCH * len(starts) <= labels.size:
         # NumPy reduces stretches of the tensor's memory with vector instructions, and torch cannot.
         within = terms.dtype if terms.dtype.kind == "f" and name == "add" else dtype

@@ -100,7 +100,7 @@ def members_of(
 ) -> Iterator[tuple[np.ndarray, Members]]:
     """Which of the groups below `size` a chunk may hold, and their members, in one or more parts.
 
-    The reduced axes are the last, and have the shape of `positions`. NumPy's labels have it too.
+    The reduced axes are the last, and have the shape of `positions`. NumPy's labels, of int64, too.
     Labels on the device have all the chunk's axes, and broadcast to it.
     """
     lanes = chunk.shape[: chunk.ndim - positions.ndim]
@@ -108,7 +108,7 @@ def members_of(
     axis = -1 if grouping.is_innermost(values, -1) else 0
     values, spare = np.moveaxis(values, -1, axis), [1] * len(lanes)
     if isinstance(labels, np.ndarray):
-        labels = np.where((labels >= 0) & (labels < size), labels, size).reshape(-1)
+        labels = np.minimum(labels.view(np.uint64), size).view(np.int64).reshape(-1)  # negative too
         lengths = np.bincount(labels, minlength=size + 1)
         present = np.flatnonzero(lengths[:size])
         if axis == 0 and (math.prod(lanes) >= _WIDE or len(set(lengths[present])) <= _FEW_LENGTHS):
@@ -116,7 +116,8 @@ def members_of(
                 where = positions.reshape(-1)[at].reshape(*at.shape, *spare)
                 yield groups, Stacked(grouping.gathered(values, at), where)
             return
-        labels = (np.cumsum(lengths > 0) - 1)[labels].reshape(*spare, -1)
+        labels = labels if len(present) == size else (np.cumsum(lengths > 0) - 1)[labels]
+        labels = labels.reshape(*spare, -1)
     else:
         present, own = np.arange(size), labels.shape[: len(lanes)]
         labels = np.where((labels >= 0) & (labels < size), labels, size)
