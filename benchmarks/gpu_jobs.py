@@ -41,7 +41,7 @@ def prepare(name: str, scale: float, folder: Path) -> Any:
     if name == "model":
         from benchmarks import inference
 
-        return jobs.prepare(inference.workload(scale), "raw", folder)
+        return jobs.prepare(inference.workloads(scale)[0], "raw", folder)
     workload = STREAMING if name == "streaming" else WORKLOADS[name]
     return jobs.prepare(workload.scaled(scale), "raw", folder)
 

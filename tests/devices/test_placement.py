@@ -136,12 +136,17 @@ def test_a_task_runs_where_its_input_is(source):
 
 
 def test_a_plan_that_cannot_fit_is_refused_with_chunks_that_would(sim, make_spec, tmp_path):
+    def plus_one(x):
+        return cubed.map_blocks(lambda chunk: chunk + 1, x, dtype=x.dtype)
+
     spec = make_spec(device="sim:0", allowed_device_mem=CHUNK_BYTES * 2)
     with pytest.raises(ValueError, match=r"exceeds allowed_device_mem.*would fit") as refusal:
-        (cubed.from_array(DATA, CHUNKS, spec=spec) + 1).compute()
+        plus_one(cubed.from_array(DATA, CHUNKS, spec=spec)).compute()
     assert not sim.copies and not (tmp_path / "work").exists()
     chunks = ast.literal_eval(re.search(r"chunks of (\(.*?\))", str(refusal.value))[1])
-    computed(cubed.from_array(DATA[:4], chunks, spec=spec) + 1, DATA[:4] + 1)
+    computed(plus_one(cubed.from_array(DATA[:4], chunks, spec=spec)), DATA[:4] + 1)
+    # Our own operations cut the chunks themselves.
+    computed(cubed.from_array(DATA, CHUNKS, spec=spec) + 1, DATA + 1)
 
 
 @pytest.mark.parametrize(("allowed_mem", "spills"), [("500MB", False), (12 * CHUNK_BYTES, True)])

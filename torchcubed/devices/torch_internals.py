@@ -18,7 +18,6 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 try:
     from torch.utils._pytree import tree_leaves, tree_map_only
@@ -35,7 +34,7 @@ _hook_handles: list[Any] = []
 
 
 class UnsupportedTorch(RuntimeError):
-    """This version of torch cannot compile kernels that give NumPy's answers."""
+    """This version of torch lacks a setting or a private name that the work depends on."""
 
 
 class TensorSpec(NamedTuple):
@@ -158,21 +157,29 @@ def hook_tables(module: torch.nn.Module) -> dict[str, Any]:
     return {k: v for k, v in vars(module).items() if k.startswith(("_forward_", "_backward_"))}
 
 
-class OperationWatcher(TorchDispatchMode):
-    """Tells `seen` the name, the arguments and the result of each of this thread's operations."""
+def watching_operations(seen: Callable[[str, Sequence[Any], Any], None]) -> Any:
+    """A context that tells `seen` the name, the arguments and the result of each operation."""
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError as error:
+        raise UnsupportedTorch(
+            f"a model's memory cannot be measured with torch {torch.__version__}: install a torch "
+            "from 2.11 to 2.14, or a newer torchcubed"
+        ) from error
 
-    def __init__(self, seen: Callable[[str, Sequence[Any], Any], None]) -> None:
-        super().__init__()
-        self._seen = seen
+    class Watcher(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # torch would import the compiler to hide this class from it
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch would import the compiler to hide this class from it
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **(kwargs or {}))
+            seen(func.overloadpacket.__name__, args, result)
+            return result
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._seen(func.overloadpacket.__name__, args, result)
-        return result
+    return Watcher()
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchcubed.devices.torch_internals import OperationWatcher, tree_leaves
+from torchcubed.devices.torch_internals import tree_leaves, watching_operations
 
 # For what allocators round up, and for the scratch memory of kernels that is not listed below.
 _MARGIN = 1.25
@@ -18,7 +18,7 @@ class Meter:
     """Inside `with meter.watching`, it notes the bytes of the new tensors at each operation."""
 
     def __init__(self, given: Sequence[Any]) -> None:
-        self.watching = OperationWatcher(self._seen)
+        self.watching = watching_operations(self._seen)
         self.levels = [sum(each.nbytes for each in _dense(given))]
         self._live: dict[StorageWeakRef, int] = {}
 
