@@ -205,8 +205,12 @@ def test_fusion_stops_at_the_memory_bound(make_spec):
     tight = build(80_000)
     assert len(steps_of(tight)) > 1 and tight.plan().max_projected_mem <= 80_000
     np.testing.assert_array_equal(tight.compute(), np.full(2000, 66.0))
+    tighter = build(20_000)  # only in smaller chunks
+    assert tighter.plan().max_projected_mem <= 20_000
+    np.testing.assert_array_equal(tighter.compute(), np.full(2000, 66.0))
+    whole = cubed.from_array(np.ones(2000), chunks=1000, spec=tighter.spec)
     with pytest.raises(ValueError, match="exceeds allowed_mem"):
-        build(20_000).compute()
+        cubed.map_blocks(np.sort, whole, dtype="f8").compute()
 
 
 def test_intermediates_stay_in_memory_while_they_fit_and_spill_beyond(make_spec, traffic, tmp_path):
