@@ -59,7 +59,7 @@ CONSUMERS = [
     "bytes(memoryview(image)), hashlib.sha256(x).hexdigest(), saved(x)",
     "json.dumps([x[0, 0], x.mean(), float(total), labels.tolist()])",
     "f'{total:.2f} {x.max():.1f} {labels[3]} {labels}'",
-    "sorted({*labels}), {1: 'one'}[labels[1]], 'abc'[labels[3]], mask.any() is np.True_",
+    "sorted({*labels}), {1: 'one'}[labels[1]], 'abc'[labels[3]], bool(mask.any())",
     "np.ma.masked_less(x, 0).mean(axis=0).filled(9)",
     "np.array([x[0, 0], x[1, 1]]).dtype.name, (image[0, 1] + np.uint8(1)).dtype.name",
     "labels.astype('M8[D]') + labels.astype('m8[D]')",
@@ -178,3 +178,11 @@ def test_it_moves_to_a_device_and_joins_chunks_on_one(computed, make_spec):
         y = cubed.map_blocks(lambda block: result * block + result, x, dtype=x.dtype) - result
         assert y.compute().tolist() == [[1, 2, 3]] * 4
     assert not report.fallbacks and {chunk.device for chunk in report.chunks} == {"sim:1"}
+
+
+def test_totals_of_booleans_and_elements_of_bfloat16_have_a_tensor(make_spec):
+    x = cubed.arange(3, chunks=2, spec=make_spec())
+    mask, half = (x > 0).compute(), x.astype(torch.bfloat16).compute()
+    assert (mask.any().tensor.item(), mask.all().tensor.item()) == (True, False)
+    assert mask.any() and not mask.all() and type(mask[0]) is np.bool_
+    assert half[2].tensor.dtype == torch.bfloat16 and half.sum().tensor.item() == 3

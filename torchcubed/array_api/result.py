@@ -105,6 +105,8 @@ def _taking_dim(name: str) -> Callable[..., Any]:
         if isinstance(kwargs.get("dtype"), torch.dtype):
             kwargs["dtype"] = any_dtype(kwargs["dtype"])
         found = numpys(self, *args, **kwargs)
+        if isinstance(found, np.bool_):  # which could not have `.tensor`
+            return as_result(np.array(found))
         return as_result(found) if isinstance(found, np.generic) else found
 
     method.__name__, method.__doc__ = name, numpys.__doc__
@@ -137,6 +139,8 @@ def as_result(value: Any) -> Any:
     kind = type(value)
     if kind in _SCALARS:
         return _SCALARS[kind](value)
+    if kind is bfloat16.type:
+        return as_result(np.array(value))
     if kind is Array and device_of(value) == CPU:
         return as_result(as_numpy(value))
     if kind is np.ndarray:

@@ -12,9 +12,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 LEAST_SLACK, MOST_SLACK = 2 << 20, 64 << 20
 # Memory cannot grow by much in this time, and reading its size takes a hundredth of it.
 _SECONDS_BETWEEN_LOOKS = 0.002
+_LARGEST_REUSED = 16 << 20
 _next_look = 0.0
 _lowest = 0  # the fewest resident bytes that were seen since the last trim
 
@@ -34,6 +37,15 @@ def trim_heap(slack: int = 0) -> None:
     if resident - _lowest >= slack:
         trim(0)
         _lowest = _resident_bytes()
+
+
+@cache
+def reuse_freed_tensors() -> None:
+    """Have glibc keep a batch's freed activations for the next, which saves their page faults.
+
+    It unmaps what is freed unless it has seen a larger block go, and chunks don't come from malloc.
+    """
+    np.empty(_LARGEST_REUSED, np.uint8)
 
 
 def _resident_bytes() -> int:

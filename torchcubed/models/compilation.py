@@ -17,6 +17,7 @@ from torchcubed._task import (
     note_mode,
     span,
 )
+from torchcubed.devices.heap import reuse_freed_tensors
 from torchcubed.devices.registry import driver
 from torchcubed.devices.torch_internals import dynamo_counts
 from torchcubed.kernels import compiler
@@ -34,6 +35,7 @@ class Tiers:
     """How one model runs on one device."""
 
     def __init__(self, name: str, device: torch.device, structure: Structure) -> None:
+        reuse_freed_tensors()
         self._name = name
         self._structure = structure
         self._device = device

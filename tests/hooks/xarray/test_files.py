@@ -204,3 +204,16 @@ def test_a_tree_is_written_and_opened(lazy, ours, tmp_path):
     two = xr.open_datatree(tmp_path / "out", engine="zarr", **ours)["two"].to_dataset()
     assert is_lazy(two)
     assert_identical(two, dataset() * 2)
+
+
+def test_a_rechunk_moves_packed_values_before_it_unpacks_them(ours, tmp_path):
+    values = np.linspace(0, 1, 600).reshape(20, 30)
+    values[3, 4] = np.nan
+    encoding = {"t": PACKED | {"chunks": (2, 30)}}
+    xr.Dataset({"t": (("time", "x"), values)}).to_zarr(tmp_path, encoding=encoding)
+    series = xr.open_zarr(tmp_path, **ours).chunk(time=-1, x=4)
+    assert series.t.data.chunksize == (20, 4)
+    nodes = cubed.plan(series.t.data, optimize_graph=False).dag.nodes.values()
+    wide = [n["target"] for n in nodes if getattr(n.get("target"), "dtype", None) == "float64"]
+    assert {each.chunks for each in wide} == {(20, 4)}
+    assert_identical(series, xr.load_dataset(tmp_path, engine="zarr"))

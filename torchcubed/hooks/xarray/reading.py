@@ -32,8 +32,9 @@ from xarray.core.indexing import (
 from torchcubed import array_api
 from torchcubed.devices.dtypes import native, torch_holds
 from torchcubed.lazy.blockwise import pointwise
-from torchcubed.lazy.build import Lazy, Shape
+from torchcubed.lazy.build import Lazy, Shape, chunk_shape
 from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.recipes import snapshot, with_recipe
 
 Decoder = Callable[[Lazy, Any], Lazy]
 # Times up to this size are read at once to see whether any is missing.
@@ -113,8 +114,15 @@ def _is_number(value: Any) -> bool:
 
 
 def _applied(label: str, function: Any, parameters: dict[str, Any], x: Lazy, dtype: Any) -> Lazy:
-    dtype = native(np.dtype(dtype))
-    return pointwise(label, partial(function, dtype=dtype, **parameters), x, dtype=dtype)
+    dtype, source = native(np.dtype(dtype)), snapshot(x)
+    decoded = pointwise(label, partial(function, dtype=dtype, **parameters), x, dtype=dtype)
+
+    def rebuild(chunks: Shape) -> Lazy | None:
+        """A rechunk moves the values as they are stored, which may be a quarter of the bytes."""
+        again = _applied(label, function, parameters, rechunked(source, chunks), dtype)
+        return again if chunk_shape(again) == chunks else None
+
+    return with_recipe(decoded, rebuild, source)
 
 
 def _cast(chunk: Any, dtype: Any) -> Any:
