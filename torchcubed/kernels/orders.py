@@ -29,7 +29,7 @@ serve(int(parent), lock)
 _SECONDS_BETWEEN_STARTS = 5
 # At exit the builder may go on for this share of the time that this process took, and so a script
 # that is run again and again gets its kernels though none of its runs takes twice as long.
-_GRACE, _LONGEST_GRACE = 0.8, 10
+_GRACE, _LONGEST_GRACE = 0.6, 10
 _BORN = time.monotonic() - time.process_time()
 
 _lock = threading.Lock()
