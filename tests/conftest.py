@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 # These need an environment or a machine of their own: see `make test-xla` and `make test-gpu`.
 collect_ignore = ["gpu", "xla"]
@@ -16,6 +17,11 @@ def private_kernel_cache(tmp_path_factory):
         # Or a graph that many tests share would be compiled at a moment that none of them chose.
         patch.setattr("torchcubed.kernels.tiers._SHORTEST_EARNING", float("inf"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_weights():
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture

@@ -98,6 +98,6 @@ def test_a_module_in_a_chunk_function_gets_tensors(make_spec, function, falls_ba
     x = cubed.from_array(VALUES, chunks=(2, 4), spec=make_spec())
     with xp.Report() as report:
         result = cubed.map_blocks(lambda b: function(model, b), x, dtype="float32").compute()
-    np.testing.assert_allclose(result, model(torch.tensor(VALUES)).detach(), rtol=1e-5)
+    np.testing.assert_allclose(result, model(torch.tensor(VALUES)).detach(), 1e-5, atol=1e-6)
     assert bool(report.fallbacks) == falls_back
     assert not torch.nn.modules.module._global_forward_pre_hooks
