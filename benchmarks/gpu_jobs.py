@@ -41,7 +41,7 @@ def prepare(name: str, scale: float, folder: Path) -> Any:
     if name == "model":
         from benchmarks import inference
 
-        return jobs.prepare(inference.workloads(scale)[0], "raw", folder)
+        return jobs.prepare(replace(inference.workloads(scale)[0], name=name), "raw", folder)
     workload = STREAMING if name == "streaming" else WORKLOADS[name]
     return jobs.prepare(workload.scaled(scale), "raw", folder)
 
@@ -53,7 +53,7 @@ def run_torchcubed(job: Any, **options: Any) -> None:
 def run_dask(job: Any, on_gpu: bool = False) -> None:
     if isinstance(job, field_jobs.FieldJob):
         field.run_dask(replace(job, program=_through_cupy(job.program)) if on_gpu else job)
-    elif job.workload.name == "inference":
+    elif job.workload.name == "model":
         engines.run_dask(replace(job, workload=replace(job.workload, compute=_embed)))
     else:
         engines.run_dask(job, on_gpu)
