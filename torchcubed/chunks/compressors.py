@@ -5,10 +5,12 @@ says, wherever the input ends. So each decoder here checks the sizes itself. A w
 damage. Any other failure is an `UnusualChunkError`, because zarr's codec may yet read the chunk.
 """
 
+import ctypes
 import struct
 import threading
 import zlib
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, Protocol
 
 import numcodecs
@@ -97,14 +99,19 @@ class _Zstd:
 
 
 class _Blosc:
+    """Encodes into reused memory, where numcodecs makes two fresh chunk-sized buffers."""
+
     def __init__(self, config: dict[str, Any], itemsize: int) -> None:
+        self._typesize = config.get("typesize") or itemsize
         shuffle = config.get("shuffle", 1)
+        if shuffle == numcodecs.Blosc.AUTOSHUFFLE:
+            shuffle = "bitshuffle" if self._typesize == 1 else "shuffle"
         self._codec = numcodecs.Blosc(
             config.get("cname", "lz4"),
             config.get("clevel", 5),
             _BLOSC_SHUFFLES.get(shuffle, shuffle),
             config.get("blocksize", 0),
-            typesize=config.get("typesize") or itemsize,
+            typesize=self._typesize,
         )
 
     def decode(self, source: np.ndarray, out: np.ndarray) -> None:
@@ -112,7 +119,30 @@ class _Blosc:
         _decode_with(self._codec, source, out)
 
     def encode(self, data: np.ndarray) -> Iterator[Bytes]:
-        yield self._codec.encode(data)
+        codec, compress = self._codec, _blosc_compress()
+        if compress is None or data.size > numcodecs.blosc.MAX_BUFFERSIZE:
+            yield codec.encode(data)
+            return
+        out = host_array((data.size + numcodecs.blosc.MAX_OVERHEAD,), BYTE)
+        sizes = self._typesize, data.size, data.ctypes.data, out.ctypes.data, out.size
+        count = compress(
+            codec.clevel, codec.shuffle, *sizes, codec.cname.encode(), codec.blocksize, 1
+        )
+        if count <= 0:
+            raise RuntimeError(f"error during blosc compression: {count}")
+        yield out[:count]
+
+
+@cache
+def _blosc_compress() -> Callable[..., int] | None:
+    """From numcodecs' own copy of Blosc. Its build for Windows does not export it."""
+    compress = getattr(ctypes.CDLL(numcodecs.blosc.__file__), "blosc_compress_ctx", None)
+    if compress is not None:
+        number, size, pointer = ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p
+        compress.argtypes = (
+            [number] * 2 + [size] * 2 + [pointer] * 2 + [size, ctypes.c_char_p, size, number]
+        )
+    return compress
 
 
 class _LZ4:
