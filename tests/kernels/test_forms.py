@@ -1,5 +1,7 @@
 """The forms that make kernels and tiles quick give the same values as the plain ones."""
 
+import re
+
 import cubed
 import numpy as np
 import pytest
@@ -109,3 +111,18 @@ def test_every_packed_value_is_unpacked_by_a_vectorised_kernel(dtype, make_spec)
     y = cubed.map_blocks(unpacked, x, dtype="f8")
     np.testing.assert_array_equal(y.compute(), unpacked(values))
     assert "Vectorized<int16_t>" in str(torchcubed.explain(y))
+
+
+@pytest.mark.slow
+def test_a_mean_of_packed_values_is_one_pass_with_no_unpacked_copy(make_spec):
+    values = np.resize(np.arange(1 << 16).astype("int16"), (259, 255))
+    x = cubed.from_array(values, chunks=values.shape, spec=make_spec(compile=True))
+
+    def mean(packed):
+        wide = packed.astype("f8")
+        return np.nanmean(np.where(wide == -32767, np.nan, wide) * 0.25 + 280, axis=1)
+
+    np.testing.assert_allclose(mean(x).compute(), mean(values), rtol=1e-12)
+    source = str(torchcubed.explain(mean(x)))
+    assert "doubles(" in source
+    assert not re.search(r"empty_strided_cpu\(\(s\d+, s\d+\)", source)

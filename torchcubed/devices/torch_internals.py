@@ -27,7 +27,7 @@ except ImportError:
 __all__ = ["tree_leaves", "tree_map_only"]
 
 Dimension = int | str  # a fixed length, or the name of a symbol
-_LARGEST_EXPANSION = 200
+_LARGEST_EXPANSION = 1000
 # Integers must wrap. Otherwise the C++ compiler may turn `a + b > a` into `b > 0`.
 _CPP_FLAGS = ("-fwrapv",)
 _hook_handles: list[Any] = []
@@ -56,6 +56,10 @@ _INDUCTOR_SETTINGS = {
     "cpp.vec_isa_ok": True,
     # Timing several block sizes stalls the whole GPU, for kernels that memory bounds anyway.
     "triton.autotune_pointwise": False,
+    # Inductor counts each scalar as a read, and would write out an unpacked chunk to share it.
+    "realize_reads_threshold": 24,
+    "realize_acc_reads_threshold": 32,
+    "realize_opcount_threshold": 100,
     # Rewrites that change rounding, or the sign of a zero.
     "pattern_matcher": False,
     "use_pre_grad_passes": False,

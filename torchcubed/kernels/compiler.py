@@ -16,10 +16,11 @@ import torch
 from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU
 from torchcubed.kernels import masks
+from torchcubed.kernels.cpp_edits import quickened
 from torchcubed.kernels.node import Kind
 from torchcubed.kernels.program import Call, Program
 from torchcubed.kernels.signature import Signature, signature_of
-from torchcubed.kernels.wrapper import cpp_kernels, with_prefetching
+from torchcubed.kernels.wrapper import cpp_kernels
 
 # Tracing changes state that the whole process shares.
 COMPILER_LOCK = threading.RLock()
@@ -81,7 +82,7 @@ def generate_from(recipe: Recipe) -> Build:
         with torch_internals.vectorising_shorts() if unpacks else nullcontext():
             source, conditions = torch_internals.inductor_source(function, specs, hints, device)
     conditions = list(dict.fromkeys([*signature.conditions, *conditions]))
-    source = with_prefetching(source) if device == CPU else source
+    source = quickened(source) if device == CPU else source
     return Build(signature._replace(conditions=conditions), source, {})
 
 

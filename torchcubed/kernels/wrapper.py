@@ -7,7 +7,6 @@ bindings hold, and a process that finds its kernels in the cache never imports t
 import ast
 import contextlib
 import ctypes
-import re
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -32,15 +31,6 @@ extern "C" int aoti_torch_device_type_cpu();
 int (*needing_torch)() = aoti_torch_device_type_cpu;
 #endif
 """
-_AHEAD = """template <typename T> struct Ahead {
-    const T* row;
-    const T* operator+(int64_t i) const {
-        __builtin_prefetch(reinterpret_cast<const char*>(row + i) + 384, 0, 2);
-        return row + i;
-    }
-};
-template <typename T> inline Ahead<T> ahead(const T* row) { return {row}; }
-"""
 
 
 def cpp_kernels(source: str) -> dict[str, tuple[list[str], str]]:
@@ -52,18 +42,6 @@ def cpp_kernels(source: str) -> dict[str, tuple[list[str], str]]:
                 types, code = map(ast.literal_eval, given)
                 kernels[name] = (types, code + _NEEDING_TORCH)
     return kernels
-
-
-def with_prefetching(source: str) -> str:
-    """Make the C++ of a reduction ask for each row's next cache lines as it reads the row.
-
-    Inductor reduces a leading axis by walking down it, through more rows at once than the CPU's
-    own prefetcher follows. This halves the time, and keeps each graph one kernel.
-    """
-    if "tmp_acc" not in source:
-        return source
-    source = re.sub(r"::loadu\((in_ptr\d+) \+", r"::loadu(ahead(\1) +", source)
-    return source.replace('extern "C"', _AHEAD + 'extern "C"')
 
 
 def load(source: str, libraries: dict[str, bytes], device: torch.device) -> Runner:
