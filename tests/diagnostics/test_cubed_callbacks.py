@@ -81,6 +81,7 @@ def test_visualize_draws_the_steps_that_run(make_spec, tmp_path, optimize_graph)
 
 def test_a_long_compilation_says_so_while_it_lasts(make_spec, tmp_path, monkeypatch):
     compiler._announce.cache_clear()  # it speaks once in a process
+
     class Terminal(io.StringIO):
         def write(self, text):
             if "compiling" in text:

@@ -9,6 +9,7 @@ from cubed.core.optimization import simple_optimize_dag
 
 from tests.support import random, stored
 from torchcubed.chunks.stored import StoredArray
+from torchcubed.kernels import evaluate
 from torchcubed.plan import fusion
 from torchcubed.runtime import schedule
 from torchcubed.runtime.schedule import schedule_of
@@ -58,6 +59,30 @@ def steps_of(*arrays, **options):
 
 def labels_of(*arrays):
     return Counter(op.label for step in steps_of(*arrays) for op in step.ops)
+
+
+def test_cheap_work_on_an_input_is_repeated_for_a_halo_rather_than_stored(open_both):
+    u, v = open_both()
+    y = np.gradient(u * 2 + 1, axis=0)
+    assert len(steps_of(y)) == 1
+    np.testing.assert_allclose(y.compute(), np.gradient(U * 2 + 1, axis=0), atol=1e-6)
+    costly = cubed.map_blocks(lambda chunk: np.cos(chunk), u, dtype=u.dtype)
+    for source in (u + v, costly, costly + 1):  # each would read or compute more than it saves
+        assert len(steps_of(np.gradient(source, axis=0))) == 2
+
+
+def test_only_the_halo_of_a_neighbouring_chunk_is_computed(open_both, monkeypatch):
+    rows, run_call = [], evaluate.run_call
+
+    def counting(call):
+        if "multiply" in call.program.text():
+            rows.append(len(call.inputs[0]))
+        return run_call(call)
+
+    monkeypatch.setattr(evaluate, "run_call", counting)
+    u, _ = open_both()
+    np.testing.assert_allclose(np.diff(u * 2, axis=0).compute(), np.diff(U * 2, axis=0))
+    assert sorted(rows) == [1] * 19 + [2] * 20
 
 
 def test_scalars_and_reused_arrays_do_not_stop_fusion(open_both):

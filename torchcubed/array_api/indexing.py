@@ -34,6 +34,7 @@ from torchcubed.array_api.operands import (
 )
 from torchcubed.array_api.ufuncs import select
 from torchcubed.array_api.views import Rearrange, Shape
+from torchcubed.devices.buffers import empty_tensor
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 
@@ -50,12 +51,21 @@ def get_item(x: Array, key: Any) -> Array:
         return wrap(record.broadcast(_as_dtype(0, x), selection.result_shape))
 
     def gather(tensor: torch.Tensor, *positions: torch.Tensor) -> torch.Tensor:
+        takes_rows = len(positions) == 1 and not selection.first and tensor.ndim > 1
+        if takes_rows and tensor.is_cpu and tensor.is_contiguous():
+            return _rows(tensor, positions[0].reshape(-1)).reshape(selection.result_shape)
         # torch takes a 0-d position for an integer, and would give a view.
         key: Any = (*[slice(None)] * selection.first, *torch.atleast_1d(positions))
         return tensor[key].reshape(selection.result_shape)
 
     nodes = [node_of(part), *selection.positions]
     return wrap(computed("getitem", gather, nodes, x.dtype, computes=False))
+
+
+def _rows(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Into reused memory, as fresh pages cost more than the copy."""
+    rows = empty_tensor((len(positions), *tensor.shape[1:]), tensor.dtype, tensor.device)
+    return torch.index_select(tensor, 0, positions % len(tensor), out=rows)
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
@@ -85,10 +95,10 @@ def set_item(x: Array, key: Any, value: Any) -> None:
 def copy_part(x: Array, region: tuple[slice, ...], source: Array, part: tuple[slice, ...]) -> None:
     """`x[region] = source[part]` for ascending slices, without the cost of parsing them."""
     node = node_of(source)
-    if node.device != device_of(x) or node.dtype != x.dtype or node.tensor is None:
+    if node.device != device_of(x) or node.dtype != x.dtype:
         x[region] = source[part]
     else:
-        values = node.tensor[part]
+        values = record.tensor_of_part(node, part)
         edit(x, lambda target: target[region].copy_(values))
 
 

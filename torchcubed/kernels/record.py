@@ -76,6 +76,20 @@ def tensor_of(node: Node) -> torch.Tensor:
     return node.tensor
 
 
+def tensor_of_part(node: Node, part: tuple[slice, ...]) -> torch.Tensor:
+    """Ascending slices of the storage tensor. Of pending pointwise work, only that part is done."""
+    order = pending_order([node])
+    sources = {s for each in order for s in each.inputs if s.tensor is not None and s.shape}
+    is_alike = all(each.shape == node.shape for each in (*order, *sources))
+    if not (sources and is_alike and all(each.kind is Kind.POINTWISE for each in order)):
+        return tensor_of(node)[part]
+    parts = {each: leaf(tensor_of(each)[part], each.dtype, view_of=each) for each in sources}
+    for each in order:
+        assert each.operation is not None
+        parts[each] = pointwise(each.operation, [parts.get(s, s) for s in each.inputs], each.dtype)
+    return tensor_of(parts[node])
+
+
 def to_device(node: Node, device: torch.device) -> Node:
     """The value on `device`, or on the CPU if `device` cannot hold its dtype."""
     if node.device != device:

@@ -17,6 +17,8 @@ from torchcubed.plan.usage import usages
 MAX_OPS = 96
 # How many cheap operations may be repeated in two steps rather than have their result stored.
 _MAX_REPEATED = 8
+# How often, on average, a step may make the same chunk from its inputs: a halo on each side.
+_MOST_REMADE = 3
 
 
 class Fusion:
@@ -79,7 +81,7 @@ class Fusion:
             return None
         if not self._is_shareable(name):
             return "its chunks are cut anew, moved to another device, or written over an input"
-        if len(self.readers[name]) > 1 and not self._is_repeatable(op):
+        if len(self.readers[name]) > 1 and not self._repeated_for(op):
             return "several steps read it, and computing it in each would cost more"
         return None
 
@@ -91,7 +93,8 @@ class Fusion:
             return "it is read on another device"
         # A transposition is a view of one chunk, so making it again costs nothing.
         is_view = op.traits.copies and [read.form for read in op.reads] == [Form.CHUNK]
-        if not draft.computes_once(name) and not (is_view and draft.fan_in(name) > 1):
+        is_free = is_view and draft.fan_in(name) > 1
+        if not (draft.computes_once(name) or is_free or self._is_better_remade(op, draft)):
             return "its chunks are read more than once, and would be computed each time"
         if draft.fan_in(name) > 1 and not op.traits.cheap:
             if op.is_looping:
@@ -123,8 +126,26 @@ class Fusion:
             )
         )
 
-    def _is_repeatable(self, op: Op) -> bool:
-        """Whether it is cheap, and made from no more stored bytes than it would take to store."""
+    def _is_better_remade(self, op: Op, draft: Draft) -> bool:
+        """Whether it is a few pointwise operations on inputs, such as unpacking before a window.
+
+        Storing that would copy a whole input, to save less time than the copy takes.
+        """
+        chain = (
+            self._repeated_for(op) if draft.reads_per_chunk(op.outputs[0]) <= _MOST_REMADE else ()
+        )
+        made = [self._producers.get(name) for each in chain for name in each.inputs]
+        return (
+            bool(chain)
+            and all(each.traits.pointwise for each in chain)
+            and all(each is None or each.loads or each in chain for each in made)
+        )
+
+    def _repeated_for(self, op: Op) -> set[Op]:
+        """The cheap operations that make its result, from no more stored bytes than that has.
+
+        It is empty if there are no such operations, or too many.
+        """
         repeated, read, pending = set[Op](), {}, [op.outputs[0]]
         while pending and len(repeated) <= _MAX_REPEATED:
             variable = self.flow.variables[pending.pop()]
@@ -140,7 +161,7 @@ class Fusion:
             elif variable.role is not Role.VIRTUAL:
                 read[variable.name] = variable.nbytes
         own_bytes = self.flow.variables[op.outputs[0]].nbytes
-        return op in repeated and not pending and sum(read.values()) <= 1.1 * own_bytes
+        return set() if pending or sum(read.values()) > 1.1 * own_bytes else repeated
 
     def _merge_readers(self, name: str) -> None:
         apart: list[Draft] = []

@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import part
-from torchcubed.lazy.windows.folds import Fold, part_of, statistic
+from torchcubed.lazy.windows.folds import Fold, part_of, settled, statistic
 from torchcubed.lazy.windows.halos import Reach, windowed
 
 # Reductions that short windows do as pointwise work on strided views, which is much quicker than
@@ -79,6 +79,7 @@ def _unrolled(fold: Fold, windows: tuple[tuple[int, int], ...], block: Any) -> A
     views = (fold.lift(part(block, axis, i, None, length)) for i in range(length))
     state = functools.reduce(fold.merge, views)
     for axis, length in others:
+        state = settled(state)
         state = functools.reduce(
             fold.merge, [part_of(state, axis, i, None, length) for i in range(length)]
         )
