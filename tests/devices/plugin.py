@@ -20,6 +20,12 @@ from tests.devices.watch import is_a_lack, metering, watching
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Lines of the census that xarray cannot answer without these, which a GPU machine may lack.
 _NEEDS = {"bottleneck": "[bf]fill|interpolate_na|rank", "cftime": "noleap|bounds|calendar"}
+_FAILING_ON_XLA = {
+    r"test_ranges_equal_numpys_to_the_bit_in_any_chunks\[float(32|64)": "XLA rounds a * b + c once",
+    r"test_torchs_lines.*F\.gelu": "XLA's erf differs from torch's in the last bit",
+    "test_reductions_of_one_array_take_one_evaluation": "XLA lacks fmax, so graphs are cut anew",
+    "test_errors_in_a_task_do_too": "XLA does not check the indices of a user's Embedding",
+}
 
 
 def pytest_addoption(parser):
@@ -45,6 +51,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+    for pattern, reason in _FAILING_ON_XLA.items():
+        for item in items if config.getoption("device").startswith("xla") else ():
+            if re.match(pattern, item.name):
+                item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
     for module in (name for name in _NEEDS if not find_spec(name)):
         for item in items:
             if item.path.name == "test_census.py" and re.search(_NEEDS[module], item.name):

@@ -57,11 +57,15 @@ def watching(device):
 @contextmanager
 def metering():
     """Fails if a simulated device ever holds more than a computation was allowed there."""
-    meter = simulated.Meter()
+    meter, allowed, share_device = simulated.Meter(), [], budget.share_device
+
+    def sharing(step, nbytes, workers):  # a mock would keep the step, and its arrays, alive
+        allowed.append(nbytes)
+        return share_device(step, nbytes, workers)
+
     with (
         mock.patch.object(simulated.state, "allocated", meter.add),
-        mock.patch.object(budget, "share_device", wraps=budget.share_device) as sharing,
+        mock.patch.object(budget, "share_device", sharing),
     ):
         yield meter
-    allowed = [call.args[1] for call in sharing.call_args_list]
     assert meter.peak <= max(allowed, default=meter.peak), "more than allowed_device_mem was used"

@@ -40,6 +40,20 @@ def test_a_chunk_graph_is_one_program_whatever_its_scalars(make_spec):
     assert compiled == [1, 0, 0, 0]
 
 
+def test_a_product_with_a_mask_keeps_nan(make_spec):
+    values, spec = np.array([np.nan, 1, np.inf, -2], "f4"), make_spec(device="xla:0")
+    x = cubed.from_array(values, 4, spec=spec)
+    found, report = computed((x == 1) * x)
+    np.testing.assert_array_equal(found, [np.nan, 1, np.nan, -0.0])
+    assert not report.fallbacks
+
+
+def test_a_single_complex_number_stays_on_the_cpu_and_says_so(make_spec):
+    found, report = computed(abs(cubed.asarray(3 + 4j, spec=make_spec(device="xla:0"))))
+    assert found == 5
+    assert "lack complex128" in report.fallbacks[0].reason
+
+
 def test_graphs_that_differ_only_in_their_wiring_are_not_confused(make_spec):
     spec = make_spec(device="xla:0")
     a, b = (cubed.from_array(data, CHUNKS, spec=spec) for data in (A, B))

@@ -48,7 +48,9 @@ def from_host(array: np.ndarray, device: torch.device, *, copy: bool = False) ->
     """Contiguous unless it is broadcast, so that a kernel serves chunks from every source."""
     if not torch_holds(array.dtype):
         return array.copy() if copy else array
-    if array.ndim and 0 not in array.strides and (copy or not array.flags.c_contiguous):
+    if not array.ndim:  # unlike a scalar in a function, it is reported if it cannot go there
+        device = record.device_for("to_device", device, array.dtype.newbyteorder("="))
+    elif 0 not in array.strides and (copy or not array.flags.c_contiguous):
         staged = driver(device.type).staging_array(array.shape, array.dtype.newbyteorder("="))
         staged[...] = array
         array, copy = staged, False

@@ -159,10 +159,12 @@ def _is_trusted(name: str) -> bool:
 
 
 class _PropagatingNaN(TorchFunctionMode):
-    """XLA's maximum and minimum may pass over a NaN."""
+    """XLA's maximum and minimum may pass over a NaN, and so does its product with a mask."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func is torch.Tensor.to and args[0].dtype == torch.bool and result.is_floating_point():
+            return args[0].to(torch.int32).to(result.dtype)  # which XLA no longer sees as a mask
         extremes = (torch.maximum, torch.minimum, torch.amax, torch.amin, torch.max, torch.min)
         if func not in extremes or not args[0].is_floating_point():
             return result

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Iterator
+from html import escape
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,6 @@ from cubed.utils import memory_repr
 
 from torchcubed import array_api, lazy
 from torchcubed.array_api.array import API_VERSIONS
-from torchcubed.compat.chains import whole_dag
 from torchcubed.devices.names import Device
 from torchcubed.lazy import placement
 from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
@@ -204,17 +204,19 @@ class LazyArray(cubed.Array):
         return f"{super().__repr__()[:-1]}, device={self.device}>"
 
     def _repr_html_(self) -> str:
-        from cubed.diagnostics.widgets import get_template  # needs the optional jinja2
-
-        kinds = [kind for _, kind in whole_dag([self._plan]).nodes(data="type")]
-        return get_template("array.html.j2").render(
-            array=self,
-            grid=self.to_svg(size=_SVG_SIZE) if self.ndim and self.size else "",
-            nbytes=memory_repr(self.nbytes),
-            cbytes=memory_repr(chunk_bytes(self)),
-            arrs_in_plan=f"{kinds.count('array')} arrays in Plan",
-            arrtype=f"torchcubed.Array on {self.device}",
+        """Cubed's own needs optional packages, and does not show the device."""
+        rows = {
+            "Bytes": (memory_repr(self.nbytes), memory_repr(chunk_bytes(self))),
+            "Shape": (self.shape, self.chunksize),
+            "Count": (1, self.npartitions),
+            "Type": (self.dtype, f"torchcubed.Array on {self.device}"),
+        }
+        table = "<tr><th></th><th>Array</th><th>Chunk</th></tr>" + "".join(
+            f"<tr><th>{name}</th><td>{escape(str(whole))}</td><td>{escape(str(chunk))}</td></tr>"
+            for name, (whole, chunk) in rows.items()
         )
+        grid = self.to_svg(size=_SVG_SIZE) if self.ndim and self.size else ""
+        return f"<table><tr><td><table>{table}</table></td><td>{grid}</td></tr></table>"
 
     if TYPE_CHECKING:  # what `METHODS` adds
 
