@@ -20,11 +20,18 @@ from tests.devices.watch import is_a_lack, metering, watching
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Lines of the census that xarray cannot answer without these, which a GPU machine may lack.
 _NEEDS = {"bottleneck": "[bf]fill|interpolate_na|rank", "cftime": "noleap|bounds|calendar"}
-_FAILING_ON_XLA = {
-    r"test_ranges_equal_numpys_to_the_bit_in_any_chunks\[float(32|64)": "XLA rounds a * b + c once",
-    r"test_torchs_lines.*F\.gelu": "XLA's erf differs from torch's in the last bit",
-    "test_reductions_of_one_array_take_one_evaluation": "XLA lacks fmax, so graphs are cut anew",
-    "test_errors_in_a_task_do_too": "XLA does not check the indices of a user's Embedding",
+# The tests that cannot pass on a type of device, and why.
+_FAILING = {
+    "xla": {
+        r"test_ranges_equal_numpys_to_the_bit.*float(32|64)": "XLA rounds a * b + c once",
+        r"test_torchs_lines.*F\.gelu": "XLA's erf differs from torch's in the last bit",
+        "test_reductions_of_one_array_take_one": "XLA lacks fmax, so graphs are cut anew",
+        "test_errors_in_a_task_do_too": "XLA does not check the indices of a user's Embedding",
+    },
+    "sim": {
+        "test_autocast$": "the simulated devices have no autocast",
+        "test_in_other_processes$": "the simulated devices exist only in this process",
+    },
 }
 
 
@@ -51,8 +58,8 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
-    for pattern, reason in _FAILING_ON_XLA.items():
-        for item in items if config.getoption("device").startswith("xla") else ():
+    for pattern, reason in _FAILING.get(config.getoption("device").partition(":")[0], {}).items():
+        for item in items:
             if re.match(pattern, item.name):
                 item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
     for module in (name for name in _NEEDS if not find_spec(name)):

@@ -77,7 +77,7 @@ def test_strings_arrive_as_lists(lazy, dtype):
 
     def lengths(batch, numbers):
         assert type(batch) is list and {type(each) for each in batch} == {str}
-        return torch.tensor([len(each) for each in batch]) + numbers
+        return torch.tensor([len(each) for each in batch]).to(numbers.device) + numbers
 
     y = map_batches(lengths, lazy(np.array(words, dtype), 3), np.arange(7))
     assert assert_computes(y, [len(each) + i for i, each in enumerate(words)]).fallbacks == []
@@ -87,7 +87,7 @@ def test_with_like_the_function_sees_only_real_rows(lazy):
     seen = []
 
     def f(x):
-        seen.extend(x[:, 0].tolist())
+        seen.extend(x[:, 0].cpu().tolist())
         return x[:, :3].double()
 
     y = map_batches(f, lazy(ROWS, (9, 3)), like=torch.empty(0, 3, dtype=torch.float64))
@@ -156,7 +156,7 @@ def test_the_batch_size_is_chosen_to_fit(lazy, like):
 
     def wide(x):
         sizes.append(len(x))
-        return (x[:, :1] * torch.ones(width)).amax(1)
+        return (x[:, :1] * x.new_ones(width)).amax(1)
 
     x = lazy(random((60, 2)), 60, allowed_mem="20MB")
     y = map_batches(wide, x, like=like)

@@ -167,7 +167,7 @@ def test_the_batch_size_is_chosen_to_fit(lazy):
 
     def wide(x):
         sizes.append(len(x))
-        return (x * torch.ones(4000, 1, 1)).amax(1)
+        return (x * x.new_ones(4000, 1, 1)).amax(1)
 
     values = random((64, 64))
     y = map_tiles(wide, lazy(values, 64, allowed_mem="20MB"), tile=(8, 8))
