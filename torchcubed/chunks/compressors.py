@@ -124,10 +124,9 @@ class _Blosc:
             yield codec.encode(data)
             return
         out = host_array((data.size + numcodecs.blosc.MAX_OVERHEAD,), BYTE)
-        sizes = self._typesize, data.size, data.ctypes.data, out.ctypes.data, out.size
-        count = compress(
-            codec.clevel, codec.shuffle, *sizes, codec.cname.encode(), codec.blocksize, 1
-        )
+        settings = codec.clevel, codec.shuffle, self._typesize
+        buffers = data.size, data.ctypes.data, out.ctypes.data, out.size
+        count = compress(*settings, *buffers, codec.cname.encode(), codec.blocksize, 1)
         if count <= 0:
             raise RuntimeError(f"error during blosc compression: {count}")
         yield out[:count]
@@ -135,13 +134,15 @@ class _Blosc:
 
 @cache
 def _blosc_compress() -> Callable[..., int] | None:
-    """From numcodecs' own copy of Blosc. Its build for Windows does not export it."""
+    """From numcodecs' own copy of Blosc, or None if that build does not export it."""
     compress = getattr(ctypes.CDLL(numcodecs.blosc.__file__), "blosc_compress_ctx", None)
     if compress is not None:
         number, size, pointer = ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p
-        compress.argtypes = (
-            [number] * 2 + [size] * 2 + [pointer] * 2 + [size, ctypes.c_char_p, size, number]
-        )
+        compress.argtypes = [
+            *(number, number, size),  # level, shuffle, item size
+            *(size, pointer, pointer, size),  # the source's size, source, target, the target's size
+            *(ctypes.c_char_p, size, number),  # compressor, block size, threads
+        ]
     return compress
 
 

@@ -131,9 +131,9 @@ class Fusion:
 
         Storing that would copy a whole input, to save less time than the copy takes.
         """
-        chain = (
-            self._repeated_for(op) if draft.reads_per_chunk(op.outputs[0]) <= _MOST_REMADE else ()
-        )
+        if draft.reads_per_chunk(op.outputs[0]) > _MOST_REMADE:
+            return False
+        chain = self._repeated_for(op)
         made = [self._producers.get(name) for each in chain for name in each.inputs]
         return (
             bool(chain)
