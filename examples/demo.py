@@ -161,7 +161,7 @@ def race(
 
 def main(folder: Path, scratch: Path) -> None:
     print(f"{CREDIT}\nThe first run compiles its kernels, which can take a minute.\n", flush=True)
-    spec = cubed.Spec(str(scratch), allowed_mem="200MB", array_namespace=torchcubed, compile=True)
+    spec = cubed.Spec(str(scratch), array_namespace=torchcubed, compile=True)
     with torchcubed.Report(live=True) as report:
         warming = analyse(folder, spec).warming
     print(f"{report}\n")

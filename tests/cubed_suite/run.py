@@ -30,6 +30,7 @@ def run(arguments, files=FILES, **options):
     folder = Path(cubed.__file__).parent / "tests"
     environment = os.environ | {
         "CUBED_BACKEND_ARRAY_API_MODULE": "torchcubed",
+        "CUBED_SPEC__ALLOWED_MEM": "2GB",  # Cubed's default, which its tests expect
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
     }
     # Some of the tests write to the current directory.

@@ -78,6 +78,16 @@ def total_memory() -> int:
     )
 
 
+def usable_memory() -> int:
+    """`total_memory`, or less under `ulimit -v` or `ulimit -d`, as batch systems set them."""
+    if sys.platform == "win32":
+        return total_memory()
+    import resource  # which Windows lacks
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min([total_memory(), *(each for each in limits if each != resource.RLIM_INFINITY)])
+
+
 def available_memory() -> int:
     """What can still be allocated without swapping, or being killed by a cgroup."""
     host = psutil.virtual_memory()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,13 @@ from torchcubed._task import running
 from torchcubed.array_api.array import Array
 from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
-from torchcubed.plan.options import Options, options_of
+from torchcubed.plan.options import options_of
 
 # Cubed keeps an array up to this size inside the plan.
 _LARGEST_INLINE = 10**6
 # A task holds several chunks, and beyond this size the cores have too few to share.
 _CHUNKS_IN_A_TASK, _LARGEST_CHUNK = 16, 32 << 20
-# By the id of a plain configured Spec: that Spec, which keeps the id in use, and its twin.
+# By the id of a configured Spec: that Spec, which keeps the id in use, and its twin.
 _TWINS: dict[int, tuple[Spec, Spec]] = {}
 
 
@@ -42,9 +43,11 @@ def unchosen_spec() -> Spec:
     spec: Any = configured_spec()
     if options_of(spec):
         return spec
+    settings = {"spec": config.get("spec") | {"array_namespace": "torchcubed"}}
+    spec = spec_from_config(SimpleNamespace(config=settings))
     if id(spec) not in _TWINS:
         twin = copy.copy(spec)
-        twin._torchcubed, twin._is_unchosen = Options.parse(), True
+        twin._is_unchosen = True
         _TWINS[id(spec)] = spec, twin
     return _TWINS[id(spec)][1]
 

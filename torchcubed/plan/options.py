@@ -33,7 +33,7 @@ class Options:
         allowed_device_mem: Any = None,
         debug: Any = None,
     ) -> "Options":
-        unlimited = _word(allowed_device_mem) in (*_UNSET, "auto")
+        unlimited = is_automatic(allowed_device_mem)
         limit = None if unlimited else parse_bytes("allowed_device_mem", allowed_device_mem)
         if limit == 0:
             raise ValueError("allowed_device_mem must be above zero, or None to ask the device")
@@ -65,6 +65,11 @@ def names_torchcubed(array_namespace: Any) -> bool:
             "as the module or its name"
         )
     return name == "torchcubed"
+
+
+def is_automatic(size: Any) -> bool:
+    """Whether a size is left for torchcubed to choose."""
+    return _word(size) in (*_UNSET, "auto")
 
 
 def parse_bytes(option: str, size: Any) -> int:

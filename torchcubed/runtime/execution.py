@@ -20,7 +20,7 @@ from torchcubed.devices.precision import TORCH_DEFAULTS
 from torchcubed.devices.registry import driver
 from torchcubed.kernels.tiers import computation_ended
 from torchcubed.plan.steps import Role, Step, Variable
-from torchcubed.runtime import event_loops, executors, ray_gpus, small_results
+from torchcubed.runtime import default_memory, event_loops, executors, ray_gpus, small_results
 from torchcubed.runtime.batches import Handouts, run_batch
 from torchcubed.runtime.budget import (
     check_device_fits,
@@ -77,6 +77,7 @@ def execute(
     steps = unfinished_steps(schedule, resident) if resume else schedule.steps
     steps = {name: handing_over(step) for name, step in steps.items()}
     workers = executors.local_workers(executor, options, spec)
+    spec = default_memory.refitted(spec, workers, schedule.steps.values())
     executors.check_memory(executor, spec, workers)
     tries = executors.tries(executor, options)
     device_types = {"cpu"}

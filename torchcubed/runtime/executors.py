@@ -16,6 +16,7 @@ from cubed.utils import memory_repr
 from torchcubed.devices.limits import core_count, total_memory
 from torchcubed.plan.options import parse_executor_options
 from torchcubed.plan.steps import Step
+from torchcubed.runtime import default_memory
 from torchcubed.runtime.placement import check_start_method
 from torchcubed.runtime.pools import Pool, Processes, Threads
 from torchcubed.runtime.task_loop import TaskLoop
@@ -57,12 +58,24 @@ def local_workers(executor: Any, options: dict[str, Any], spec: Spec | None = No
         return None
     if workers := chosen_options(executor, options).get("max_workers"):
         return workers
+    if spec is not None and default_memory.is_default(spec):
+        return default_memory.default_workers(spec)
     if spec is None or (limit := total_memory()) == psutil.virtual_memory().total:
         return core_count()
     each = spec.allowed_mem
     if isinstance(executor, ProcessesExecutor):
         each += max(0, _IMPORTS_BYTES - spec.reserved_mem)
     return max(1, min(core_count(), int(limit * _WORKERS_SHARE) // max(each, 1)))
+
+
+def workers_of(spec: Spec) -> int | None:
+    """How many tasks share this machine's memory on the executor of a Spec with no allowed_mem."""
+    if spec._executor is None and spec.executor_name not in (None, *_LOCAL):
+        return None  # without making the executor, as that imports the cluster's library
+    executor = spec.executor or ThreadsExecutor(**spec.executor_options or {})
+    if not isinstance(executor, ThreadsExecutor | ProcessesExecutor):
+        return local_workers(executor, {})
+    return chosen_options(executor, {}).get("max_workers") or default_memory.default_workers(spec)
 
 
 def check_memory(executor: Any, spec: Spec, workers: int | None) -> None:

@@ -17,7 +17,7 @@ from torchcubed.hooks.cubed import stacks
 from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.plan.declared import Declared
 from torchcubed.plan.options import options_of
-from torchcubed.runtime import clusters, execution, executors
+from torchcubed.runtime import clusters, default_memory, execution, executors
 from torchcubed.runtime.schedule import finalize, fitted_to, schedule_of
 
 
@@ -88,8 +88,9 @@ def _execute(
             original(plan, executor, callbacks, resume, spec, **options)
             return
         chosen = executors.chosen_options(executor, options)
-        with clusters.connected(executor, chosen, schedule.spec) as cluster:
-            local = executors.local_workers(executor, options, schedule.spec)
+        local = executors.local_workers(executor, options, schedule.spec)
+        spec = default_memory.refitted(schedule.spec, local, schedule.steps.values())
+        with clusters.connected(executor, chosen, spec) as cluster:
             workers = cluster.workers if cluster else local
             plan = fitted_to(plan, schedule, workers, executors.is_in_process(executor))
             schedule = schedule_of(plan) or schedule

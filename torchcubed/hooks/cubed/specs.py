@@ -7,6 +7,7 @@ from dataclasses import fields
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import cubed
 import donfig
 import torch
 from cubed.core.array import check_array_specs
@@ -18,11 +19,13 @@ from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.lazy.operands import is_unchosen
 from torchcubed.plan.options import (
     Options,
+    is_automatic,
     names_torchcubed,
     options_of,
     parse_bytes,
     parse_executor_options,
 )
+from torchcubed.runtime import default_memory, executors
 
 _OPTIONS = tuple(each.name for each in fields(Options))
 _CUBEDS = Spec.__init__.__code__.co_varnames[1 : 2 + Spec.__init__.__code__.co_kwonlyargcount]
@@ -36,6 +39,20 @@ def install() -> None:
         setattr(Spec, name, option)
     replace_function(check_array_specs, common_spec)
     replace_function(spec_from_config, from_config)
+    _mark_cubeds_defaults()
+
+
+def _mark_cubeds_defaults() -> None:
+    """Cubed's configuration merges its default sizes with the user's, who may also write "2GB".
+
+    So each default becomes an equal string of its own, which `is` tells from any other.
+    """
+    defaults, current = cubed.config.defaults[0]["spec"], cubed.config.config["spec"]
+    for name in ("allowed_mem", "reserved_mem"):
+        marked = "".join(list(defaults[name]))
+        if current.get(name) is defaults[name]:
+            current[name] = marked
+        defaults[name] = marked
 
 
 def init(
@@ -49,7 +66,7 @@ def init(
     kwargs = {name.replace("-", "_"): value for name, value in kwargs.items()}
     array_namespace = kwargs.pop("array_namespace", array_namespace)
     ours = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
-    if not (is_default_backend() if array_namespace is None else names_torchcubed(array_namespace)):
+    if not _is_ours(array_namespace):
         if ours:
             raise TypeError(
                 f"Spec() got an unexpected keyword argument {next(iter(ours))!r}: "
@@ -62,6 +79,8 @@ def init(
             f"Spec() got an unexpected keyword argument {min(unknown)!r}. "
             f"The options are: {', '.join((*_CUBEDS, 'array_namespace', *_OPTIONS))}"
         )
+    if is_automatic(kwargs.get("allowed_mem")):
+        kwargs.pop("allowed_mem", None)
     for name in ("allowed_mem", "reserved_mem"):
         if isinstance(kwargs.get(name), str):
             kwargs[name] = parse_bytes(name, kwargs[name])
@@ -72,6 +91,12 @@ def init(
         kwargs["executor_options"] = parse_executor_options(kwargs["executor_options"])
     original(spec, *args, **kwargs)
     spec._torchcubed = Options.parse(**ours)  # type: ignore[attr-defined]
+    if "allowed_mem" not in kwargs:
+        default_memory.assign(spec, executors.workers_of(spec))
+
+
+def _is_ours(array_namespace: Any) -> bool:
+    return is_default_backend() if array_namespace is None else names_torchcubed(array_namespace)
 
 
 def _expanded(path: Any) -> Any:
@@ -83,6 +108,10 @@ def _expanded(path: Any) -> Any:
 def from_config(original: Callable[..., Spec], config: Any) -> Spec:
     """Cubed caches Specs by their settings as JSON, which has no modules, devices or paths."""
     settings = _as_json(config.config)
+    chosen, defaults = settings["spec"], cubed.config.defaults[0]["spec"]
+    is_ours = _is_ours(chosen.get("array_namespace", chosen.get("array-namespace")))
+    if is_ours and chosen.get("allowed_mem") is defaults["allowed_mem"]:
+        settings["spec"] = {k: v for k, v in chosen.items() if v is not defaults.get(k, ...)}
     return original(SimpleNamespace(serialize=lambda: donfig.serialize(settings)))
 
 
