@@ -27,6 +27,48 @@ NAMESPACE = """
     unique_all unique_counts unique_inverse unique_values unstack var vecdot where zeros
     zeros_like
 """
+LAZY = """
+    Array Callback Spec TaskEndEvent __array_api_version__ __array_namespace_info__ __version__
+    abs absolute accumulate acos acosh add all allclose amax amin angle any append
+    apply_along_axis apply_gufunc arange arccos arccosh arcsin arcsinh arctan arctan2 arctanh
+    argmax argmin argpartition argsort argtopk argwhere around array array_equal array_split
+    asarray asin asinh astype atan atan2 atanh atleast_1d atleast_2d atleast_3d average bincount
+    bitwise_and bitwise_count bitwise_invert bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor block bool broadcast_arrays broadcast_shapes broadcast_to
+    can_cast cbrt ceil choose clip coarsen column_stack complex128 complex64 compress compute
+    concat concatenate config conj conjugate convolve copy copysign corrcoef correlate cos cosh
+    count_nonzero cov cross cumprod cumsum cumulative_prod cumulative_sum deg2rad degrees delete
+    diag diagflat diagonal diff digitize divide divmod dot dsplit dstack e ediff1d einsum empty
+    empty_like equal exp exp2 expand_dims expm1 extract eye fabs fft finfo fix flatnonzero flip
+    fliplr flipud float16 float32 float64 float_power floor floor_divide fmax fmin fmod frexp
+    from_array from_dlpack from_zarr full full_like gcd get_item gradient greater greater_equal
+    heaviside histogram histogram2d histogram_bin_edges histogramdd hsplit hstack hypot iinfo
+    imag inf inner insert int16 int32 int64 int8 interp interpolate invert isclose iscomplex
+    isdtype isfinite isin isinf isnan isnat isneginf isposinf isreal kron lcm ldexp
+    least_squares left_shift less less_equal linalg linspace log log10 log1p log2 logaddexp
+    logaddexp2 logical_and logical_not logical_or logical_xor map_blocks map_overlap matmul
+    matrix_transpose max maximum mean measure_reserved_mem median meshgrid min minimum mod modf
+    moveaxis multiply nan nan_to_num nanargmax nanargmin nancumprod nancumsum nanmax nanmean
+    nanmedian nanmin nanpercentile nanprod nanquantile nanstd nansum nanvar ndim negative
+    newaxis nextafter nonzero not_equal ones ones_like outer pad partition percentile
+    permute_dims pi plan polyfit polyval positive pow power prod ptp push put_along_axis
+    quantile rad2deg radians raise_if_computes random ravel real rechunk reciprocal remainder
+    repeat reshape result_type right_shift rint roll rollaxis rolling rot90 round searchsorted
+    select set_item shape sign signbit sin sinc sinh size sliding_window_view sort spacing split
+    sqrt square squeeze stack std store subtract sum swapaxes take take_along_axis tan tanh
+    tensordot tile to_zarr topk trace transpose trapezoid tril triu true_divide trunc uint16
+    uint32 uint64 uint8 unique unique_all unique_counts unique_inverse unique_values unstack
+    unwrap var vdot vecdot visualize vsplit vstack where zeros zeros_like
+"""
+LAZY_LINALG = """
+    cholesky cond cross det diagonal eig eigh eigvals eigvalsh inv lstsq matmul matrix_norm
+    matrix_power matrix_rank matrix_transpose multi_dot norm outer pinv qr slogdet solve svd
+    svdvals tensordot tensorinv tensorsolve trace vecdot vector_norm
+"""
+LAZY_FFT = """
+    fft fft2 fftfreq fftn fftshift hfft ifft ifft2 ifftn ifftshift ihfft irfft irfft2 irfftn
+    rfft rfft2 rfftfreq rfftn
+"""
 
 
 def parameters(function):
@@ -38,6 +80,20 @@ def parameters(function):
 def test_the_names():
     assert set(torchcubed.__all__) == OURS | set(NAMESPACE.split())
     assert all(hasattr(torchcubed, name) for name in torchcubed.__all__)
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        (torchcubed.lazy, LAZY),
+        (torchcubed.lazy.linalg, LAZY_LINALG),
+        (torchcubed.lazy.fft, LAZY_FFT),
+    ],
+    ids=["lazy", "linalg", "fft"],
+)
+def test_the_lazy_names(module, names):
+    assert set(module.__all__) == set(names.split())
+    assert all(hasattr(module, name) for name in module.__all__)
 
 
 @pytest.mark.parametrize(
