@@ -45,10 +45,15 @@ def failing(error):
     return fail
 
 
-@pytest.fixture(params=["exchange", "rename"])
+@pytest.fixture(params=["scratch", "a user's array"])
 def either_way_to_publish(request, monkeypatch):
-    if request.param == "rename":
-        monkeypatch.setattr(files, "_renameat2", lambda *args: -1)
+    monkeypatch.setattr("torchcubed.chunks.stored.is_scratch", lambda _: request.param == "scratch")
+
+
+def test_a_users_chunk_is_replaced_by_a_rename_which_flushes_it(tmp_path, mocker):
+    stored, renames = StoredArray(filled(tmp_path)), mocker.spy(os, "replace")
+    stored.write(CHUNK, NEW)
+    assert [call.args[1] for call in renames.call_args_list] == [str(tmp_path / "c/0/0/0")]
 
 
 @pytest.mark.parametrize("name", ["v3 raw", "v3 zstd", "shards index first", "v3 crc32c first"])
@@ -83,7 +88,6 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch, call, error
     array = filled(tmp_path)
     stored, open_files = StoredArray(array), psutil.Process().num_fds()
     with monkeypatch.context() as patch, pytest.raises(type(error)) as caught:
-        patch.setattr(files, "_renameat2", None)
         patch.setattr(os, call, failing(error))
         stored.write(CHUNK, NEW)
     assert isinstance(error, KeyboardInterrupt) or str(tmp_path / "c/0/0/0") in str(caught.value)

@@ -278,3 +278,34 @@ def test_a_worker_that_is_killed_mid_job(spec, tmp_path):
     report = assert_computes(y, directly(model))
     assert marker.exists()
     assert sorted(chunk.coords for chunk in report.chunks) == [(i, 0) for i in range(11)]
+
+
+@pytest.mark.parametrize("ending", ["backup", "failure"])
+def test_no_task_writes_after_its_computation(spec, tmp_path, ending):
+    def stuck_once(chunk, block_id):
+        is_stuck = block_id[0] == (10 if ending == "backup" else 0)
+        if is_stuck and not (tmp_path / "stuck").exists():
+            (tmp_path / "stuck").touch()
+            wait_for(tmp_path / "returned")
+        elif ending == "failure":
+            wait_for(tmp_path / "stuck")
+            raise ValueError("negative pressure")
+        return chunk
+
+    def wait_for(path):
+        deadline = time.monotonic() + 60
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    target = zarr.create_array(tmp_path / "out", shape=ROWS.shape, chunks=(2, 8), dtype="f4")
+    y = cubed.map_blocks(stuck_once, rows(spec), dtype="f4")
+    if ending == "backup":
+        cubed.store(y, target, use_backups=True)
+    else:
+        with pytest.raises(ValueError, match="negative pressure"):
+            cubed.store(y, target, retries=0, batch_size=2)
+    target[...] = 7
+    (tmp_path / "returned").touch()
+    time.sleep(1)  # in which the stuck task would write
+    assert_computes(rows(spec) + 1, ROWS + 1)
+    assert (target[...] == 7).all()

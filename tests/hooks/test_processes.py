@@ -88,7 +88,7 @@ def test_forked_children(tmp_path):
             assert [each.exitcode for each in children] == [0, 0]
 
         before = os.listdir("work")
-        assert len(before) == 2, before
+        assert any(name.endswith(f"-{os.getpid()}") for name in before), before
         if not (pid := os.fork()):
             sys.exit()
         os.waitpid(pid, 0)

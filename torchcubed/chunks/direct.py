@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchcubed.chunks.encoding import Allocate, ChunkEncoding
-from torchcubed.chunks.errors import explain
+from torchcubed.chunks.errors import explain, lost_chunk
 from torchcubed.chunks.files import Draft, Opened
 from torchcubed.chunks.locks import exclusive
 from torchcubed.chunks.regions import (
@@ -28,7 +28,9 @@ class DirectArray:
         key_of: Callable[[tuple[int, ...]], str],
         shape: Shape,
         encoding: ChunkEncoding | ShardEncoding,
+        is_scratch: bool,
     ) -> None:
+        self._is_scratch = is_scratch
         self._directory = directory
         self._key_of = key_of
         self._shape = shape
@@ -43,6 +45,8 @@ class DirectArray:
             path = self._directory + self._key_of(part.coords)
             try:
                 with Opened(path) as source:
+                    if source is None and self._is_scratch:
+                        raise lost_chunk()
                     if source is not None and len(parts) == 1:
                         return encoding.read(source, part.in_chunk, allocate)
                     if out is None:
@@ -77,7 +81,7 @@ class DirectArray:
 
     def _write_chunk(self, path: str, part: Overlap, data: np.ndarray) -> None:
         if part.complete:
-            with Draft(path) as draft:
+            with Draft(path, is_scratch=self._is_scratch) as draft:
                 self._encoding.write(draft, None, part.in_chunk, data)
         else:
             with exclusive([path], are_files=True), Opened(path) as old, Draft(path) as draft:

@@ -5,6 +5,14 @@ class UnusualChunkError(ValueError):
     """The direct path can't decode a chunk, and has no proof that it is damaged: zarr decides."""
 
 
+def lost_chunk() -> FileNotFoundError:
+    """Every chunk of scratch is written, so a missing one never stands for the fill value."""
+    return FileNotFoundError(
+        "torchcubed stored this chunk, and it is gone. Something has purged the work_dir, or the "
+        "workers don't share it: compute or persist the array again, with a work_dir that lasts"
+    )
+
+
 def explain(error: Exception, context: str) -> None:
     """Puts `context` in front of the message. The type and errno stay, for those who catch it."""
     if isinstance(error, OSError) and error.errno is not None and error.strerror:

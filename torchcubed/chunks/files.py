@@ -80,10 +80,11 @@ class Draft:
     so Zarr ignores one that a killed process leaves behind.
     """
 
-    __slots__ = ("_descriptor", "_name", "_path", "size")
+    __slots__ = ("_descriptor", "_is_scratch", "_name", "_path", "size")
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, is_scratch: bool = False) -> None:
         self._path = path
+        self._is_scratch = is_scratch
         self._name = f"{path}.{os.getpid():x}-{_names.getrandbits(64):x}.partial"
         self._descriptor = -1
         self.size = 0
@@ -93,7 +94,7 @@ class Draft:
 
     def put(self, offset: int, data: Bytes) -> None:
         if self._descriptor < 0:
-            self._descriptor = create(self._name, os.O_WRONLY | os.O_EXCL)
+            self._descriptor = _create(self._name, os.O_WRONLY | os.O_EXCL)
         rest = memoryview(data)  # type: ignore[arg-type]
         while rest:
             count = os.pwrite(self._descriptor, rest, offset)
@@ -114,7 +115,7 @@ class Draft:
         try:
             os.close(self._descriptor)  # where a network file system reports a full disk
             if kind is None:
-                _publish(self._name, self._path)
+                _publish(self._name, self._path, self._is_scratch)
                 published = True
         finally:
             if not published:
@@ -122,7 +123,7 @@ class Draft:
                     os.unlink(self._name)
 
 
-def create(path: str, flags: int) -> int:
+def _create(path: str, flags: int) -> int:
     """Opens a file, making it and its directory if need be."""
     flags |= os.O_CREAT
     try:
@@ -132,10 +133,11 @@ def create(path: str, flags: int) -> int:
         return os.open(path, flags, 0o666)
 
 
-def _publish(draft: str, path: str) -> None:
-    # When a rename replaces a file, ext4 first sends the new data to the disk, which takes
-    # several times as long as writing it did. An exchange is as atomic, and doesn't.
-    if not _exchange(draft, path):
+def _publish(draft: str, path: str, is_scratch: bool) -> None:
+    # When a rename replaces a file, ext4 first sends the new data to the disk, so a power cut
+    # leaves the old chunk or the new. That takes several times as long as writing did. Scratch is
+    # not worth it, and an exchange is as atomic without it.
+    if not (is_scratch and _exchange(draft, path)):
         os.replace(draft, path)
         return
     try:

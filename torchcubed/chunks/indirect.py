@@ -10,7 +10,14 @@ from zarr.storage import StorePath
 from torchcubed.chunks.checked_store import CheckedStore
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.errors import explain
-from torchcubed.chunks.layout import PLAIN_KINDS, codecs_of, config_of, directory_of, stored_chunks
+from torchcubed.chunks.layout import (
+    PLAIN_KINDS,
+    codecs_of,
+    config_of,
+    directory_of,
+    is_scratch,
+    stored_chunks,
+)
 from torchcubed.chunks.locks import exclusive
 from torchcubed.chunks.regions import Region, overlaps, shape_of
 from torchcubed.devices.dtypes import native
@@ -21,7 +28,11 @@ _MOST_KEYS_NAMED = 8
 class IndirectArray:
     def __init__(self, array: zarr.Array) -> None:
         self._array = array
-        self._checked = _checked(array)
+        self._checked = self._for_parts = self._for_wholes = _checked(array, is_complete=False)
+        if is_scratch(array):
+            self._checked = _checked(array, is_complete=True)
+        else:
+            self._for_wholes = array  # so that damage may be overwritten
         self._chunks = stored_chunks(array)
         self._directory = None if array.read_only else directory_of(array)
         self._dtype = native(array.dtype)
@@ -53,7 +64,7 @@ class IndirectArray:
         if not self._array.compressors:
             data = data.copy()  # a store in memory would keep the very buffer
         shared = self._shared_chunks(region)
-        array = self._checked if shared else self._array  # damage may be overwritten whole
+        array = self._for_parts if shared else self._for_wholes
         try:
             with exclusive(shared, are_files=self._directory is not None):
                 array[region] = data
@@ -87,9 +98,9 @@ class IndirectArray:
         return f"[{bounds}] at {', '.join(paths)}{more}"
 
 
-def _checked(array: zarr.Array) -> zarr.Array:
+def _checked(array: zarr.Array, *, is_complete: bool) -> zarr.Array:
     if type(array) is not zarr.Array:
         return array
     outermost, _ = codecs_of(array)[-1]
-    path = StorePath(CheckedStore(array.store, blosc=outermost == "blosc"), array.path)
+    path = StorePath(CheckedStore(array.store, outermost == "blosc", is_complete), array.path)
     return zarr.Array(zarr.AsyncArray(array.metadata, path, config_of(array)))

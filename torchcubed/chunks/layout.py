@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from torchcubed.chunks.regions import Shape
 from torchcubed.chunks.shards import ABSENT, ShardEncoding
 
 PLAIN_KINDS = "biufcmM"
+
+# The attribute that marks an array as torchcubed's own, for whichever process opens it.
+SCRATCH = "torchcubed_scratch"
 
 _Codec = tuple[str, dict[str, Any]]
 
@@ -33,6 +37,10 @@ def directory_of(array: zarr.Array) -> str | None:
         if type(system) is LocalFileSystem:
             return os.path.join(system._strip_protocol(store.path), array.path, "")
     return None
+
+
+def is_scratch(array: zarr.Array) -> bool:
+    return SCRATCH in array.metadata.attributes
 
 
 def stored_chunks(array: zarr.Array) -> Shape | None:
@@ -58,7 +66,8 @@ def read_lengths(array: Any) -> Any:
 
 def config_of(array: zarr.Array) -> Any:
     inner: Any = array._async_array
-    return inner.config if hasattr(inner, "config") else inner._config  # private in early 3.1
+    config = inner.config if hasattr(inner, "config") else inner._config  # private in early 3.1
+    return replace(config, write_empty_chunks=True) if is_scratch(array) else config
 
 
 def codecs_of(array: zarr.Array) -> list[_Codec]:

@@ -1,12 +1,12 @@
 """Writers that each update a part of one stored chunk take turns, so that no part is lost."""
 
 import contextlib
-import os
 from collections.abc import Iterable, Iterator
 from threading import Condition
 
-from torchcubed.chunks.files import create
+from filelock import AcquireReturnProxy, SoftFileLock, Timeout
 
+_PATIENCE_SECONDS = 120
 _busy: set[str] = set()
 _changed = Condition()
 
@@ -29,30 +29,15 @@ def exclusive(chunks: Iterable[str], *, are_files: bool) -> Iterator[None]:
             _changed.notify_all()
 
 
-@contextlib.contextmanager
-def _lock_file(path: str) -> Iterator[None]:
-    """The file is removed afterwards. One that a killed process left is no longer locked."""
-    import fcntl  # not on Windows, where no store is taken for local files
+def _lock_file(path: str) -> AcquireReturnProxy:
+    """The file's existence is the lock, as `flock` fails on Lustre and NFS, or holds on one node.
 
-    while True:
-        descriptor = create(path, os.O_RDWR)
-        try:
-            with contextlib.suppress(OSError):  # a file system without locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if not _is_still_at(descriptor, path):
-                continue  # the last holder removed it while this one waited
-            try:
-                yield
-            finally:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
-            return
-        finally:
-            os.close(descriptor)
-
-
-def _is_still_at(descriptor: int, path: str) -> bool:
+    One that a killed process left is taken over, if that process ran on this machine.
+    """
     try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
-        return False
+        return SoftFileLock(path).acquire(_PATIENCE_SECONDS, poll_interval=0.005)
+    except Timeout:
+        raise TimeoutError(
+            f"another writer has held {path} for {_PATIENCE_SECONDS} seconds. If its job was "
+            "killed, delete that file"
+        ) from None

@@ -10,7 +10,7 @@ from torchcubed.chunks.direct import DirectArray
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.errors import UnusualChunkError
 from torchcubed.chunks.indirect import IndirectArray
-from torchcubed.chunks.layout import directory_of, encoding_of
+from torchcubed.chunks.layout import directory_of, encoding_of, is_scratch
 from torchcubed.chunks.regions import Region, shape_of
 from torchcubed.devices.buffers import host_array
 from torchcubed.devices.dtypes import native
@@ -31,7 +31,7 @@ class StoredArray:
         self.compressed = True  # reading costs more than a copy from the page cache
         if (directory := directory_of(array)) and (encoding := encoding_of(array)):
             key_of = array.metadata.encode_chunk_key
-            self._reader = DirectArray(directory, key_of, self.shape, encoding)
+            self._reader = DirectArray(directory, key_of, self.shape, encoding, is_scratch(array))
             self.direct = True
             self.compressed = encoding.compressed
         # zarr has the say on writing to a store that was opened for reading.

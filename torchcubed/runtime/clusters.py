@@ -5,13 +5,14 @@ ends. Dask and Ray are only ever found among the loaded modules, where those exe
 """
 
 import asyncio
-import signal
+import importlib
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 from cubed.runtime.backup import use_backups_default
@@ -30,6 +31,7 @@ class Cluster(Pool):
     # Half of the ten tasks below which Cubed runs no backup.
     least_samples = 5
     largest_batch = 128
+    computation: str  # the name of the one whose tasks it runs
 
     def __init__(self, workers: int, spec: Spec, options: dict[str, Any]) -> None:
         self.workers = max(workers, 1)
@@ -46,11 +48,6 @@ class Cluster(Pool):
         """Dask's scheduler takes in many tasks at once for little more than one."""
         return max(1, room // 4)
 
-    def abandon(self, futures: Collection[Future[Outcome]], *, grace: bool) -> None:
-        """The tasks that have started run to their end."""
-        for future in futures:
-            future.cancel()
-
 
 class _Dask(Cluster):
     name = "dask"
@@ -64,9 +61,11 @@ class _Dask(Cluster):
             self._client.wait_for_workers(1, timeout=_SECONDS_FOR_A_DASK_WORKER)
         module.check_runtime_memory(spec, self._client)
         super().__init__(sum(self._client.nthreads().values()), spec, options)
+        self._steps: list[str] = []
 
     def submitter(self, name: str, pipeline: CubedPipeline) -> Submit:
         call = pickled_call(pipeline)
+        self._steps.append(name)
         key = name.replace("-", "_")  # Dask's dashboard would cut the name at a dash
 
         def submit(items: Sequence[Any]) -> list[Future[Outcome]]:
@@ -75,6 +74,21 @@ class _Dask(Cluster):
             return list(map(self._follow, tasks))
 
         return submit
+
+    def abandon(self, futures: Collection[Future[Outcome]], *, grace: bool) -> None:
+        """Dask can't end a task that has started, so every worker is told to refuse its writes."""
+        for future in futures:
+            future.cancel()
+
+        # Pickled by value, as it is local. A worker that lacks torchcubed runs none of its tasks.
+        async def call_off(computation: str, steps: list[str]) -> None:
+            name = "torchcubed.runtime.computation"
+            await asyncio.to_thread(importlib.import_module, "torchcubed")
+            await asyncio.to_thread(sys.modules[name].call_off, computation, steps)
+
+        steps, self._steps = self._steps, []
+        if self._client.status == "running":
+            self._client.run(call_off, self.computation, steps, on_error="ignore")
 
     def _follow(self, task: Any) -> Future[Outcome]:
         async def outcome() -> Outcome:
@@ -110,33 +124,34 @@ class _Ray(Cluster):
         workers = min(resources.get("CPU", 0), resources.get("memory", 0) // max(self._memory, 1))
         super().__init__(int(workers), spec, options)
         self._function: Any = None
+        self._references: WeakKeyDictionary[Future[Outcome], Any] = WeakKeyDictionary()
 
     def submitter(self, name: str, pipeline: CubedPipeline) -> Submit:
         # Through Cubed's module, where `ray_gpus` makes tasks ask for a GPU.
         self._function = self._function or self._module.ray.remote(
             memory=self._memory, max_retries=self._retries, retry_exceptions=True
-        )(_uninterrupted())
+        )(_by_value())
         start = partial(self._function.remote, function=pipeline.function, config=pipeline.config)
         return lambda items: [self._follow(start(item)) for item in items]
 
-    def _follow(self, reference: Any) -> Future[Outcome]:
-        def cancel(future: Future[Outcome]) -> None:
-            if future.cancelled():
-                self._module.ray.cancel(reference)
+    def abandon(self, futures: Collection[Future[Outcome]], *, grace: bool) -> None:
+        """Ray carries no message to a running task, so the worker that has one is ended."""
+        ray = self._module.ray
+        references = [self._references[each] for each in futures if not each.done()]
+        for reference in references:
+            ray.cancel(reference, force=True)
+        if references:
+            ray.wait(references, num_returns=len(references), fetch_local=False)
 
-        (future := reference.future()).add_done_callback(cancel)
+    def _follow(self, reference: Any) -> Future[Outcome]:
+        self._references[future := reference.future()] = reference
         return future
 
 
-def _uninterrupted() -> Callable[..., Outcome]:
+def _by_value() -> Callable[..., Outcome]:
     # Pickled by value, as it is local, so that a worker without torchcubed can say so.
     def run_task(item: Any, *, function: Callable[..., Any], config: Any) -> Any:
-        # Ray cancels a running task with Ctrl-C, which could leave torch half imported for good.
-        before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        try:
-            return execute_with_stats(function, item, config=config)
-        finally:
-            signal.signal(signal.SIGINT, before or signal.default_int_handler)
+        return execute_with_stats(function, item, config=config)
 
     return run_task
 

@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import threading
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.utils.data import get_worker_info
@@ -26,6 +28,7 @@ from torchcubed.runtime.slots import slot_on
 from torchcubed.runtime.task.exchange import Exchange
 from torchcubed.runtime.task.read_ahead import ReadAhead
 
+CREATE_ARRAYS = "create-arrays"  # as Cubed names the operation that comes before all steps
 # Of the host's spare memory: for chunks that are read ahead, and as much for those being written.
 _SHARE_IN_FLIGHT = 1 / 3
 
@@ -35,6 +38,16 @@ class Unwanted(BaseException):
 
 
 _MOST_IDLE_BYTES = 128 << 20
+_in_this_process: "WeakValueDictionary[int, Computation]" = WeakValueDictionary()
+_called_off: set[tuple[str, str]] = set()  # the names of a computation and of one of its steps
+
+
+def call_off(computation: str, steps: Iterable[str]) -> None:
+    """On a cluster's worker. Once this returns, no task of these steps writes anything here."""
+    _called_off.update((computation, step) for step in steps)
+    for reference in _in_this_process.valuerefs():
+        if (each := reference()) is not None and each.name == computation:
+            each._await_writes()
 
 
 class Computation:
@@ -47,8 +60,10 @@ class Computation:
         budget: Budget | None = None,
         spare_bytes: int = 0,
         tries: int = 1,
+        name: str | None = None,
     ) -> None:
         """A worker in another process may read ahead into `spare_bytes`."""
+        self.name = name or uuid.uuid4().hex
         # How many tasks share this machine's cores, or None if the executor has the say.
         self.workers = workers
         # A DataLoader's worker is one of several, each of which torch gives one thread.
@@ -74,9 +89,11 @@ class Computation:
         self._writers: dict[int, Step | None] = {}
         self._writes_behind: set[Future[None]] = set()
         self._write_ended = threading.Condition()
+        _in_this_process[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Computation, (self.workers, None, None, self._spare_bytes, self.retries.tries)
+        tries = self.retries.tries
+        return Computation, (self.workers, None, None, self._spare_bytes, tries, self.name)
 
     def devices(self, names: tuple[str, ...]) -> tuple[torch.device, ...]:
         if names not in self._devices:
@@ -138,7 +155,8 @@ class Computation:
 
     def wants(self, step: Step | None) -> bool:
         """False for a task that comes too late: a backup, or one left over after an error."""
-        return not self._closed and (step is None or step.name not in self._ended)
+        name = CREATE_ARRAYS if step is None else step.name
+        return not (self._closed or name in self._ended or (self.name, name) in _called_off)
 
     @contextmanager
     def writing_for(self, step: Step | None) -> Iterator[None]:

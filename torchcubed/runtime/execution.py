@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 from cubed.core.plan import FinalizedPlan
-from cubed.runtime.backup import use_backups_default
 from cubed.runtime.types import Callback, ComputeStartEvent, TaskEndEvent
 from cubed.storage.zarr import LazyZarrArray
 
@@ -30,16 +29,15 @@ from torchcubed.runtime.budget import (
     spare_bytes,
 )
 from torchcubed.runtime.clusters import Cluster, seeing_dask_workers
-from torchcubed.runtime.computation import Computation
+from torchcubed.runtime.computation import CREATE_ARRAYS, Computation
 from torchcubed.runtime.handover import handing_over
 from torchcubed.runtime.parcels import Post
 from torchcubed.runtime.pools import Pool
 from torchcubed.runtime.resume import unfinished_steps
 from torchcubed.runtime.schedule import Schedule
+from torchcubed.runtime.scratch import Scratch
 from torchcubed.runtime.task.entry import Assignment, Creation, TaskResult, create_array, is_written
 from torchcubed.runtime.task.exchange import Exchange
-
-_CREATE_ARRAYS = "create-arrays"
 
 
 class Started(NamedTuple):
@@ -97,19 +95,22 @@ def execute(
             if (allowed := step.options.allowed_device_mem) and step.devices != ("cpu",):
                 check_device_fits(step, ",".join(step.devices), allowed)
 
-    chosen = executors.chosen_options(executor, options)
-    if schedule.overwrites and chosen.get("use_backups", use_backups_default(spec)):
-        # A backup that came late would read values that the plan has already replaced.
-        options = options | {"use_backups": False}
     executor, options, ask_for_gpus = ray_gpus.prepare(executor, options)
     post = Post(spec, ask_for_gpus)
     pool = cluster or executors.local_pool(executor, options, workers)
+    if cluster:
+        cluster.computation = computation.name
+    elif pool is None and _writes_users_arrays(schedule):
+        options = executors.without_backups(executor, options, spec)
     runnable = copy.copy(plan)
     runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, post, pool)
     executor, options = executors.prepared(executor, options, workers, pool, computation.stop)
     with ExitStack() as stack:
         here = workers if in_process else None
-        relay = _Relay(Started(schedule, steps, here, [*(callbacks or ())], stack), computation)
+        scratch = Scratch(schedule, steps.values(), computation.exchange.unstored)
+        stack.enter_context(scratch)
+        started = Started(schedule, steps, here, [*(callbacks or ())], stack)
+        relay = _Relay(started, computation, scratch)
         for device_type in device_types:
             stack.callback(driver(device_type).release)
         if in_process:  # once, rather than whenever one task follows another
@@ -120,6 +121,16 @@ def execute(
         stack.callback(computation.close)
         with seeing_dask_workers(executor), event_loops.interruptible():
             cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
+
+
+def is_ours(callbacks: Sequence[Callback]) -> bool:
+    """Whether an executor that was given `callbacks` is running one of torchcubed's plans."""
+    return any(isinstance(each, _Relay) for each in callbacks)
+
+
+def _writes_users_arrays(schedule: Schedule) -> bool:
+    outputs = (step.variables[name] for step in schedule.steps.values() for name in step.outputs)
+    return any(each.role is Role.EXTERNAL for each in outputs)
 
 
 def _resident_arrays(schedule: Schedule) -> dict[str, Variable]:
@@ -155,18 +166,16 @@ def _runnable_dag(
             node["pipeline"] = post.pack(pipeline, {steps[name].devices}, is_kept=is_kept)
         else:
             node["computed"] = True
-    if _CREATE_ARRAYS in dag:
+    if CREATE_ARRAYS in dag:
         variables = schedule.variables.values()
-        scratch = {
-            v.name for v in variables if v.role is not Role.EXTERNAL and schedule.owns_storage
-        }
-        node = dag.nodes[_CREATE_ARRAYS]
+        scratch = {v.name for v in variables if v.role is not Role.EXTERNAL}
+        node = dag.nodes[CREATE_ARRAYS]
         devices = {step.devices for step in steps.values()}
         pipeline = replace(
             node["pipeline"],
             function=create_array,
             mappable=[(v.name, v.target) for v in variables if isinstance(v.target, LazyZarrArray)],
-            config=Creation(computation, devices, scratch),
+            config=Creation(computation, devices, scratch, not schedule.owns_storage),
         )
         node["pipeline"] = post.pack(pipeline, devices)
     return dag
@@ -175,8 +184,9 @@ def _runnable_dag(
 class _Relay(Callback):
     """Passes events on as Cubed's own tasks would have caused them, with each task's log beside."""
 
-    def __init__(self, started: Started, computation: Computation) -> None:
+    def __init__(self, started: Started, computation: Computation, scratch: Scratch) -> None:
         self._started = started
+        self._scratch = scratch
         self._callbacks = started.callbacks
         self._steps = started.steps
         self._computation = computation
@@ -200,6 +210,7 @@ class _Relay(Callback):
         self._report(wait=True)
         if event.name in self._steps:
             self._computation.step_ended(self._steps[event.name])
+            self._scratch.step_ended(self._steps[event.name])
         for callback in self._callbacks:
             callback.on_operation_end(event)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
+from cubed.runtime.backup import use_backups_default
 from cubed.runtime.executors.local import (
     ProcessesExecutor,
     SingleThreadedExecutor,
@@ -33,6 +34,7 @@ _OPTIONS = {
     "dask": (*_LOOP_OPTIONS, "compute_kwargs"),
     "ray": (*_LOOP_OPTIONS, "num_gpus", "ray_init"),
 }
+_WITH_BACKUPS = (*_OPTIONS, "lithops", "modal")
 # By default the workers get this share of a container's memory. The rest is for the program.
 _WORKERS_SHARE = 0.9
 _IMPORTS_BYTES = 400_000_000  # torch, in each worker process
@@ -96,6 +98,16 @@ def tries(executor: Any, options: dict[str, Any]) -> int:
         return 1
     retries = chosen_options(executor, options).get("retries")
     return 1 + ((2 if isinstance(executor, ThreadsExecutor) else 0) if retries is None else retries)
+
+
+def without_backups(executor: Any, options: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    """For an executor with a loop of its own, where nothing stops a late backup from writing.
+
+    Beam and Coiled have no backups, and would hand the option on to their libraries.
+    """
+    default = getattr(executor, "name", None) in _WITH_BACKUPS and use_backups_default(spec)
+    has_backups = chosen_options(executor, options).get("use_backups", default)
+    return options | {"use_backups": False} if has_backups else options
 
 
 def check_fork(executor: Any, options: dict[str, Any], steps: Iterable[Step]) -> None:

@@ -9,15 +9,29 @@ from cubed.core import groupby, ops
 from cubed.runtime.utils import asyncio_run
 
 from torchcubed.compat.loading import zarr_indexer
-from torchcubed.hooks.replacing import replace_function
+from torchcubed.hooks.replacing import replace_function, when_imported
 from torchcubed.plan.options import options_of
-from torchcubed.runtime import event_loops
+from torchcubed.runtime import event_loops, execution
 
 
 def install() -> None:
     replace_function(asyncio_run, event_loops.asyncio_run)
     replace_function(ops._create_zarr_indexer, zarr_indexer)
     replace_function(groupby.groupby_reduction, groupby_reduction)
+    when_imported("cubed.runtime.executors.beam", _mend_beam)
+
+
+def _mend_beam(beam: Any) -> None:
+    replace_function(beam.wait_until_finish_with_callbacks, wait_for_beam)
+
+
+def wait_for_beam(original: Callable[..., None], job: Any, callbacks: Any) -> None:
+    """With callbacks, which torchcubed always has, Cubed takes any end of a job for success."""
+    original(job, callbacks)
+    if execution.is_ours(callbacks):
+        job.wait_until_finish()  # raises the runner's own error, if it has one
+        if job.state in ("CANCELLED", "DRAINED", "FAILED", "UPDATED"):
+            raise RuntimeError(f"The Beam job ended as {job.state}, so its results are incomplete")
 
 
 def groupby_reduction(

@@ -17,7 +17,7 @@ from torchcubed.hooks.cubed import stacks
 from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.plan.declared import Declared
 from torchcubed.plan.options import options_of
-from torchcubed.runtime import clusters, default_memory, execution, executors
+from torchcubed.runtime import clusters, default_memory, execution, executors, scratch
 from torchcubed.runtime.schedule import finalize, fitted_to, schedule_of
 
 
@@ -57,6 +57,9 @@ def _arrays_to_plan(original: Callable[..., Plan], cls: type[Plan], *arrays: Any
     plan = original(cls, *arrays)
     if options_of(spec := check_array_specs(arrays)):
         plan._torchcubed = spec  # type: ignore[attr-defined]
+        for array in arrays:
+            if isinstance(array, CoreArray):
+                scratch.keep_result(array)
     return plan
 
 

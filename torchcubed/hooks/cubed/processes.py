@@ -13,28 +13,30 @@ import pickle
 import secrets
 import shutil
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import psutil
 from cubed.core import array as cubed_array
 from cubed.core import plan as cubed_plan
 from cubed.core.array import CoreArray
+from cubed.storage.stores import zarr_python_v3
 from cubed.storage.zarr import LazyZarrArray
-from cubed.utils import is_local_path
+from cubed.utils import is_cloud_storage_path, is_local_path
 from zarr.storage import StorePath
 
 from torchcubed.hooks.replacing import replace_function
 from torchcubed.plan.options import options_of
+from torchcubed.runtime import work_dirs
 
 _FROM = "-from-"  # in the name of another process's array or operation, before that one's token
-_CHILD = "-child-"  # in the name of a forked child's work directory, before its process id
 _token = secrets.token_hex(4)
 
 
 def install() -> None:
     replace_function(cubed_plan.delete_on_exit, _delete_on_exit)
+    replace_function(cubed_plan.intermediate_store, _intermediate_store)
+    if not cubed_plan.CONTEXT_DIRS:  # or arrays that were made before now are in the old folder
+        cubed_plan.CONTEXT_ID = work_dirs.owned(cubed_plan.CONTEXT_ID)
     CoreArray.__reduce_ex__ = _reduce  # type: ignore[method-assign, assignment]
     # Without these, `copy` would go through `__reduce_ex__`, and xarray copies arrays all the time.
     CoreArray.__copy__ = lambda array: _with_state(array, vars(array))  # type: ignore[attr-defined]
@@ -45,26 +47,36 @@ def install() -> None:
         _renumber()
 
 
+def _intermediate_store(original: Callable[..., Any], spec: Any = None) -> Any:
+    """Cubed takes `work_dir` for a URL and quotes it, so `my scratch` would be `my%20scratch`."""
+    if options_of(spec) is None or spec.intermediate_store is not None:
+        return original(spec)
+    work_dir = work_dirs.work_dir_of(spec)
+    is_obstores = is_cloud_storage_path(work_dir) and getattr(zarr_python_v3, "obstore", None)
+    if is_obstores or ("://" in work_dir and "?" in work_dir):  # these are read as URLs
+        return original(spec)
+    cubed_plan.delete_on_exit(folder := f"{work_dir}/{cubed_plan.CONTEXT_ID}")
+    return folder
+
+
 def _delete_on_exit(original: Callable[[str], None], folder: str) -> None:
     """Cubed's uses `atexit`, which some children skip and others run for their parent's folders."""
     if folder not in cubed_plan.CONTEXT_DIRS and is_local_path(folder):
         cubed_plan.CONTEXT_DIRS.add(folder)
+        work_dirs.sweep(os.path.dirname(folder))
         # It runs only in this process, and with a negative priority after its children have ended.
-        multiprocessing.util.Finalize(None, _delete, (Path(folder),), exitpriority=-1)
+        multiprocessing.util.Finalize(None, _delete, (os.path.abspath(folder),), exitpriority=-1)
 
 
-def _delete(folder: Path) -> None:
+def _delete(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    for left in folder.parent.glob(f"{folder.name}{_CHILD}*"):  # by children that were killed
-        if not psutil.pid_exists(int(left.name.rpartition(_CHILD)[2].partition("-")[0])):
-            shutil.rmtree(left, ignore_errors=True)
+    work_dirs.sweep(os.path.dirname(folder))  # for children that were killed
 
 
 def _after_fork() -> None:
     global _token
     _token = secrets.token_hex(4)
-    family = cubed_plan.CONTEXT_ID.partition(_CHILD)[0]
-    cubed_plan.CONTEXT_ID = f"{family}{_CHILD}{os.getpid()}-{_token}"
+    cubed_plan.CONTEXT_ID = work_dirs.owned(f"cubed-child-{_token}")
     _renumber()
 
 

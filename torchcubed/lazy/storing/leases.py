@@ -1,20 +1,17 @@
 """Persisted values, which are deleted once nothing in the process that made them can read them."""
 
-import asyncio
 import atexit
 import os
-import shutil
 import threading
-import warnings
 import weakref
-from contextlib import suppress
 from typing import Any
 
 from cubed.storage.zarr import LazyZarrArray
-from zarr.core.sync import sync
 
 from torchcubed.compat.stores import is_local
-from torchcubed.lazy.storing.targets import found_at, name_of
+from torchcubed.lazy.storing.targets import name_of
+from torchcubed.runtime.event_loops import is_loop_running
+from torchcubed.runtime.task import storage
 
 _held: weakref.WeakValueDictionary[str, "Lease"] = weakref.WeakValueDictionary()
 
@@ -25,7 +22,7 @@ class Lease:
     def __init__(self, target: LazyZarrArray) -> None:
         self.name = name_of(target)
         self._directory = self.name if is_local(target) else None
-        self._ending = weakref.finalize(self, _delete, target, self._directory, os.getpid())
+        self._ending = weakref.finalize(self, _delete, target, os.getpid())
         _held[self.name] = self
 
     def end(self) -> None:
@@ -48,7 +45,6 @@ class _Borrowed(tuple[str, str | None]):
 
 def _rejoin(name: str, directory: str | None) -> Any:
     if directory is not None and not os.path.isdir(directory):
-        # Zarr would read the missing chunks as zeros.
         raise FileNotFoundError(
             f"The persisted array in {directory} is gone, or this machine can't see it. It lasts "
             "only while the process that persisted it holds it: use to_zarr to keep a result"
@@ -56,25 +52,14 @@ def _rejoin(name: str, directory: str | None) -> Any:
     return _held.get(name) or _Borrowed((name, directory))
 
 
-def _delete(target: LazyZarrArray, directory: str | None, owner: int) -> None:
+def _delete(target: LazyZarrArray, owner: int) -> None:
     if os.getpid() != owner:  # a forked child
         return
-    if directory is not None:
-        shutil.rmtree(directory, ignore_errors=True)
-        return
-    with suppress(RuntimeError):
-        asyncio.get_running_loop()
+    if is_loop_running() and not is_local(target):
         # The collector may have called from zarr's own event loop, which can't wait for itself.
-        return threading.Thread(target=_delete_keys, args=(target,)).start()
-    _delete_keys(target)
-
-
-def _delete_keys(target: LazyZarrArray) -> None:
-    try:
-        if (found := found_at(target.store, target.path)) is not None:
-            sync(found.store_path.delete_dir())
-    except (OSError, RuntimeError) as error:  # the store, or the interpreter, is going away
-        warnings.warn(f"The persisted array {name_of(target)} is left: {error}", stacklevel=1)
+        threading.Thread(target=storage.delete, args=(target,)).start()
+    else:
+        storage.delete(target)
 
 
 @atexit.register

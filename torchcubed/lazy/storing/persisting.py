@@ -1,7 +1,6 @@
 """Computing lazy arrays now, and keeping their values in the work directory."""
 
 import os
-import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from torchcubed.lazy.storing.leases import Lease
 from torchcubed.lazy.storing.targets import Fields
 from torchcubed.lazy.storing.writing import Write, written
 from torchcubed.plan.declared import PURE
+from torchcubed.runtime import work_dirs
 from torchcubed.runtime.task import storage
 
 
@@ -48,7 +48,7 @@ def persisted(objects: Sequence[Any], **options: Any) -> tuple[Any, ...]:
 @contextmanager
 def set_aside(objects: Sequence[Any], options: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     """Persist objects while their own source is replaced. If that fails, the copies are kept."""
-    results, leases = _persist(objects, options)
+    results, leases = _persist(objects, options, may_be_kept=True)
     try:
         yield results
     except BaseException as error:
@@ -61,7 +61,7 @@ def set_aside(objects: Sequence[Any], options: dict[str, Any]) -> Iterator[tuple
 
 
 def _persist(
-    objects: Sequence[Any], options: dict[str, Any]
+    objects: Sequence[Any], options: dict[str, Any], may_be_kept: bool = False
 ) -> tuple[tuple[Any, ...], list[Lease]]:
     copies = [each.copy(deep=False) if _is_xarrays(each) else each for each in objects]
     variables = [each for copy in copies for each in _lazy_variables(copy)]
@@ -70,7 +70,7 @@ def _persist(
     arrays = [_as_text(x) if x.dtype.kind == "O" else x for x in distinct.values()]
     leases: list[Lease] = []
     try:
-        targets = [_leased_array(x, leases) for x in arrays]
+        targets = [_leased_array(x, leases, may_be_kept) for x in arrays]
         pairs = list(zip(arrays, targets, strict=True))
         if writes := [written(x, Write(target, whole(x.shape))) for x, target in pairs]:
             cubed.compute(*writes, _return_in_memory_array=False, **options)
@@ -95,14 +95,14 @@ def _reader(target: Any, x: Lazy) -> Lazy:
     return pointwise("persist", from_text, stored, dtype=x.dtype, traits=PURE)
 
 
-def _leased_array(x: Lazy, leases: list[Lease]) -> Any:
+def _leased_array(x: Lazy, leases: list[Lease], may_be_kept: bool) -> Any:
     """A new Zarr array for the values of `x`. Its lease is added to `leases`."""
     spec, name = x.spec, f"persisted-{uuid.uuid4().hex}"
     is_shared = spec.intermediate_store is not None
     # Not in Cubed's directory for this process, which is removed even if the values are to be kept.
-    work_dir = str(spec.work_dir or tempfile.gettempdir()).removeprefix("file://").rstrip("/")
+    folder = f"{work_dirs.work_dir_of(spec)}/{name if may_be_kept else work_dirs.owned(name)}"
     target = LazyZarrArray(
-        spec.intermediate_store if is_shared else f"{work_dir}/{name}",
+        spec.intermediate_store if is_shared else folder,
         x.shape,
         x.dtype,
         fitted_chunks(chunk_shape(x), x.shape),

@@ -41,8 +41,13 @@ class Assignment:
 
 class Creation:
     def __init__(
-        self, computation: Computation, devices: set[tuple[str, ...]], scratch: set[str]
+        self,
+        computation: Computation,
+        devices: set[tuple[str, ...]],
+        scratch: set[str],
+        as_cubed_would: bool,
     ) -> None:
+        self.as_cubed_would = as_cubed_would
         self.computation = computation
         self.devices = devices
         self.scratch = scratch
@@ -70,7 +75,12 @@ def create_array(item: tuple[str, LazyZarrArray], *, config: Creation) -> None:
     for names in config.devices:  # a worker that lacks one says so before anything is written
         config.computation.devices(names)
     if name not in config.computation.exchange.unstored:
-        create = partial(storage.create, target, scratch=name in config.scratch)
+        create = partial(
+            storage.create,
+            target,
+            scratch=name in config.scratch,
+            as_cubed_would=config.as_cubed_would,
+        )
         with suppress(Unwanted), config.computation.writing_for(None):
             config.computation.retries.run(create)
 

@@ -1,8 +1,6 @@
 """Where the chunks of a computation come from and go to: memory, a spill, or their store."""
 
 import copy
-import os
-import shutil
 import threading
 import uuid
 from collections.abc import Callable, Hashable
@@ -203,8 +201,8 @@ class Exchange:
         return self._once((variable.name, "spill"), create)
 
     def _remove_spill(self, name: str) -> None:
-        if (target := self._spills.pop(name, None)) and is_local(target):
-            shutil.rmtree(os.path.join(target.store, target.path), ignore_errors=True)
+        if target := self._spills.pop(name, None):
+            storage.delete(target)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         if (made := self._opened.get(key)) is None:

@@ -1,6 +1,8 @@
 """Cubed's stored arrays, opened once for a computation and read and written by region."""
 
 import copy
+import os
+import shutil
 import threading
 import warnings
 from collections.abc import Iterator
@@ -11,10 +13,12 @@ import numpy as np
 import zarr
 from cubed.storage.store import get_storage_name
 from cubed.storage.zarr import LazyZarrArray, open_if_lazy_zarr_array
+from zarr.core.sync import sync
 from zarr.errors import ContainsArrayError, UnstableSpecificationWarning
 
 from torchcubed.chunks import objects
 from torchcubed.chunks.encoding import Allocate
+from torchcubed.chunks.layout import SCRATCH, is_scratch
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat.stores import SlottedArray, is_local
 from torchcubed.devices.buffers import host_array
@@ -86,13 +90,13 @@ class _Objects:
     """An array of the work directory that holds Python objects."""
 
     def __init__(self, target: LazyZarrArray) -> None:
-        self._text = _for_text(target).open()
+        self._text = Storage(_for_text(target))
 
     def __getitem__(self, region: Region) -> np.ndarray:
-        return objects.from_text(self._text[region])
+        return objects.from_text(self._text.read(region))
 
     def __setitem__(self, region: Region, data: np.ndarray) -> None:
-        self._text[region] = objects.to_text(data)
+        self._text.write(region, objects.to_text(data))
 
 
 def _holds_objects(target: Any) -> bool:
@@ -105,25 +109,26 @@ def _for_text(target: LazyZarrArray) -> LazyZarrArray:
     return twin
 
 
-def create(target: LazyZarrArray, *, scratch: bool) -> None:
+def create(target: LazyZarrArray, *, scratch: bool, as_cubed_would: bool = False) -> None:
     """Create an array unless it is there.
 
-    A `scratch` array is read once or twice and thrown away. On a local disk, compressing it would
-    cost more than it saves, so that is done only if the Spec names a compressor.
+    A `scratch` array is torchcubed's own, and reading a chunk that it lacks is an error. It is read
+    once or twice and thrown away. On a local disk, compressing it would cost more than it saves, so
+    that is done only if the Spec names a compressor, or `as_cubed_would`.
     """
     target = _for_text(target) if _holds_objects(target) else target
     # One field at a time, since Cubed stops at the first that an interrupted try has left.
     for field, (dtype, *_) in (target.dtype.fields or {}).items():
         part = copy.copy(target)
         part.dtype, part.path = dtype, f"{target.path or ''}/{field}"
-        create(part, scratch=scratch)
+        create(part, scratch=scratch, as_cubed_would=as_cubed_would)
     if target.dtype.fields:
         return
     compressor = target.kwargs.get("compressors", target.kwargs.get("compressor"))
     is_plain = scratch and is_local(target) and get_storage_name() == "zarr-python-v3"
     # The array may be there from an earlier computation, or from an earlier try of this task.
     with suppress(ContainsArrayError), _quietly(scratch and target.dtype.kind in "SUV"):
-        if is_plain and compressor in ("auto", "default", None):
+        if is_plain and not as_cubed_would and compressor in ("auto", "default", None):
             zarr.create_array(
                 target.store,
                 name=target.path,
@@ -131,9 +136,29 @@ def create(target: LazyZarrArray, *, scratch: bool) -> None:
                 dtype=target.dtype,
                 chunks=target.chunks,
                 compressors=None,
+                attributes={SCRATCH: True},
             )
         else:
-            target.create(mode="a")
+            array = target.create(mode="a")
+            if scratch and isinstance(array, zarr.Array) and not is_scratch(array):
+                array.attrs[SCRATCH] = True
+
+
+def delete(target: LazyZarrArray) -> None:
+    """Delete a scratch array, if it is there. A failure is worth a warning, and not a result."""
+    if is_local(target):
+        shutil.rmtree(os.path.join(str(target.store), target.path or ""), ignore_errors=True)
+        return
+    try:
+        opened: Any = (_for_text(target) if _holds_objects(target) else target).open()
+        array = next(iter(opened.values())) if isinstance(opened, dict) else opened
+        if isinstance(array, zarr.Array) and array.store.supports_deletes:
+            path = array.path.rpartition("/")[0] if isinstance(opened, dict) else array.path
+            sync(array.store.delete_dir(path))
+    except (FileNotFoundError, KeyError):  # never created, or not with all of its fields
+        pass
+    except Exception as error:  # each store has errors of its own
+        warnings.warn(f"Can't delete {target.store}/{target.path or ''}: {error}", stacklevel=1)
 
 
 @contextmanager
