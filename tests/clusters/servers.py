@@ -1,6 +1,7 @@
 """Real clusters and an S3 server, on loopback, that contact nothing else."""
 
 import contextlib
+import gc
 import os
 import secrets
 import tempfile
@@ -72,6 +73,8 @@ def s3_bucket():
     import s3fs
     from moto.server import ThreadedMotoServer
 
+    # These outlast the server, as scratch that is still held is deleted when the process exits.
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL=f"http://{LOOPBACK}:9")
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
             patch.delenv(name)
@@ -95,6 +98,7 @@ def s3_bucket():
             s3fs.S3FileSystem(endpoint_url=endpoint).call_s3("create_bucket", Bucket="bucket")
             yield "s3://bucket"
         finally:
+            gc.collect()  # which deletes the scratch of arrays that are gone
             s3fs.S3FileSystem.clear_instance_cache()
             server.stop()
 
