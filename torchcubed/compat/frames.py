@@ -3,10 +3,10 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
-from cubed.utils import extract_array_names
+from cubed.core.array import CoreArray
 
 _LIBRARIES = {"cubed", "cubed_xarray", "flox", "numpy", "torchcubed", "xarray"}
 _LIBRARIES |= {"contextlib", "copy", "functools", "opt_einsum", "scipy", "toolz", "torch"}
@@ -45,11 +45,25 @@ def array_names(frame: FrameType) -> dict[str, str]:
     code, variables = frame.f_code, frame.f_locals
     is_function = code.co_flags & inspect.CO_OPTIMIZED
     names = (*code.co_varnames, *code.co_cellvars) if is_function else code.co_names
-    used: Any = SimpleNamespace(f_locals={n: variables[n] for n in names if n in variables})
+    used = {name: variables[name] for name in names if name in variables}
     # Before Python 3.13 the frame keeps this copy of its variables, and so arrays that it deletes.
     # The three references are the frame's, ours and the argument: any more are the user's.
     is_copy = is_function and type(variables) is dict
     if is_copy and sys.getrefcount(variables) == 3 and sys.gettrace() is None:
-        for name in used.f_locals:
+        for name in used:
             del variables[name]
-    return extract_array_names(used)
+    # Through `vars`, because asking a view for its name may add operations to a plan.
+    return {
+        vars(array)["name"]: label
+        for name, value in used.items()
+        if not name.startswith("_")  # such as IPython's earlier outputs
+        for label, array in _held_by(name, value).items()
+        if isinstance(array, CoreArray) and "name" in vars(array)
+    }
+
+
+def _held_by(name: str, value: Any) -> dict[str, Any]:
+    kind = type(value).__name__ if type(value).__module__.startswith("xarray.") else None
+    if kind == "Dataset":
+        return {f"{name}.{key}": each._data for key, each in value.variables.items()}
+    return {name: value.variable._data if kind == "DataArray" else value}

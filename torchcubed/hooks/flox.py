@@ -32,7 +32,7 @@ def _any_is_ours(*arrays: Any) -> bool:
     "array, *by, func, expected_groups, sort, isbin, axis, fill_value, dtype, min_count, method, "
     "engine, reindex, finalize_kwargs",
 )
-def groupby_reduce(original: Callable[..., Any], array: Any, *by: Any, **options: Any) -> Any:
+def groupby_reduce(original: Callable[..., Any], /, array: Any, *by: Any, **options: Any) -> Any:
     if not _any_is_ours(array, *by):
         return original(array, *by, **options)
     x = as_lazy(array, spec_of(array, *by))
@@ -178,7 +178,7 @@ def _by_flox(
 
 
 @hook("flox.scan:groupby_scan", "array, *by, func, expected_groups, axis, dtype, method, engine")
-def groupby_scan(original: Callable[..., Any], array: Any, *by: Any, **options: Any) -> Any:
+def groupby_scan(original: Callable[..., Any], /, array: Any, *by: Any, **options: Any) -> Any:
     if not _any_is_ours(array):
         return original(array, *by, **options)
     from flox import core

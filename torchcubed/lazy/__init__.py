@@ -1,6 +1,7 @@
 """The namespace of lazy arrays: the Array API, all of `cubed`, and what NumPy and xarray call."""
 
 # ruff: noqa: F403
+import sys as _sys
 import typing as _typing
 
 import cubed as _cubed
@@ -14,7 +15,13 @@ from torchcubed.lazy.shapes import *
 from torchcubed.lazy.storing import *
 from torchcubed.lazy.windows import *
 
-_FAMILIES = (algebra, elements, groups, reductions, shapes, storing, windows)
+# These build on the families above.
+# isort: split
+from torchcubed.lazy import sources
+from torchcubed.lazy.dispatch.publishing import publish as _publish
+from torchcubed.lazy.sources import *
+
+_FAMILIES = (algebra, elements, groups, reductions, shapes, sources, storing, windows)
 _OWN = {name for family in _FAMILIES for name in family.__all__}
 _CUBEDS = {
     name: getattr(module, name)
@@ -24,6 +31,9 @@ _CUBEDS = {
 }
 globals().update(_CUBEDS)
 __all__ = [*_OWN, *_CUBEDS]
+_publish(_sys.modules[__name__], _OWN.difference(storing.__all__))
+_publish(algebra.fft, algebra.fft.__all__)
+_publish(algebra.linalg, algebra.linalg.__all__)
 
 if _typing.TYPE_CHECKING:  # for the functions that are made from tables
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from html import escape
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cubed
 import numpy as np
@@ -17,12 +17,16 @@ from torchcubed.array_api.array import API_VERSIONS
 from torchcubed.devices.names import Device
 from torchcubed.lazy import placement
 from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
-from torchcubed.lazy.dispatch.binding import Function
+from torchcubed.lazy.dispatch.binding import Call, Function
 from torchcubed.lazy.dispatch.methods import METHODS, all_plain, is_foreign
+from torchcubed.lazy.dispatch.missing import filled
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
-from torchcubed.lazy.dispatch.results import as_numpy, as_numpy_gives, detached, rebind
+from torchcubed.lazy.dispatch.publishing import result_of
+from torchcubed.lazy.dispatch.results import as_numpy, as_numpy_gives
 from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
+from torchcubed.lazy.dispatch.viewing import is_written_back
+from torchcubed.lazy.sharing import is_stale, refresh, snapshot, state_of, write
 
 _SVG_SIZE = 120
 _ELEMENTS_AT_ONCE = 1 << 16
@@ -67,22 +71,34 @@ class LazyArray(cubed.Array):
         return call_torch(function, args, kwargs or {})
 
     def __getitem__(self, key: Any, /) -> Lazy:
-        return detached(lazy.shapes.get_item(self, key), self)
+        return result_of(Call(lazy.shapes.get_item, (self, key), {}))
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        rebind(self, lazy.shapes.set_item(self, key, value))
+        if is_written_back(self, key, value):
+            return
+        if isinstance(key, str):
+            self[key][...] = value
+        else:
+            write(self, result_of(Call(lazy.shapes.set_item, (self, key, value), {})))
+
+    def __getattr__(self, name: str) -> Any:
+        """A view has no attributes from a write to its base until it is next used."""
+        if is_stale(self):
+            refresh(self)
+        return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return state_of(self)
 
     def __copy__(self) -> "LazyArray":
-        twin = object.__new__(type(self))
-        rebind(twin, self)
-        return twin
+        return snapshot(self)
 
     def __deepcopy__(self, memo: Any) -> "LazyArray":
         return self.__copy__()  # nothing in a plan ever changes
 
     def rechunk(self, *args: Any, **kwargs: Any) -> Lazy:
         """The same values in other chunks."""
-        return detached(lazy.rechunk(self, *args, **kwargs), self)
+        return lazy.rechunk(self, *args, **kwargs)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Lazy:
         """The same array, with its chunks computed on `device`."""
@@ -98,7 +114,7 @@ class LazyArray(cubed.Array):
 
     @property
     def T(self) -> Lazy:
-        return detached(lazy.permute_dims(self, tuple(reversed(range(self.ndim)))), self)
+        return lazy.transpose(self)
 
     @property
     def mT(self) -> Lazy:
@@ -108,9 +124,19 @@ class LazyArray(cubed.Array):
     def real(self) -> Lazy:
         return lazy.real(self)
 
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
     @property
     def imag(self) -> Lazy:
         return lazy.imag(self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        self.imag[...] = value
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -120,8 +146,7 @@ class LazyArray(cubed.Array):
     def __iter__(self) -> Iterator[Lazy]:
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
-        rows = self.__copy__()
-        return _elements(rows) if self.ndim == 1 else (rows[i] for i in range(len(self)))
+        return _elements(self) if self.ndim == 1 else (self[i] for i in range(len(self)))
 
     # What follows computes the array.
 
@@ -218,13 +243,31 @@ class LazyArray(cubed.Array):
         grid = self.to_svg(size=_SVG_SIZE) if self.ndim and self.size else ""
         return f"<table><tr><td><table>{table}</table></td><td>{grid}</td></tr></table>"
 
-    if TYPE_CHECKING:  # what `METHODS` adds
-
-        def __getattr__(self, name: str) -> Any: ...
-
 
 for _name, _method in METHODS.items():
     setattr(LazyArray, _name, _method)
+
+
+class MaskedLazyArray(LazyArray):
+    """A lazy array of a masked source. What is masked is NaN, which reductions leave out."""
+
+    skips_missing = True
+
+    @property
+    def mask(self) -> Lazy:
+        return lazy.isnan(self)
+
+    def filled(self, fill_value: Any) -> Lazy:
+        """A plain lazy array, with `fill_value` in place of what is masked."""
+        return filled(self, fill_value)
+
+    def count(self, axis: Any = None, keepdims: bool = False) -> Lazy:
+        """How many values are not masked."""
+        return lazy.sum(~self.mask, axis=axis, keepdims=keepdims)
+
+    def _read_stored(self) -> Any:
+        values = np.asarray(super()._read_stored())
+        return np.ma.masked_array(values, np.isnan(values))
 
 
 class Element(LazyArray):
@@ -254,9 +297,13 @@ class Element(LazyArray):
 
 
 def _elements(vector: Lazy) -> Iterator[Lazy]:
-    for start in range(0, len(vector), _ELEMENTS_AT_ONCE):
-        part = vector[start : start + _ELEMENTS_AT_ONCE]
+    position = 0
+    while position < len(vector):
+        name, part = vector.name, snapshot(vector[position : position + _ELEMENTS_AT_ONCE])
         for index in range(len(part)):
             element = part[index]
             element.__class__, element._among = Element, (part, index)
             yield element
+            position += 1
+            if vector.name != name:  # the loop has written to the vector
+                break

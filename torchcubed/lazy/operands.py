@@ -18,6 +18,7 @@ from torchcubed._task import running
 from torchcubed.array_api.array import Array
 from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
+from torchcubed.lazy.copies import kept
 from torchcubed.plan.options import options_of
 
 # Cubed keeps an array up to this size inside the plan.
@@ -72,14 +73,12 @@ def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:
     if isinstance(x, CoreArray):
         return x
     values = np.asarray(on_host(x))
-    if 0 not in values.strides:  # so that a later write to the operand changes no result
-        values = values.copy()
     if chunks is None:
         chunks = default_chunks(values.shape, values.dtype, spec)
     chunks = fitted_chunks(chunks, values.shape)
     if values.nbytes <= _LARGEST_INLINE:
-        return asarray(values, chunks=chunks, spec=spec)
-    return from_array(values, chunks=chunks, spec=spec)
+        return asarray(kept(values, spec, in_memory=True), chunks=chunks, spec=spec)
+    return from_array(kept(values, spec), chunks=chunks, spec=spec)
 
 
 def lazy_of(x: Any, *others: Any) -> Lazy:

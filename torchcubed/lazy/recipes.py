@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from cubed.core.array import CoreArray
 
 from torchcubed.lazy.build import Lazy, Shape
+from torchcubed.lazy.sharing import snapshot as snapshot
 
 # Given chunk lengths, it builds the same values in them, or gives None if a copy is better.
 Rebuild = Callable[[Shape], Lazy | None]
@@ -21,13 +22,6 @@ class _Recipe(NamedTuple):
 
 # By the array's storage, because item assignment gives the array object other values.
 _RECIPES: WeakKeyDictionary[Any, _Recipe] = WeakKeyDictionary()
-
-
-def snapshot(x: Lazy) -> Lazy:
-    """The same lazy values in a new object, which item assignment to `x` does not change."""
-    twin = object.__new__(type(x))
-    vars(twin).update(vars(x))
-    return twin
 
 
 def with_recipe(x: Lazy, rebuild: Rebuild, *sources: Lazy) -> Lazy:

@@ -11,6 +11,7 @@ from cubed.storage.virtual import VirtualArray
 
 from torchcubed.compat.functions import cubed_name, loaded_array
 from torchcubed.lazy.build import Lazy, Shape
+from torchcubed.lazy.copies import CopyOnDisk
 
 
 def rewrapped(x: Lazy, chunks: Shape, any_source: bool) -> Lazy | None:
@@ -24,6 +25,6 @@ def rewrapped(x: Lazy, chunks: Shape, any_source: bool) -> Lazy | None:
         return None
     function = x._plan.operation["pipeline"].config.function
     source = loaded_array(function)
-    if not (any_source or isinstance(source, np.ndarray)):
+    if not (any_source or isinstance(source, np.ndarray | CopyOnDisk)):
         return None
     return from_array(source, chunks, asarray=function.keywords["asarray"], spec=spec)

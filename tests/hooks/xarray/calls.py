@@ -234,8 +234,8 @@ when.dt.year, when.dt.month, when.dt.dayofyear, when.dt.hour, when.dt.dayofweek 
 when.dt.season, when.dt.is_leap_year, when.dt.days_in_month, when.dt.quarter  # numpy
 when.dt.floor("D"), when.dt.ceil("h"), when.dt.round("D"), when.dt.isocalendar()  # numpy
 when.dt.strftime("%Y/%m"), when.dt.date, when.dt.decimal_year  # numpy
-da.idxmax("time").dt.dayofyear, when.where(when.x > 1).dt.month  # numpy
-(when - when[0]).dt.days.astype(float), (when - when[0]).dt.total_seconds()  # numpy
+da.idxmax("time").dt.dayofyear, when.where(when.x > 1).dt.month  # numpy computes
+(when - when[0]).dt.days.astype(float), (when - when[0]).dt.total_seconds()  # numpy computes
 when + np.timedelta64(1, "D"), when > when[3], when.isnull(), when.diff("time")  # numpy
 when.max("time"), when.min(), (when - when[0]) / np.timedelta64(1, "h")  # numpy
 when.mean("time")  # numpy computes

@@ -144,19 +144,19 @@ def test_numpys_errors(x):
         torch.exp(torch.ones(4, 3), out=x)
 
 
-def test_augmented_assignment_keeps_the_dtype_and_other_names(x):
-    y = x
-    y += np.float64(1)
+def test_augmented_assignment_keeps_the_dtype_and_writes_to_the_array(x):
+    y, earlier = x, x.copy()
     counts = x.astype("int32")
+    y += np.float64(1)
     counts /= 2
-    check((x, y, counts), (V, V + 1, V.astype("int32") / 2))
+    check((earlier, x, counts), (V, V + 1, V.astype("int32") / 2))
     total = np.ones((4, 3))
-    total += x
+    total += earlier
     np.testing.assert_array_equal(total, V + 1)
 
 
-def test_assignment_changes_no_other_array(x):
-    others = x + 0, x[...], x.copy(), copy.deepcopy(x), x.reshape(4, 3), x.rechunk((3, 2)), x.real
+def test_assignment_changes_no_copy(x):
+    others = x + 0, +x, x.copy(), copy.deepcopy(x), x.astype(x.dtype), x.rechunk(x.chunksize)
     alias, expected = x, V.copy()
     for each in (x, expected):
         each[0] = 9

@@ -75,3 +75,11 @@ def test_values_on_and_beside_the_edges_fall_in_numpys_bins(chunked, dtype):
 def test_a_quantile_counts_the_numbers_of_each_lane(chunked):
     v = np.where(np.tri(27, dtype=bool), random((27, 27)), np.nan)
     assert_allclose(lazy.nanquantile(chunked(v, 9), 0.9, 1), np.nanquantile(v, 0.9, 1), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_nanquantile_of_nothing_has_numpys_shape(axis, lazy_spec):
+    values = np.empty((0, 3))
+    got = np.nanquantile(cubed.asarray(values, spec=lazy_spec()), [0.2, 0.5], axis=axis)
+    np.testing.assert_array_equal(got, np.nanquantile(values, [0.2, 0.5], axis=axis), strict=True)

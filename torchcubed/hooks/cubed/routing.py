@@ -13,7 +13,7 @@ from cubed.core import indexing
 from torchcubed import lazy
 from torchcubed.hooks.replacing import replace_function
 from torchcubed.lazy.dispatch.binding import Function, bound, lazy_function
-from torchcubed.lazy.dispatch.results import detached, lazies_in
+from torchcubed.lazy.dispatch.results import lazies_in
 from torchcubed.lazy.operands import configured_spec
 from torchcubed.plan.options import options_of
 
@@ -55,8 +55,7 @@ def _route(
         return original(*args, **kwargs)
     if name == "repeat" and len(args) < 3:  # Cubed repeats along the first axis, and NumPy flattens
         call.kwargs.setdefault("axis", 0)
-    keeps_identity = name == "asarray" or kwargs.get("copy") is False
-    return call() if keeps_identity else detached(call(), args)
+    return call()
 
 
 def _is_ours(args: Any, kwargs: dict[str, Any], makes_arrays: bool) -> bool:

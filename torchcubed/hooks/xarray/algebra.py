@@ -9,7 +9,7 @@ from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
 
 
 @hook("xarray.core.duck_array_ops:einsum", "*args, **kwargs")
-def einsum(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def einsum(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """opt_einsum would split it into transposes and products, which fuse less well."""
     if not holds_ours(*args):
         return original(*args, **kwargs)

@@ -47,7 +47,7 @@ def chunk(original: Original, held: Any, /, *args: Any, **options: Any) -> Any:
     "backend_ds, filename_or_obj, engine, chunks, overwrite_encoded_chunks, inline_array, "
     "chunked_array_type, from_array_kwargs, ...",
 )
-def chunk_opened(original: Original, *args: Any, **tokens: Any) -> Any:
+def chunk_opened(original: Original, /, *args: Any, **tokens: Any) -> Any:
     return original(*args[:6], chosen(args[6], args[7]), *args[7:], **tokens)
 
 
@@ -55,13 +55,13 @@ def chunk_opened(original: Original, *args: Any, **tokens: Any) -> Any:
 @hook("xarray.backends.api:open_dataarray", "filename_or_obj, ...")
 @hook("xarray.backends.api:open_datatree", "filename_or_obj, ...")
 @hook("xarray.backends.api:open_groups", "filename_or_obj, ...")
-def open_lazily(original: Original, *args: Any, **options: Any) -> Any:
+def open_lazily(original: Original, /, *args: Any, **options: Any) -> Any:
     """Without `chunks`, xarray would ignore the Spec and later load whole variables."""
     return original(*args, **({"chunks": {}} if _names_our_spec(options) else {}) | options)
 
 
 @hook("xarray.backends.api:open_mfdataset", "paths, ...")
-def open_many(original: Original, *args: Any, **options: Any) -> Any:
+def open_many(original: Original, /, *args: Any, **options: Any) -> Any:
     """`parallel=True` would send the opened datasets through Dask."""
     named, given = options.get("chunked_array_type"), options.get("from_array_kwargs")
     if options.get("parallel") and isinstance(chosen(named, given), Manager):

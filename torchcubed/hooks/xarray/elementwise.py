@@ -49,23 +49,23 @@ def is_missing(original: Original, data: Any) -> Any:
 
 
 @hook("xarray.core.duck_array_ops:cross", "*args, **kwargs")
-def cross(original: Original, *chunks: Any, **options: Any) -> Any:
+def cross(original: Original, /, *chunks: Any, **options: Any) -> Any:
     """This is called in tasks. The standard, and so a chunk's namespace, has it in `linalg`."""
     is_in_task = any(isinstance(each, Array) for each in chunks)
     return (np.cross if is_in_task else original)(*chunks, **options)
 
 
 @hook("xarray.groupers:BinGrouper._pandas_cut_wrapper", "self, data, **kwargs")
-def bin_numbers(original: Original, grouper: Any, chunk: Any, **options: Any) -> Any:
+def bin_numbers(original: Original, grouper: Any, /, data: Any, **options: Any) -> Any:
     """The bin of each value in a chunk, or -1. xarray asks pandas, which needs it on the host."""
     edges = np.asarray(grouper.bins)
     is_plain = edges.ndim == 1 and edges.dtype.kind in "iuf" and (edges[:-1] < edges[1:]).all()
-    if not (isinstance(chunk, Array) and is_plain and grouper.labels is None):
-        return original(grouper, chunk, **options)
-    places = np.searchsorted(edges, chunk, "left" if grouper.right else "right")
+    if not (isinstance(data, Array) and is_plain and grouper.labels is None):
+        return original(grouper, data, **options)
+    places = np.searchsorted(edges, data, "left" if grouper.right else "right")
     if grouper.include_lowest:
-        places = np.where(chunk == edges[0], 1, places)
-    return np.where((places < len(edges)) & (chunk == chunk), places - 1, -1)
+        places = np.where(data == edges[0], 1, places)
+    return np.where((places < len(edges)) & (data == data), places - 1, -1)
 
 
 @hook("xarray.core.duck_array_ops:lazy_array_equiv", "arr1, arr2")

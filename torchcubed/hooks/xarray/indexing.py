@@ -36,7 +36,7 @@ def get(original: Original, indexable: Any, indexer: Any) -> Any:
     if isinstance(indexer, VectorizedIndexer):
         in_numpy, in_xarray = map(tuple, _advanced_indexer_subspaces(key))
         return x[key] if in_numpy == in_xarray else lazy.moveaxis(x[key], in_numpy, in_xarray)
-    return _outer(x, key) if isinstance(indexer, OuterIndexer) else x[key]
+    return _outer(x, key) if isinstance(indexer, OuterIndexer) else x[(*key, ...)]
 
 
 def _outer(x: Lazy, key: tuple[Any, ...]) -> Lazy:
@@ -101,7 +101,7 @@ if hasattr(pycompat, "is_0d_dask_array"):  # xarray 2026.12 asks that of any arr
 
 
 @hook("xarray.core.dataset:Dataset._isel_fancy", "self, indexers, ...")
-def select(original: Original, dataset: xr.Dataset, indexers: Any, **options: Any) -> xr.Dataset:
+def select(original: Original, dataset: xr.Dataset, /, indexers: Any, **options: Any) -> xr.Dataset:
     """Masks along a dimension decide the result's shape, so they are computed, just once."""
     masks = {dim: each for dim, each in indexers.items() if _is_lazy_mask(each)}
     if masks:

@@ -43,6 +43,7 @@ hook("xarray.core.missing:bfill", "arr, dim, limit")(partial(_fill, True))
 def fill_gaps(
     original: Original,
     da: Any,
+    /,
     dim: Any = None,
     use_coordinate: Any = True,
     method: str = "linear",
@@ -70,7 +71,7 @@ def fill_gaps(
     "xarray.core.dataset:Dataset.interp",
     "self, coords, method, assume_sorted, kwargs, method_non_numeric, **coords_kwargs",
 )
-def interp_dataset(original: Original, dataset: xr.Dataset, *args: Any, **options: Any) -> Any:
+def interp_dataset(original: Original, dataset: xr.Dataset, /, *args: Any, **options: Any) -> Any:
     """xarray chunks the coordinates for the sake of Dask's arrays, even when Dask is absent."""
     if not holds_ours(dataset) or any(map(is_duck_dask_array, arrays_in(dataset))):
         return original(dataset, *args, **options)
@@ -80,7 +81,7 @@ def interp_dataset(original: Original, dataset: xr.Dataset, *args: Any, **option
 
 @hook("xarray.core.missing:interp", "var, indexes_coords, method, **kwargs")
 def interp(
-    original: Original, var: xr.Variable, indexes_coords: Any, method: str, **kw: Any
+    original: Original, /, var: xr.Variable, indexes_coords: Any, method: str, **kw: Any
 ) -> Any:
     """Other methods, and lazy coordinates, run SciPy on whole axes."""
     fill = kw.get("fill_value", np.nan)

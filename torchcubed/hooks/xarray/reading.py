@@ -26,10 +26,11 @@ from xarray.core.indexing import (
     ImplicitToExplicitIndexingAdapter,
     LazilyIndexedArray,
     MemoryCachedArray,
+    NumpyIndexingAdapter,
     OuterIndexer,
 )
 
-from torchcubed import array_api
+from torchcubed import array_api, lazy
 from torchcubed.devices.dtypes import native, torch_holds
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
@@ -48,15 +49,20 @@ def lazily(data: Any, chunks: Shape, spec: Spec) -> Lazy:
     if isinstance(data, ImplicitToExplicitIndexingAdapter) and data.size:
         x = _unwrapped(data.array, chunks, spec)
     else:
-        x = cubed.from_array(data, chunks=chunks, spec=spec)
-    if x.dtype.kind in "mM" and (isinstance(data, np.ndarray) or x.nbytes <= _SMALL):
-        x._times_at_hand = x.name, data
+        x = lazy.from_array(data, chunks=chunks, spec=spec)
+    if x.dtype.kind in "mM" and isinstance(data, np.ndarray):
+        x._holds_nat = bool(np.isnat(data).any())
+    elif x.dtype.kind in "mM" and x.nbytes <= _SMALL:
+        x._times_at_hand = data
     return x
 
 
-def may_hold_nat(x: Lazy) -> bool:
-    name, times = getattr(x, "_times_at_hand", (None, None))
-    return name != x.name or bool(np.isnat(np.asarray(times)).any())
+def holds_nat(x: Lazy) -> bool:
+    """Whether a time is missing. Unless the times are at hand, this computes them, once."""
+    if not hasattr(x, "_holds_nat"):
+        times = getattr(x, "_times_at_hand", None)
+        x._holds_nat = bool(np.isnat(x if times is None else np.asarray(times)).any())
+    return x._holds_nat
 
 
 def decoder(function: Any) -> Decoder | None:
@@ -85,6 +91,8 @@ def _unwrapped(array: Any, chunks: Shape, spec: Spec) -> Lazy:
     inner: Any = getattr(array, "array", None)
     if kind in (CopyOnWriteArray, MemoryCachedArray):
         return _unwrapped(inner, chunks, spec)
+    if kind is NumpyIndexingAdapter:
+        return lazy.from_array(inner, chunks=chunks, spec=spec)
     if kind in _DECODING and torch_holds(native(inner.dtype)):
         if kind is NativeEndiannessArray:  # chunks are always read in native order
             return _unwrapped(inner, chunks, spec)

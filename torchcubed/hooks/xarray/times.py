@@ -10,7 +10,7 @@ from xarray.core.accessor_dt import _get_date_field, _round_field, _strftime
 
 from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
-from torchcubed.hooks.xarray.reading import may_hold_nat
+from torchcubed.hooks.xarray.reading import holds_nat
 from torchcubed.hooks.xarray.recognising import is_ours
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, chunk_shape
@@ -22,12 +22,12 @@ _BYTES_OF_AN_OBJECT = 200
 
 @hook("xarray.core.accessor_dt:_get_date_field", "values, name, dtype")
 def field(original: Original, values: Any, name: str, dtype: Any) -> Any:
-    """As in memory, whole numbers become floats where a time may be missing."""
+    """As in memory, whole numbers become floats if a time is missing."""
     if not is_ours(values):
         return original(values, name, dtype)
     if name == "season":
         result = np.dtype("U3")
-    elif np.dtype(dtype).kind in "iu" and values.dtype.kind in "mM" and may_hold_nat(values):
+    elif np.dtype(dtype).kind in "iu" and values.dtype.kind in "mM" and holds_nat(values):
         result = np.dtype(np.float64)
     else:
         result = np.dtype(dtype)

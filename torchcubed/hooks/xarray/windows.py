@@ -40,7 +40,7 @@ def holding(da: xr.DataArray, data: Any, keep_attrs: bool | None) -> xr.DataArra
     "self, array_agg_func, bottleneck_move_func, numbagg_move_func, rolling_agg_func, keep_attrs, "
     "fillna, **kwargs",
 )
-def rolling_statistic(original: Original, rolling: Any, **given: Any) -> xr.DataArray:
+def rolling_statistic(original: Original, rolling: Any, /, **given: Any) -> xr.DataArray:
     name = "mean" if given["rolling_agg_func"] else given["array_agg_func"].__name__
     asked = {key for key in given if not key.endswith("_func")}
     is_plain = asked <= {"keep_attrs", "fillna", "sliding_window_view_kwargs", "ddof", "skipna"}
@@ -79,13 +79,15 @@ def _rolled(rolling: Any, data: Any, name: str, min_count: int, ddof: float = 0)
 
 
 @hook("xarray.core.duck_array_ops:sliding_window_view", "array, window_shape, axis, **kwargs")
-def windows(original: Original, array: Any, window_shape: Any, axis: Any = None, **kw: Any) -> Any:
+def windows(
+    original: Original, /, array: Any, window_shape: Any, axis: Any = None, **kw: Any
+) -> Any:
     if is_ours(array):
         return lazy.sliding_window_view(array, window_shape, axis)
     return original(array, window_shape, axis, **kw)
 
 
-def _exponential(name: str, original: Original, rolling: Any, *args: Any, **given: Any) -> Any:
+def _exponential(name: str, original: Original, rolling: Any, /, *args: Any, **given: Any) -> Any:
     others = [*args, *given.values()] if name in ("cov", "corr") else []
     if not holds_ours(rolling.obj, others):
         return original(rolling, *args, **given)
@@ -130,6 +132,7 @@ _COARSENED = {
 def coarsen(
     original: Original,
     variable: xr.Variable,
+    /,
     windows: Any,
     func: Any,
     boundary: Any = "exact",

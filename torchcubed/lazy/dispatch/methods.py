@@ -11,11 +11,14 @@ import torch
 from torchcubed import lazy
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import bound, lazy_function
+from torchcubed.lazy.dispatch.missing import with_nan
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
-from torchcubed.lazy.dispatch.results import call_on_values, detached, rebind
+from torchcubed.lazy.dispatch.publishing import published
+from torchcubed.lazy.dispatch.results import call_on_values
 from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
 from torchcubed.lazy.elements.applying import elementwise
+from torchcubed.lazy.sharing import view_of, write
 
 Method = Callable[..., Any]
 
@@ -61,13 +64,27 @@ def _binary(ufunc: np.ufunc, reflected: bool = False) -> Method:
 
 
 def _augmented(ufunc: np.ufunc) -> Method:
-    """`x += y` keeps the dtype as in NumPy. As in Cubed, other names for `x` keep its old value."""
+    """`x += y` writes to `x`. Where NumPy would refuse, the result is a new array, as in Cubed."""
     forward = _binary(ufunc)
 
     def method(self: Lazy, other: Any, /) -> Any:
-        result = forward(self, other)
-        keeps = result is not NotImplemented and np.can_cast(result.dtype, self.dtype, "same_kind")
-        return result.astype(self.dtype, copy=False) if keeps else result
+        result = forward(self, with_nan(other, spec=self.spec))
+        if result is NotImplemented:
+            return result
+        keeps_dtype = np.can_cast(result.dtype, self.dtype, "same_kind")
+        if keeps_dtype:
+            result = result.astype(self.dtype, copy=False)
+        fits, view = keeps_dtype and result.shape == self.shape, view_of(self)
+        if not fits and view is not None and view.put is not None:
+            raise (ValueError if keeps_dtype else TypeError)(
+                f"cannot write {result.dtype} of shape {result.shape} to a view with {self.dtype} "
+                f"of shape {self.shape}: for a new array, write x = x + y and not x += y"
+            )
+        # An array with no dimensions stands for one of NumPy's scalars, which never change.
+        if not fits or (not self.ndim and view is None):
+            return result
+        write(self, lazy.asarray(result, spec=self.spec))
+        return self
 
     return method
 
@@ -92,7 +109,7 @@ def _like_function(name: str) -> Method:
             return call_torch(getattr(torch, name), (self, *args), kwargs)
         if bound(function, (self, *args), kwargs) is None:
             # NumPy lacks one of the arguments, such as Cubed's `split_every`.
-            return detached((lazy_function(name) or function)(self, *args, **kwargs), self)
+            return (lazy_function(name) or function)(self, *args, **kwargs)
         return call_function(function, (self, *args), kwargs)
 
     method.__doc__ = f"As `numpy.ndarray.{name}`."
@@ -110,7 +127,7 @@ def _on_values(name: str) -> Method:
 def _in_place(name: str) -> Method:
     def method(self: Lazy, /, *args: Any, **kwargs: Any) -> None:
         result = call_function(getattr(np, name), (self, *args), kwargs)
-        rebind(self, lazy.asarray(result, spec=self.spec))
+        write(self, lazy.asarray(result, spec=self.spec))
 
     method.__doc__ = f"As `numpy.ndarray.{name}`."
     return method
@@ -139,7 +156,11 @@ def _copy(self: Lazy, order: str = "C") -> Lazy:
 def _fill(self: Lazy, value: Any) -> None:
     if np.ndim(value):
         raise ValueError("setting an array element with a sequence.")
-    rebind(self, lazy.full_like(self, value))
+    write(self, lazy.full_like(self, value))
+
+
+def _flatten(self: Lazy, order: str = "C") -> Lazy:
+    return copy.copy(lazy.ravel(self, order))
 
 
 def _item(self: Lazy, *position: Any) -> Any:
@@ -170,11 +191,17 @@ def _view(self: Lazy, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if not (is_class or args or kwargs):
         wanted = self.dtype if dtype is None else lazy.result_type(dtype)
         if wanted == self.dtype:
-            return copy.copy(self)
+            return self[...]
         if wanted.itemsize == self.dtype.itemsize and np.dtype(wanted).isnative:
-            return elementwise("view", _viewed, self, dtype=wanted)
+            return published(reinterpreted)(self, wanted)
     given = args if dtype is None else (dtype, *args)
-    return call_on_values("ndarray.view", np.ndarray.view, (self, *given), kwargs)
+    values = call_on_values("ndarray.view", np.ndarray.view, (self, *given), kwargs)
+    values.flags.writeable = False  # a write to the computed copy would be lost
+    return values
+
+
+def reinterpreted(x: Lazy, dtype: Any) -> Lazy:
+    return elementwise("view", _viewed, x, dtype=dtype)
 
 
 def _viewed(chunk: Any, dtype: np.dtype[Any]) -> Any:
@@ -200,7 +227,7 @@ METHODS: dict[str, Method] = {
     "conjugate": _conjugate,
     "copy": _copy,
     "fill": _fill,
-    "flatten": _like_function("ravel"),
+    "flatten": _flatten,
     "item": _item,
     "reshape": _reshape,
     "tolist": _tolist,

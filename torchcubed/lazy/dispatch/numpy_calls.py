@@ -10,7 +10,8 @@ from cubed.core.array import CoreArray
 from torchcubed import lazy
 from torchcubed.array_api.array import Array
 from torchcubed.lazy.dispatch.binding import Function, lazy_function, translated
-from torchcubed.lazy.dispatch.results import call_on_values, delivered, detached, lazies_in
+from torchcubed.lazy.dispatch.results import call_on_values, delivered, lazies_in
+from torchcubed.lazy.dispatch.viewing import shares_memory
 
 _CHAPTERS = {"numpy": "", "numpy.fft": "fft", "numpy.linalg": "linalg"}
 _CHAPTERS["numpy.lib.stride_tricks"] = ""
@@ -34,10 +35,10 @@ def call_function(function: Function, args: Any, kwargs: dict[str, Any], plain: 
     """`plain` is false if NumPy must see the other arguments for itself, as for masked arrays."""
     ours = _lazy_form(function) if plain else None
     if call := ours and translated(function, ours, args, kwargs):
-        result = detached(call(), (args, kwargs))
+        result = call()
         return result if call.out is None else delivered(result, call.out, casting="unsafe")
     if function.__module__ == "numpy" and function.__name__ in _GENERIC.split():
-        return detached(function.__wrapped__(*args, **kwargs), args)  # type: ignore[attr-defined]
+        return function.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
     written = [*args, *kwargs.values()][0] if function in _WRITERS else ()
     name = f"{function.__module__}.{function.__name__}"
     # Without its dispatcher, which a lazy array in an unusual container would bring back here.
@@ -62,11 +63,15 @@ def _copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) 
 
 
 def _shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
-    return a is b
+    return shares_memory(a, b)
+
+
+def _may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+    return shares_memory(a, b, np.may_share_memory)
 
 
 _OWN: dict[Function, Function] = {
     np.copyto: _copy_to,
-    np.may_share_memory: _shares_memory,
+    np.may_share_memory: _may_share_memory,
     np.shares_memory: _shares_memory,
 }

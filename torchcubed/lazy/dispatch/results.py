@@ -1,6 +1,5 @@
 """What a call on lazy arrays gives back, and what happens to one that has no lazy form."""
 
-import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,8 +14,8 @@ from cubed.utils import memory_repr
 from torchcubed import lazy
 from torchcubed.array_api.array import Array
 from torchcubed.lazy.build import Lazy, chunk_shape
-from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
+from torchcubed.lazy.sharing import snapshot, view_of, write
 
 # These call NumPy's functions on an array that they hold, and expect another of its kind.
 _WRAPPERS = {"cubed", "cubed_xarray", "flox", "opt_einsum", "pint", "torchcubed", "xarray"}
@@ -87,20 +86,21 @@ def call_on_values(
     args, kwargs, values = computed((args, kwargs, targets), as_numpy)
     result = function(*args, **kwargs)
     for target, changed in zip(targets, values, strict=True):
-        rebind(target, as_lazy(changed, target.spec, chunk_shape(target)))
+        write(target, as_lazy(changed, target.spec, chunk_shape(target)))
         result = target if result is changed else result
     return result
 
 
 def detached(result: Any, arguments: Any) -> Any:
-    """The result, in which no array is one of the arguments: an assignment changes one only."""
-    given = {id(x) for x in lazies_in(arguments)}
-    return replaced(result, lambda x: copy.copy(x) if id(x) in given else x)
+    """The result, in which no array shares writes with an argument or with another result."""
+    taken = {id(x) for x in lazies_in(arguments)}
 
+    def alone(x: Lazy) -> Lazy:
+        is_shared = id(x) in taken or view_of(x) is not None
+        taken.add(id(x))
+        return snapshot(x) if is_shared else x
 
-def rebind(x: Lazy, value: Lazy) -> None:
-    """Make `x` stand for another array. Plans name arrays, so those made from `x` are unchanged."""
-    x.__dict__ = dict(vars(value))
+    return replaced(result, alone)
 
 
 def delivered(result: Lazy, out: Any, where: Any = True, casting: Any = "same_kind") -> Any:
@@ -117,7 +117,7 @@ def delivered(result: Lazy, out: Any, where: Any = True, casting: Any = "same_ki
     if where is not True or result.shape != out.shape:
         result = lazy.where(where, result, out)
     if isinstance(out, CoreArray):
-        rebind(out, rechunked(as_lazy(result, out.spec), chunk_shape(out)))
+        write(out, lazy.rechunk(as_lazy(result, out.spec), chunk_shape(out)))
     else:
         out[...] = np.asarray(result)
     return out

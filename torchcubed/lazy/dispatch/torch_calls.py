@@ -18,7 +18,7 @@ from torchcubed.array_api.operands import any_dtype
 from torchcubed.devices.dtypes import TORCH_DTYPES, native
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Function, bound
-from torchcubed.lazy.dispatch.results import computed, detached, warn_if_large
+from torchcubed.lazy.dispatch.results import computed, warn_if_large
 from torchcubed.lazy.elements.applying import mapped
 from torchcubed.lazy.operands import as_lazy, spec_of
 
@@ -59,7 +59,7 @@ def call_torch(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in ("max", "min") and len(args) == 2 and isinstance(args[1], _ARRAYS):
             return _pointwise(name, function, args, kwargs)
         if call := bound(_FUNCTIONS.get(name), args, _in_torchs_words(kwargs)):
-            return detached(call(), args)
+            return call()
     in_place = name.endswith("_") and not name.endswith("__")
     if isinstance(args[0] if in_place and args else kwargs.get("out"), CoreArray):
         raise TypeError(f"torch's {name} cannot write to a lazy array: use its result instead")
@@ -220,7 +220,7 @@ _FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), lambda a, b: lazy.matmul(a, b)),
     "einsum": _einsum,
     "flatten": _flatten,
-    "flip": lambda input, dims: lazy.flip(input, axis=tuple(dims)),
+    "flip": lambda input, dims: lazy.flip(input, axis=tuple(dims)).copy(),
     "log_softmax": _softmax(logarithm=True),
     "logsumexp": _logsumexp,
     "movedim": lambda input, source, destination: lazy.moveaxis(input, source, destination),

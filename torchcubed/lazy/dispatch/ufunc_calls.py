@@ -10,7 +10,8 @@ from torchcubed.array_api.operands import any_dtype, axes_of
 from torchcubed.lazy.blockwise import reduce
 from torchcubed.lazy.build import Lazy, chunk_bytes
 from torchcubed.lazy.dispatch.binding import Call, bound, lazy_function
-from torchcubed.lazy.dispatch.results import call_on_values, delivered, detached
+from torchcubed.lazy.dispatch.publishing import result_of
+from torchcubed.lazy.dispatch.results import call_on_values, delivered
 from torchcubed.lazy.elements.ufuncs import apply_ufunc, is_numpys
 from torchcubed.plan.reduction import Reduction
 
@@ -40,7 +41,7 @@ def call_ufunc(
         name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
         written = args[0] if method == "at" else ()
         return call_on_values(name, getattr(ufunc, method), args, kwargs, written)
-    result = detached(call(), args)
+    result = result_of(call)
     casting = options.get("casting", "same_kind" if is_pointwise else "unsafe")
     if ufunc.nout == 1:
         return delivered(result, outs[0], where, casting)

@@ -66,8 +66,8 @@ def asarray(
         return astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
     spec = spec or spec_of()
     # An array in a store may be too large to load.
-    if hasattr(obj, "chunks") and hasattr(obj, "dtype"):
-        return asarray(from_array(obj, chunks, spec=spec), dtype, device=device)
+    if hasattr(obj, "dtype") and (hasattr(obj, "chunks") or hasattr(obj, "chunking")):
+        return lazy.asarray(lazy.from_array(obj, chunks, spec=spec), dtype, device=device)
     values = np.asarray(on_host(obj), dtype)
     lengths = chosen_chunks(chunks, values.shape, values.dtype, spec)
     if copy is False:

@@ -1,7 +1,6 @@
 """What the functions of this package do alike with their operand, its axes and its dtype."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ import cubed
 import numpy as np
 
 from torchcubed.array_api.operands import Axis, axes_of
+from torchcubed.devices.quiet import ignoring_warnings
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, task_memory
 from torchcubed.lazy.chunking import rechunked
@@ -28,7 +28,7 @@ def other_axes(axes: Sequence[int], ndim: int) -> list[int]:
 
 def numpys_answer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A call on tiny stand-ins, for its dtype and its errors. Its warnings are about nothing."""
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with ignoring_warnings(), np.errstate(all="ignore"):
         return function(*args, **kwargs)
 
 

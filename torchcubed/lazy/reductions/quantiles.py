@@ -54,6 +54,8 @@ def _quantile(name: str, middle: float) -> Callable[..., Lazy]:
         x, theirs = lazy_of(a), getattr(np, name)
         q = q if type(q) in WEAK_TYPES else np.array(on_host(q))
         wanted = numpys_answer(Quantiles.asked_of, theirs, x.dtype, q, method)
+        if name.startswith("nan") and not x.size:  # NumPy's result then has no axes for `q`
+            return reduce_by("nanmean", x, axis, keepdims, None)
         of_lanes = partial(theirs, q=q, method=method)
         return _quantiles(name, x, axis, keepdims, of_lanes, wanted, np.shape(q))
 

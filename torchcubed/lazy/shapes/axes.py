@@ -200,5 +200,7 @@ def rot90(m: Any, k: int = 1, axes: Sequence[int] = (0, 1)) -> Lazy:
     """
     np.rot90(stand_in(shape(m)), k, axes)  # type: ignore[arg-type, call-overload]
     first, second = (normalize_axis_index(axis, ndim(m)) for axis in axes)
-    flipped = flip(m, [(), (second,), (first, second), (first,)][k % 4])
-    return swapaxes(flipped, first, second) if k % 2 else flipped
+    m, flipped = lazy(m), [(), (second,), (first, second), (first,)][k % 4]
+    ranges = [range(n)[:: -1 if a in flipped else 1] for a, n in enumerate(m.shape)]
+    swapped = {first: second, second: first} if k % 2 else {}
+    return viewed("rot90", m, ranges, [swapped.get(a, a) for a in range(m.ndim)])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,19 @@ from torchcubed.lazy.shapes.moves import moved, without_elements
 
 # For each axis of a result, the axis of the source that it is, or None for a new one of length one.
 Layout = Sequence[int | None]
+
+
+class Selection(NamedTuple):
+    ranges: tuple[range, ...]
+    layout: tuple[int | None, ...]
+
+
+def selection_of(x: Lazy, result: Lazy) -> Selection | None:
+    """What `viewed` was given, if one call of it made `result` from `x`."""
+    if result.name == x.name:
+        return Selection(tuple(map(range, x.shape)), tuple(range(x.ndim)))
+    source, selection = vars(result).get("_selected_from", (None, None))
+    return selection if source == x.name else None
 
 
 def rearranged(label: str, x: Lazy, layout: Layout) -> Lazy:
@@ -49,6 +62,7 @@ def viewed(label: str, x: Lazy, ranges: Sequence[range], layout: Layout | None =
         return _view(label, x, ranges, layout, wanted) if fits else None
 
     result = _view(label, x, ranges, layout, lengths)
+    result._selected_from = x.name, Selection(tuple(ranges), layout)
     if is_whole and not has_recipe(x):
         return result
     return with_recipe(result, rebuild, *([x] if is_whole else []))

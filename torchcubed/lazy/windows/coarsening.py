@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from torchcubed.devices.quiet import ignoring_warnings
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import part
@@ -58,7 +58,7 @@ def coarsen(
                 f"a window of {length} does not divide axis {axis}, of length {x.shape[axis]}: "
                 "pad the array, or pass trim_excess=True"
             )
-    with warnings.catch_warnings(action="ignore"):  # a sample may have too few degrees of freedom
+    with ignoring_warnings():  # a sample may have too few degrees of freedom
         dtype = function(np.zeros((1, 2), x.dtype), axis=(1,), **kwargs).dtype
     ordered = tuple(sorted(windows.items()))
     is_short = 0 < max(windows.values(), default=0) <= _LONGEST_UNROLLED

@@ -1,0 +1,128 @@
+"""Arrays in memory keep their values, and masked or packed ones have the right ones."""
+
+import pickle
+import tracemalloc
+
+import cubed
+import numpy as np
+import pytest
+import torch
+
+from torchcubed import lazy
+from torchcubed.lazy.copies import CopyOnDisk, kept
+
+VIEWS = [
+    lambda a: a,
+    lambda a: a.T,
+    lambda a: a[::-1, None],
+    lambda a: a[3:, ::-2],
+    lambda a: np.broadcast_to(a[:, None], (200, 2, 150)),
+]
+
+
+@pytest.mark.parametrize("length", [4, 200_000])
+def test_a_buffer_may_be_refilled(length, lazy_spec):
+    spec, buffer, arrays = lazy_spec(), np.zeros(length), []
+    one = cubed.ones((), spec=spec)
+    for step in range(2):
+        buffer[-1] = step
+        arrays += [cubed.from_array(each, spec=spec) for each in (buffer, torch.as_tensor(buffer))]
+        arrays += [one * buffer, (one * buffer[:, None])[:, 0]]
+    buffer[:] = 9
+    assert np.stack([x[-1] for x in arrays]).tolist() == [0] * 4 + [1] * 4
+
+
+@pytest.mark.parametrize("allowed_mem", ["10MB", "50kB"])
+@pytest.mark.parametrize("first", VIEWS)
+def test_copies_of_views_have_their_values(first, allowed_mem, lazy_spec):
+    spec, values = lazy_spec(allowed_mem=allowed_mem), np.arange(30000.0).reshape(200, 150)
+    copies = [kept(view(values), spec) for view in (first, *VIEWS)]
+    assert isinstance(copies[0], CopyOnDisk) == (allowed_mem == "50kB")
+    expected, values[:] = values.copy(), -1
+    for view, copy in zip((first, *VIEWS), copies, strict=True):
+        np.testing.assert_array_equal(copy[...], view(expected), strict=True)
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(copy)), view(expected))
+
+
+def test_an_unchanged_array_is_copied_once(lazy_spec):
+    spec, values = lazy_spec(), np.full((200, 150), np.nan)
+    whole = kept(values, spec)
+    assert not np.shares_memory(whole, values)
+    assert all(kept(view(values), spec).base is whole.base for view in VIEWS)
+
+
+def test_a_copy_that_exceeds_the_bound_is_not_in_memory(lazy_spec):
+    spec, values = lazy_spec(allowed_mem="8MB"), np.ones((20, 100_000))
+    x = cubed.ones(values.shape, chunks=(1, 100_000), spec=spec)
+    tracemalloc.start()
+    y = (x + values) * values
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    values[:] = 0
+    assert peak < spec.allowed_mem
+    assert float(y.sum()) == 2 * values.size
+
+
+def test_a_memmap_stays_on_disk(lazy_spec, tmp_path):
+    part = np.memmap(tmp_path / "values", float, "w+", shape=100_000)[5:]
+    assert kept(part, lazy_spec()) is part
+
+
+RAIN = np.ma.masked_equal([[2, -9, 4], [6, -9, -9], [1, -9, 0]], -9)
+ON_MASKED = [
+    lambda a: a,
+    lambda a: a.mean(),
+    lambda a: np.sum(a, axis=0),
+    lambda a: (a * 2 + 1).std(axis=1),
+    lambda a: a.T[2].max(),
+    lambda a: a.argmin(),
+    lambda a: a.cumsum(axis=1),
+    lambda a: a.count(0),
+    lambda a: a.filled(7),
+    lambda a: a[1:].reshape(-1)[1:3].prod(),
+]
+
+
+def _check(got, wanted):
+    np.testing.assert_array_equal(np.ma.getmaskarray(got), np.ma.getmaskarray(wanted))
+    np.testing.assert_allclose(np.ma.filled(got, 0), np.ma.filled(wanted, 0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("make", [cubed.from_array, cubed.asarray])
+def test_masked_values_are_left_out(make, lazy_spec):
+    x = make(RAIN, chunks=2, spec=lazy_spec())
+    results = cubed.compute(*(call(x) for call in ON_MASKED))
+    for call, result in zip(ON_MASKED, results, strict=True):
+        _check(result, call(RAIN))
+    with pytest.raises(TypeError, match="filled"):
+        x.astype(int)
+
+
+def test_masked_operands(lazy_spec):
+    x = cubed.ones((3, 3), chunks=2, spec=lazy_spec())
+    _check(x * RAIN, RAIN)
+    _check(lazy.multiply(x, RAIN).compute(), RAIN)
+    assert float(lazy.concat([x, RAIN]).min()) == 0
+    row = x[1]
+    x[...] = RAIN
+    assert float(row.mean()) == 6
+
+
+def test_netcdf_variables(lazy_spec, tmp_path):
+    netcdf = pytest.importorskip("netCDF4")
+    with netcdf.Dataset(tmp_path / "rain.nc", "w") as file:
+        dims = [file.createDimension(name, 3).name for name in "yx"]
+        file.createVariable("floats", "f4", dims)[:] = RAIN
+        file.createVariable("integers", "i2", dims, fill_value=-1)[:] = RAIN
+        file.createVariable("whole", "i2", dims)[:] = RAIN.data
+        file.createVariable("undeclared", "i2", dims)[:] = RAIN
+        packed = file.createVariable("packed", "i2", dims, fill_value=-1)
+        packed.scale_factor = 0.25
+        packed[:] = RAIN / 4
+    with netcdf.Dataset(tmp_path / "rain.nc") as file:
+        arrays = {n: cubed.from_array(v, 2, spec=lazy_spec()) for n, v in file.variables.items()}
+        with pytest.raises(ValueError, match="set_auto_mask"):
+            arrays.pop("undeclared").compute()
+        assert arrays["whole"].dtype == np.int16
+        for name, x in arrays.items():
+            _check(x.mean(axis=0).compute(), file[name][:].mean(axis=0))
