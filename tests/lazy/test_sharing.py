@@ -103,6 +103,7 @@ PROGRAMS = [
     "np.fill_diagonal(x[1:], 0); np.add.at(x.T, 0, 1)",
     "np.put_along_axis(x.T, np.zeros((3, 1), int), 5, 1)",
     "x.T.reshape(-1, order='F')[1] = 8; x.T.reshape(-1)[2] = 8",
+    "y = x.T[::-1].ravel('K'); x.T.ravel('K')[1] = 8; x.T.reshape(-1, order='A')[2] = 7",
     "y = x.sum(); z = y; z += 1",
 ]
 

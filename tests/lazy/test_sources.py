@@ -65,7 +65,34 @@ def test_a_copy_that_exceeds_the_bound_is_not_in_memory(lazy_spec):
 
 def test_a_memmap_stays_on_disk(lazy_spec, tmp_path):
     part = np.memmap(tmp_path / "values", float, "w+", shape=100_000)[5:]
-    assert kept(part, lazy_spec()) is part
+    assert all(kept(each, lazy_spec()) is each for each in (part, np.asarray(part)))
+
+
+WITH_ARRAYS = """
+np.digitize(x, f); np.interp(x, f, f); np.interp(f, f, x); np.isin(x, f); np.convolve(x, f)
+np.histogram(x, f)[0]; np.histogram(x, 2, (0, 4), weights=f)[0]; np.searchsorted(f, x)
+np.searchsorted(x, f); np.polyfit(f, x, 1); np.gradient(x, f); np.average(x, weights=f); x[i]
+np.take(x, i); np.take_along_axis(x, i, 0); np.repeat(x, i); x[b]; np.where(b, x, f); x.clip(f)
+np.pad(x, 1, constant_values=f[:2]); np.concatenate([x, f]); x @ f; np.einsum("i,i", x, f)
+np.quantile(x, f[:1]); np.insert(x, i, f); np.diff(x, prepend=f); np.sum(x, where=b); np.kron(x, f)
+np.cov(x, aweights=f); np.select([b], [x], f); np.choose(i % 2, [x, f]); np.full_like(x, f)
+np.trapezoid(x, f); np.bincount(x.astype(int), f); np.outer(x, f); np.linalg.solve(np.diag(x), f)
+np.pad(x, 1, "linear_ramp", end_values=f[:2]); np.isclose(x, 2, atol=f); x + f[0, ...]
+"""
+
+
+def test_every_kind_of_argument_is_taken_as_it_was(lazy_spec):
+    values, lines = np.array([1.0, 3, 2, 4]), WITH_ARRAYS.strip().replace("\n", "; ").split("; ")
+    given = {"f": np.array([0.5, 2, 2.5, 4]), "i": np.array([2, 0, 1, 1]), "b": values > 2}
+    wanted, got = (
+        [eval(line, {"np": np, "x": x, **given}) for line in lines]
+        for x in (values, cubed.asarray(values, chunks=3, spec=lazy_spec()))
+    )
+    for each in given.values():
+        each[:] = 0
+    assert [
+        n for n, a, b in zip(lines, got, wanted, strict=True) if not np.allclose(np.asarray(a), b)
+    ] == []
 
 
 RAIN = np.ma.masked_equal([[2, -9, 4], [6, -9, -9], [1, -9, 0]], -9)
@@ -103,6 +130,10 @@ def test_masked_operands(lazy_spec):
     _check(x * RAIN, RAIN)
     _check(lazy.multiply(x, RAIN).compute(), RAIN)
     assert float(lazy.concat([x, RAIN]).min()) == 0
+    with pytest.raises(TypeError, match="filled"):
+        x.astype(int)[...] = RAIN
+    counted = lazy.map_blocks(lambda a, rain: a * rain.count(), x, dtype=float, rain=RAIN)
+    assert float(counted.max()) == 5
     row = x[1]
     x[...] = RAIN
     assert float(row.mean()) == 6

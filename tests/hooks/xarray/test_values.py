@@ -59,6 +59,17 @@ def test_chunk_keeps_the_values_of_a_file_that_was_loaded(ours, tmp_path):
     assert chunked.v.values.tolist() == [0, 0, 0]
 
 
+def test_labels_and_weights_in_memory_are_taken_as_they_were(ours):
+    held = xr.DataArray([1.0, 2, 4, 8], {"x": [0, 1, 2, 3]})
+    other = xr.DataArray(np.array([0, 1, 1, 2]), dims="x", name="other")
+    wanted, got = (
+        [a.groupby(other).sum(), a.groupby(other).cumsum(), a.weighted(other).mean(), a[other]]
+        for a in (held, held.chunk(3, **ours))
+    )
+    other[:] = 0
+    assert [a.values.tolist() for a in got] == [a.values.tolist() for a in wanted]
+
+
 @pytest.mark.parametrize("last", ["2001-02-03", "NaT"])
 def test_the_fields_of_computed_times_have_the_dtype_that_they_have_in_memory(last, ours):
     times = xr.DataArray(np.array(["2000-01-01", "2000-05-06", last], "M8[s]"))

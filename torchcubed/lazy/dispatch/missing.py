@@ -21,9 +21,14 @@ _AWARE = ("from_array", "put_along_axis")
 
 
 def has_missing(call: Call) -> bool:
-    operands = _operands((*call.args, *call.kwargs.values()))
-    is_found = any(is_masked(each) or _is_numpys(each) for each in operands)
+    named = (call.kwargs[key] for key in _own_keywords(call))
+    is_found = any(is_masked(x) or _is_numpys(x) for x in _operands((*call.args, *named)))
     return is_found and call.function.__name__ not in _AWARE
+
+
+def _own_keywords(call: Call) -> set[str]:
+    """The rest are passed on to a user's function, which must get them as they are."""
+    return call.kwargs.keys() & signature_of(call.function).parameters if call.kwargs else set()
 
 
 def _operands(values: Any) -> Iterator[Any]:
@@ -49,13 +54,15 @@ def call_with_missing(call: Call) -> Any:
     if name in ("array", "asarray"):
         placing["chunks"] = call.kwargs.get("chunks", "auto")
     args = with_nan(call.args, **placing)
-    kwargs = {key: with_nan(each, **placing) for key, each in call.kwargs.items()}
+    kwargs = call.kwargs | {k: with_nan(call.kwargs[k], **placing) for k in _own_keywords(call)}
     kind = next(type(x) for x in lazies_in((args, kwargs)) if is_masked(x))
     args, kwargs = replaced((args, kwargs), unmasked)
     given = signature_of(function).bind(*args, **kwargs).arguments
     if name in ("array", "asarray", "astype") and given.get("dtype") is not None:
         _check_cast(any_dtype(given["dtype"]))
     x = next(iter(given.values()))
+    if name == "set_item":
+        _check_cast(x.dtype)
     if name in _NEUTRAL:
         args, kwargs = replaced(
             (args, kwargs), lambda a: filled(a, _NEUTRAL[name]) if a is x else a

@@ -15,7 +15,7 @@ from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Call, Function
 from torchcubed.lazy.dispatch.missing import call_with_missing, has_missing
 from torchcubed.lazy.dispatch.results import detached, lazies_in, replaced
-from torchcubed.lazy.dispatch.viewing import RULES
+from torchcubed.lazy.dispatch.viewing import RULES, with_plain_order
 from torchcubed.lazy.sharing import snapshot, tied
 
 # These have one result for each argument.
@@ -41,7 +41,10 @@ def published(function: Function) -> Function:
 
 
 def result_of(call: Call) -> Any:
-    name, arguments = call.function.__name__, (call.args, call.kwargs)
+    name = call.function.__name__
+    if name in ("ravel", "reshape"):
+        call = with_plain_order(call)
+    arguments = call.args, call.kwargs
     result = call_with_missing(call) if has_missing(call) else call()
     if name in RULES:
         bases = list(lazies_in(arguments))

@@ -40,6 +40,19 @@ def is_written_back(x: Lazy, key: Any, value: Any) -> bool:
     return is_selection and put.args == (selection_of(x, lazy.shapes.get_item(x, key)),)  # type: ignore[union-attr]
 
 
+def with_plain_order(call: Call) -> Call:
+    """A call of `ravel` or `reshape` with "C" or "F" for an order that depends on strides."""
+    given = signature_of(call.function).bind(*call.args, **call.kwargs)
+    x, order = given.args[0], str(given.arguments.get("order")).upper()
+    placement = _placement(x) if isinstance(x, CoreArray) and order in ("A", "K") else None
+    if placement and order == "A":
+        given.arguments["order"] = "F" if _memory(x.shape, placement).flags.fnc else "C"
+    elif placement:
+        axes = sorted(range(x.ndim), key=lambda axis: -abs(placement.strides[axis]))
+        given.arguments["a"] = lazy.transpose(x, axes)
+    return Call(call.function, given.args, given.kwargs)
+
+
 def _placement(x: Lazy) -> Placement | None:
     if (view := view_of(x)) is not None:
         return view.placement
