@@ -20,6 +20,7 @@ from torchcubed.devices.torch_internals import (
 )
 
 _ROUNDED = ("tf32", "bf16")
+_SUBNORMAL = 5e-324
 
 
 @contextlib.contextmanager
@@ -27,6 +28,9 @@ def default_modes() -> Iterator[None]:
     """torch as a new process has it, but for gradients, which are off."""
     with TORCH_DEFAULTS.held(), ExitStack() as stack:
         stack.enter_context(without_function_modes())  # the default device is one
+        if _SUBNORMAL + _SUBNORMAL == 0:  # torch cannot be asked, and the switch is the thread's
+            torch.set_flush_denormal(False)
+            stack.callback(torch.set_flush_denormal, True)
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         with without_autocast(), torch.no_grad():

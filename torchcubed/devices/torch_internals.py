@@ -3,10 +3,14 @@
 Whatever eager work needs has a public stand-in, for a torch in which the private name has moved.
 """
 
+import builtins
 import contextlib
+import copy
 import copyreg
 import hashlib
+import inspect
 import math
+import os
 import pkgutil
 import sys
 import threading
@@ -14,7 +18,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +69,7 @@ _INDUCTOR_SETTINGS = {
     "use_pre_grad_passes": False,
     "use_joint_graph_passes": False,
     "joint_graph_constant_folding": False,
-    "cpp.enable_unsafe_math_opt_flag": False,
+    "triton.mix_order_reduction": False,  # it adds in float32, whatever the dtype
     "emulate_precision_casts": True,
     "eager_numerics.division_rounding": True,
     "eager_numerics.disable_ftz": True,
@@ -80,6 +84,59 @@ _NEEDED_IN_TRITON = {
     "eager_numerics.division_rounding": "divide exactly",
     "eager_numerics.disable_ftz": "keep subnormal numbers",
 }
+# Where the user's tools are, which changes no value.
+_USERS_SETTINGS = ("cpp.cxx",)
+# Inductor reads these at each build, and would leave a kernel unoptimised.
+_DEBUG_VARIABLES = ("TORCHINDUCTOR_DEBUG_COMPILE", "TORCHINDUCTOR_DEBUG_SYMBOL")
+
+
+@contextlib.contextmanager
+def _our_settings() -> Iterator[None]:
+    """Inductor as torch ships it, but for `_INDUCTOR_SETTINGS`. The user's settings return."""
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config
+
+    ours = {config: _INDUCTOR_SETTINGS, autograd_config: {"enable_autograd_cache": False}}
+    with contextlib.ExitStack() as stack:
+        for name in _DEBUG_VARIABLES:
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
+        for module, settings in ours.items():
+            changes = {}
+            for name, shipped in _shipped_settings(module).items():
+                wanted, entry = settings.get(name, shipped), module._config[name]
+                if name in _USERS_SETTINGS:
+                    continue
+                if isinstance(entry.env_value_force, bool | str):  # which outranks `patch`
+                    stack.callback(setattr, entry, "env_value_force", entry.env_value_force)
+                    entry.env_value_force = wanted
+                elif not getattr(entry, "deprecated", False) and getattr(module, name) != wanted:
+                    changes[name] = copy.copy(wanted)
+            stack.enter_context(module.patch(changes))
+        yield
+
+
+@cache
+def _shipped_settings(config: ModuleType) -> dict[str, Any]:
+    """The defaults of one of torch's modules of settings.
+
+    It takes hundreds of them from the environment on import, so its source is run again with none.
+    """
+    bare_os = ModuleType("os")
+    vars(bare_os).update(vars(os), environ={}, getenv={}.get)
+
+    def importing(name: str, *args: Any) -> Any:
+        return bare_os if name == "os" else __import__(name, *args)
+
+    fresh = ModuleType(f"{config.__name__}_as_shipped")
+    fresh.__file__ = config.__file__
+    vars(fresh)["__builtins__"] = vars(builtins) | {"__import__": importing}
+    sys.modules[fresh.__name__] = fresh
+    try:
+        exec(inspect.getsource(config), vars(fresh))
+    finally:
+        del sys.modules[fresh.__name__]
+    return {name: each.default for name, each in fresh._config.items() if each.alias is None}
 
 
 @cache
@@ -257,9 +314,7 @@ def inductor_source(
     """
     import sympy
     from torch._dynamo.source import LocalSource
-    from torch._functorch import config as autograd_config
     from torch._guards import TracingContext, tracing
-    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.graph import GraphLowering
     from torch._subclasses import FakeTensorMode
@@ -297,13 +352,10 @@ def inductor_source(
             f"torch {torch.__version__} cannot be told to {' or to '.join(lacking)} in "
             f"{device.type} kernels"
         )
-    known = config.get_config_copy()
-    settings = {name: value for name, value in _INDUCTOR_SETTINGS.items() if name in known}
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(config.patch(settings))
-        stack.enter_context(autograd_config.patch(enable_autograd_cache=False))
+        stack.enter_context(_our_settings())
         with fake:
             examples = [example(spec) for spec in specs]
         # The symbols come first, as from Dynamo: torch 2.14 takes none from a tensor's sizes.
@@ -389,12 +441,11 @@ def _only_in_this_thread(callback: Callable[[str], None]) -> Callable[[str], Non
 
 def build_cpp_kernel(argument_types: list[str], source: str) -> bytes:
     """A shared library that exports the function `kernel`."""
-    from torch._inductor import config
     from torch._inductor.codecache import CppPythonBindingsCodeCache
 
     # Inductor loads whatever its own cache holds under the source's hash, damaged or not.
     unique = f"{source}\n// {uuid.uuid4()}\n"
-    with config.patch({"cpp.vec_isa_ok": True}):
+    with _our_settings():
         binding = CppPythonBindingsCodeCache.load_pybinding(
             argument_types, unique, extra_flags=_CPP_FLAGS
         )
@@ -407,21 +458,19 @@ def build_cpp_kernel(argument_types: list[str], source: str) -> bytes:
 
 def cpp_command(name: str) -> str:
     """The command that builds `name`.cpp into `name`.so, in the current directory."""
-    from torch._inductor import config
     from torch._inductor.cpp_builder import CppBuilder, CppTorchOptions
     from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-    with config.patch({"cpp.vec_isa_ok": True}):
+    with _our_settings():
         options = CppTorchOptions(pick_vec_isa(), warning_all=False, extra_flags=_CPP_FLAGS)
         return str(CppBuilder(name, f"{name}.cpp", options, ".").get_command_line())
 
 
 def load_inductor_module(source: str) -> Any:
     """Import Inductor's module for an accelerator, which builds its Triton kernels."""
-    from torch._inductor import config
     from torch._inductor.codecache import PyCodeCache
 
-    with config.patch(compile_threads=1):
+    with _our_settings():
         return PyCodeCache.load(source)
 
 

@@ -15,6 +15,7 @@ import torch
 
 from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.precision import default_modes
 from torchcubed.kernels import masks
 from torchcubed.kernels.cpp_edits import quickened
 from torchcubed.kernels.node import Kind
@@ -76,7 +77,7 @@ def generate_from(recipe: Recipe) -> Build:
     if device == CPU:
         function, dtypes = masks.on_bytes(function, dtypes), list(map(masks.stored_as, dtypes))
     specs = list(map(torch_internals.TensorSpec, dtypes, signature.sizes, signature.strides))
-    with COMPILER_LOCK:
+    with COMPILER_LOCK, default_modes():
         _prepare_for_inductor()
         unpacks = device == CPU and _only_widens_shorts(program)
         with torch_internals.vectorising_shorts() if unpacks else nullcontext():

@@ -153,6 +153,7 @@ def _environment(device: torch.device) -> str:
     return _digest(
         f"{torch.__version__} {torch.version.git_version} {sys.version_info[:2]} {device}",
         driver(device.type).hardware(device),
+        torch.backends.cpu.get_cpu_capability(),  # which ATEN_CPU_CAPABILITY can lower
         *(path.read_text(encoding="utf-8") for path in sources),
     )
 

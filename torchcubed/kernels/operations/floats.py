@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,14 +36,12 @@ def negative(x: Tensor) -> Tensor:
 
 def sqrt(x: Tensor) -> Tensor:
     """Correctly rounded. On the CPU torch calls MKL, which is one unit off even for two."""
-    root = torch.sqrt(x)
     if not x.is_cpu:
-        return root
-    # One step of Newton's method. The product is fused with the sum, so the excess is exact.
-    excess = torch.addcmul(x, root, root, value=-1).div_(root).nan_to_num_(-0.0, 0, 0)
-    # The step always lands a little high, so lower it enough to break a tie.
-    eps = torch.finfo(x.dtype).eps
-    return root.add_(torch.nn.functional.leaky_relu_(excess, 1 + 2 * eps), alpha=0.5 - eps / 2)
+        return torch.sqrt(x)
+    root = torch.empty_like(x)
+    with np.errstate(invalid="ignore"):  # NumPy uses the processor's instruction, which is exact
+        np.sqrt(x.detach().numpy(), out=root.numpy())
+    return root
 
 
 def fmod(a: Tensor, b: Tensor) -> Tensor:
