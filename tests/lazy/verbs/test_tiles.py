@@ -180,6 +180,10 @@ def test_the_batch_size_is_chosen_to_fit(lazy):
     [
         (nn.Conv2d(5, 1, 1), {}, ValueError, r"map_tiles\(Conv2d\) failed .* \(1, 2, 4, 4\)"),
         (nn.Conv2d(2, 1, 3), {}, ValueError, r"\(batch, 1, 2, 2\) for \(batch, 2, 4, 4\).*deepen"),
+        (nn.AvgPool2d(2), {"halo": 2}, ValueError, "changes the resolution"),
+        (nn.AvgPool2d(2), {"halo": 1}, ValueError, "changes the resolution"),
+        (nn.Conv2d(2, 1, 3, (1, 2), 1), {"halo": 4}, ValueError, "changes the resolution"),
+        (nn.Upsample(scale_factor=2), {}, ValueError, "changes the resolution"),
         (nn.Flatten(), {}, ValueError, r"map_tiles\(Flatten\) returned shape \(batch, 32\)"),
         (torch.sin, {"tile": 4}, TypeError, "a length for each"),
         (torch.sin, {"tile": (4, 0)}, ValueError, "tile=0 must be at least 1"),

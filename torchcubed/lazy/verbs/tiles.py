@@ -1,6 +1,7 @@
 """`map_tiles`: a model over an image of any size, a tile and its halo at a time."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -25,6 +26,8 @@ from torchcubed.models.results import nested, place
 from torchcubed.plan.declared import USERS
 
 _REMEDY = "Check that channels come before the spatial axes, and whether it needs multiple_of="
+# How much longer the sides of a second trial tile are.
+_LEAST_GROWTH = 16
 
 
 def map_tiles(
@@ -78,6 +81,7 @@ def map_tiles(
     budget.check(row.nbytes, what, "use a smaller tile")
 
     batched, nesting, activations = tried(batched, [row], batch_size or 2, budget, _REMEDY)
+    _check_resolution(batched, row, units, budget)
     cuts = [_cut(name, each, row.shape, tile, halos, blend) for each in batched.outputs]
     tilings = list(map(_tiling, space, tile, halos, widths, units))
     blocks = _Blocks(image, tilings, cuts)
@@ -110,6 +114,36 @@ def map_tiles(
 def _tiling(length: int, tile: int, halo: int, width: int, unit: int) -> Tiling:
     # A model that pools sees the whole image's grid only in tiles that start at a multiple.
     return Tiling(length, halo, width, tile if length <= tile else tile // unit * unit)
+
+
+def _check_resolution(batched: Batched, row: Row, units: Shape, budget: Budget) -> None:
+    """A smaller result may be cropped or scaled. Only a cropped one grows as its input does."""
+    ndim, widths = len(units), row.shape[1:]
+    spaces = {each.path: each.shape[-ndim:] for each in batched.outputs if len(each.shape) >= ndim}
+    growth = [0] * ndim
+    for space in filter(all, spaces.values()):
+        for axis, (width, made, unit) in enumerate(zip(widths, space, units, strict=True)):
+            if made != width:
+                least = max(_LEAST_GROWTH, 2 * width // made, growth[axis])
+                growth[axis] = -(-least // unit) * unit
+    if not any(growth):
+        return
+    larger = row._replace(shape=(row.shape[0], *map(operator.add, widths, growth)))
+    try:
+        outputs = tried(batched, [larger], 1, budget, _REMEDY)[0].outputs
+    except ValueError:  # it takes only one size
+        return
+    for output in outputs:
+        space = spaces.get(output.path, ())
+        for made, then, more in zip(space, output.shape[-ndim:], growth, strict=False):
+            # A function that cuts out the tile by fixed indices does not grow at all.
+            if 0 < then - made < more or (more and then - made >= 2 * more):
+                raise ValueError(
+                    f"{batched.name} changes the resolution{place(output.path)}: it makes {space} "
+                    f"of {widths}, and {output.shape[-ndim:]} of {larger.shape[1:]}. Resize the "
+                    "result to its input's size in the function, as with "
+                    "torch.nn.functional.interpolate"
+                )
 
 
 def _cut(name: str, output: Output, given: Shape, tile: Shape, halos: Shape, blend: Any) -> Cut:
