@@ -117,9 +117,9 @@ def test_a_function_may_reuse_the_array_that_it_returns(make_spec):
 
 
 def test_a_result_has_its_declared_dtype_whether_it_is_fused_or_not(make_spec):
-    x = cubed.map_blocks(lambda c: c / 2, xp.arange(4, spec=make_spec()), dtype="int64") * 2
+    x = cubed.map_blocks(lambda c: c * 60, xp.arange(4, spec=make_spec()), dtype="uint8") * 2
     for optimize in (True, False):
-        assert np.asarray(x.compute(optimize_graph=optimize)).tolist() == [0, 0, 2, 2]
+        assert np.asarray(x.compute(optimize_graph=optimize)).tolist() == [0, 120, 240, 104]
 
 
 def test_a_chunk_of_the_wrong_shape_is_an_error(make_spec):

@@ -80,7 +80,7 @@ def test_a_failure_gives_one_traceback(make_spec, caplog, options):
 
 def test_the_error_is_that_of_the_arrays_which_the_function_takes(make_spec):
     def for_numpy(chunk):
-        assert isinstance(chunk, np.ndarray), "refused"
+        assert type(chunk) is np.ndarray, "refused"
         raise ValueError("negative pressure")
 
     def for_torch(chunk):

@@ -4,8 +4,9 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +34,9 @@ from torchcubed.kernels.node import Node
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _PLAIN_OPERANDS = (int, float, complex, np.generic, np.ndarray, torch.Tensor, list, tuple)
+
+# True while a user's chunk function runs. See `Array.__class__`.
+PASSING_FOR_NUMPY: ContextVar[bool] = ContextVar("torchcubed_passing_for_numpy", default=False)
 
 _Binary = Callable[["Array", Any], "Array"]
 _Class = TypeVar("_Class", bound=type)
@@ -72,6 +76,17 @@ def _arithmetic(name: str) -> tuple[_Binary, _Binary, _Binary]:
     return forward, reflected, in_place
 
 
+def _or_repeating(multiply: _Binary) -> _Binary:
+    """`[0] * mask.sum()` repeats the list, as it does with one of NumPy's integers."""
+
+    def method(self: "Array", other: Any) -> "Array":
+        if self._is_scalar and self._dtype.kind in "iu" and isinstance(other, list | tuple | str):
+            return NotImplemented
+        return multiply(self, other)
+
+    return method
+
+
 def _equality(name: str, unlike: bool) -> Callable[["Array", Any], Any]:
     compare = _binary(name)
 
@@ -107,6 +122,17 @@ class Array:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("an Array is not made directly: use torchcubed.asarray")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` asks for when the real type does not match.
+
+        Libraries treat whatever is not NumPy's array or scalar as something else, without a word.
+        C code looks at the real type, so it refuses an Array and never misreads one.
+        """
+        if type(self) is not Array or not PASSING_FOR_NUMPY.get():
+            return type(self)
+        return self._dtype.type if self._is_scalar else np.ndarray
 
     @property
     def shape(self) -> Shape:
@@ -264,6 +290,7 @@ class Array:
     __add__, __radd__, __iadd__ = _arithmetic("add")
     __sub__, __rsub__, __isub__ = _arithmetic("subtract")
     __mul__, __rmul__, __imul__ = _arithmetic("multiply")
+    __mul__, __rmul__ = _or_repeating(__mul__), _or_repeating(__rmul__)
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic("divide")
     __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floor_divide")
     __mod__, __rmod__, __imod__ = _arithmetic("remainder")
@@ -339,13 +366,18 @@ def is_plain_numpy(kind: type) -> bool:
     )
 
 
+def is_numpy(value: Any) -> TypeGuard[np.ndarray]:
+    """Whether it really is NumPy's array. In a user's function, an Array passes for one."""
+    return issubclass(type(value), np.ndarray)
+
+
 def device_of(x: Array) -> torch.device:
-    return CPU if isinstance(x, np.ndarray) else x._memory.device
+    return x._memory.device if type(x) is Array else CPU
 
 
 def as_numpy(x: Array) -> np.ndarray:
     """A NumPy array to write to. On the CPU, and in a task, it shares the memory of `x`."""
-    if isinstance(x, np.ndarray):
+    if type(x) is not Array:
         return np.asarray(x)
     if x._memory.device != CPU:
         if current_task() is None:

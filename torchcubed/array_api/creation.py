@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchcubed._task import current_task
-from torchcubed.array_api.array import Array, adopt, device_of, view, wrap
+from torchcubed.array_api.array import Array, adopt, device_of, is_numpy, view, wrap
 from torchcubed.array_api.manipulation import broadcast_arrays, reshape, shape_from
 from torchcubed.array_api.operands import (
     as_array,
@@ -105,7 +105,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         # torch aborts the process on negative strides, and ignores a read-only flag.
         on_host = x.__dlpack_device__()[0] == torch.utils.dlpack.DLDeviceType.kDLCPU
         x = np.from_dlpack(x) if on_host else torch.from_dlpack(x)
-    if isinstance(x, np.ndarray) and device is None:
+    if is_numpy(x) and device is None:
         device = CPU
     try:
         result = asarray(x, device=device, copy=copy)
@@ -177,7 +177,7 @@ def _like(x: Any, dtype: Any, device: Any, shape: Size | None) -> dict[str, Any]
     return {
         "shape": x.shape if shape is None else shape,
         "dtype": held_dtype(x.dtype if dtype is None else dtype),
-        "device": x.device if device is None and not isinstance(x, np.ndarray) else device,
+        "device": x.device if device is None and not is_numpy(x) else device,
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchcubed.array_api.array import Array, device_of, node_of, wrap
+from torchcubed.array_api.array import Array, device_of, is_numpy, node_of, wrap
 from torchcubed.array_api.operands import DType, computed, operand
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
@@ -68,7 +68,7 @@ def scattered(
     """
     node, starts = node_of(terms), None
     is_plain = terms.dtype.kind in "bif" and terms.dtype.itemsize != 2 and node.device == CPU
-    if is_plain and isinstance(labels, np.ndarray) and axis == -1 and labels.size:
+    if is_plain and is_numpy(labels) and axis == -1 and labels.size:
         flat = labels.reshape(-1)
         starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
     if starts is not None and _LONG_STRETCH * len(starts) <= labels.size:

@@ -11,7 +11,15 @@ import torch
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from torchcubed._task import current_task, note_fallback, note_mode, span
-from torchcubed.array_api.array import Array, as_numpy, is_plain_numpy, node_of, view, wrap
+from torchcubed.array_api.array import (
+    Array,
+    as_numpy,
+    is_numpy,
+    is_plain_numpy,
+    node_of,
+    view,
+    wrap,
+)
 from torchcubed.array_api.memory import copied
 from torchcubed.array_api.views import Shape
 from torchcubed.devices.dtypes import NUMPY_DTYPES, TORCH_DTYPES, from_torch, native
@@ -60,7 +68,7 @@ def target_device(device: Any) -> torch.device:
 
 def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     """`np.asarray`, for what torch can hold without losing anything."""
-    if isinstance(value, np.ndarray) and not is_plain_numpy(type(value)):
+    if is_numpy(value) and not is_plain_numpy(type(value)):
         raise NeedsNumpy(f"torch has no {type(value).__name__}")
     values = np.asarray(value, dtype)
     held_dtype(values.dtype)
@@ -236,7 +244,7 @@ def _to_numpy(value: Any) -> Any:
 
 
 def _from_numpy(value: Any) -> Any:
-    plain = type(value) is np.ndarray or isinstance(value, np.generic)
+    plain = type(value) is np.ndarray or issubclass(type(value), np.generic)
     return wrap(operand(value)) if plain and native(value.dtype) in _CANONICAL else value
 
 

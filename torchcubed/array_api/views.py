@@ -137,7 +137,58 @@ class Diagonal(NamedTuple):
         return array.diagonal(self.offset, -2, -1)
 
 
-Step = Slice | Rearrange | Reshape | Broadcast | ComplexPart | Diagonal
+class Strided(NamedTuple):
+    """Any view that torch can make. Strides and offset count the array's elements in C order."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    @classmethod
+    def like(cls, view: torch.Tensor) -> "Strided":
+        """From a view of a contiguous tensor."""
+        return cls(tuple(view.shape), view.stride(), int(view.storage_offset()))
+
+    def read(self, node: Node) -> Node:
+        tensor = record.tensor_of(node)
+        packed = tensor.contiguous()
+        return record.leaf(self._of(packed), node.dtype, view_of=node if packed is tensor else None)
+
+    def edit(self, tensor: torch.Tensor, change: Edit) -> None:
+        packed = tensor.contiguous()
+        change(self._of(packed))
+        if packed is not tensor:
+            tensor.copy_(packed)
+
+    def on_numpy(self, array: np.ndarray) -> np.ndarray:
+        flat, strides = np.ravel(array)[self.offset :], [n * array.itemsize for n in self.strides]
+        is_shared = array.flags.c_contiguous and array.flags.writeable
+        return np.lib.stride_tricks.as_strided(flat, self.shape, strides, writeable=is_shared)
+
+    def _of(self, packed: torch.Tensor) -> torch.Tensor:
+        return packed.as_strided(self.shape, self.strides, packed.storage_offset() + self.offset)
+
+
+class Windows(NamedTuple):
+    """Each run of `length` elements along an axis, in a new last axis."""
+
+    axis: int
+    length: int
+
+    def read(self, node: Node) -> Node:
+        part = record.tensor_of(node).unfold(self.axis, self.length, 1)
+        return record.leaf(part, node.dtype, view_of=node)
+
+    def edit(self, tensor: torch.Tensor, change: Edit) -> None:
+        raise ValueError(
+            "assignment destination is read-only: its windows overlap, so copy it first"
+        )
+
+    def on_numpy(self, array: np.ndarray) -> np.ndarray:
+        return np.lib.stride_tricks.sliding_window_view(array, self.length, self.axis)
+
+
+Step = Slice | Rearrange | Reshape | Broadcast | ComplexPart | Diagonal | Strided | Windows
 
 
 def chained(first: tuple[Step, ...], then: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -1,20 +1,27 @@
 """NumPy's and torch's calls on an Array. Importing these modules gives Array their methods."""
 
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from torchcubed.array_api.array import Array
+from torchcubed.array_api.array import PASSING_FOR_NUMPY, Array
 from torchcubed.array_api.interop import functions as functions
 from torchcubed.array_api.interop import groups, torch_calls
 from torchcubed.array_api.interop import methods as methods
 from torchcubed.array_api.interop import ufunc_calls as ufunc_calls
 
 
-def users_code() -> AbstractContextManager[None]:
+@contextmanager
+def users_code() -> Iterator[None]:
     """The context for a chunk function that is not Cubed's own, and may call other libraries."""
     groups.serve_flox()
     _refuse_shuffling()
-    return torch_calls.modules_taking_tensors()
+    token = PASSING_FOR_NUMPY.set(True)
+    try:
+        with torch_calls.modules_taking_tensors():
+            yield
+    finally:
+        PASSING_FOR_NUMPY.reset(token)
 
 
 class _ArrayName(str):

@@ -11,9 +11,10 @@ import torch
 
 import torchcubed.array_api as api
 from torchcubed.array_api import fft, linalg
-from torchcubed.array_api.array import Array, wrap
+from torchcubed.array_api.array import Array, view, wrap
 from torchcubed.array_api.operands import Axis, NeedsNumpy, as_array, cast, common, computed
 from torchcubed.array_api.reduce import working_dtype
+from torchcubed.array_api.views import Strided
 from torchcubed.devices.driver import CPU
 
 Function = Callable[..., Any]
@@ -33,6 +34,11 @@ def _flat(x: Any) -> Array:
 def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Array:
     if not isinstance(subscripts, str):
         raise NeedsNumpy("the subscripts are not a string")
+    if len(operands) == 1 and type(x := operands[0]) is Array and x.size:
+        # What only picks or reorders elements is a view, which may be written to.
+        whole = np.empty(x.shape, bool) if _sums_nothing(subscripts) else None
+        if whole is not None and (part := np.einsum(subscripts, whole)).ndim:
+            return view(x, (Strided(part.shape, part.strides, 0),), part.shape)
     nodes = common(*map(as_array, operands))
     dtype, on_cpu = nodes[0].dtype, all(node.device == CPU for node in nodes)
     if dtype.kind == "b" or (dtype.kind in "iu" and not on_cpu):
@@ -46,6 +52,11 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Array:
             raise NeedsNumpy("torch refused the subscripts") from None
 
     return wrap(cast(computed("einsum", contract, [cast(n, work) for n in nodes], work), dtype))
+
+
+def _sums_nothing(subscripts: str) -> bool:
+    given, arrow, kept = subscripts.replace(" ", "").replace(".", "").partition("->")
+    return set(given) == set(kept) if arrow else len(set(given)) == len(given)
 
 
 def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:

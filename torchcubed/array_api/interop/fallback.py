@@ -55,7 +55,9 @@ def fall_back(
             loans[id(x)] = x, as_numpy(x)
         return loans[id(x)][1][()] if x._is_scalar else loans[id(x)][1]
 
-    def keep_identity(result: np.ndarray) -> Any:
+    def keep_identity(result: Any) -> Any:
+        if type(result) is Array:
+            return result
         for x, lent in loans.values():
             if result is lent:
                 return x

@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import torchcubed.array_api as api
 from torchcubed.array_api.array import Array, node_of, view, wrap
 from torchcubed.array_api.interop.fallback import on_host
-from torchcubed.array_api.operands import NeedsNumpy, as_array, computed, held_dtype
-from torchcubed.array_api.views import numpy_through
+from torchcubed.array_api.operands import NeedsNumpy, as_array, held_dtype
+from torchcubed.array_api.views import Windows, numpy_through
 
 Function = Callable[..., Any]
 
@@ -134,15 +133,13 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
 def _windows(x: Any, window_shape: Any, axis: Any = None) -> Array:
     x, lengths = as_array(x), np.atleast_1d(window_shape).tolist()
     # NumPy checks the arguments.
-    np.lib.stride_tricks.sliding_window_view(np.broadcast_to(0, x.shape), window_shape, axis)
+    layout = np.lib.stride_tricks.sliding_window_view(
+        np.broadcast_to(0, x.shape), window_shape, axis
+    )
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
 
-    def unfolded(tensor: torch.Tensor) -> torch.Tensor:
-        for each, length in zip(axes, lengths, strict=True):
-            tensor = tensor.unfold(each, length, 1)
-        return tensor
-
-    return wrap(computed("sliding_window_view", unfolded, [node_of(x)], x.dtype, computes=False))
+    steps = tuple(map(Windows, axes, lengths))
+    return view(x, steps, layout.shape)
 
 
 def _where(condition: Any, /, *choices: Any) -> Any:

@@ -8,11 +8,19 @@ from typing import Any
 import torch
 
 from torchcubed._task import current_task, note_mode, span
-from torchcubed.array_api.array import Array, extend_array, node_of, wrap
+from torchcubed.array_api.array import Array, extend_array, node_of, overwrite, view, wrap
 from torchcubed.array_api.interop.torch_recording import recorded_form
 from torchcubed.array_api.operands import operand, result_node
+from torchcubed.array_api.views import Strided
 from torchcubed.devices.dtypes import NUMPY_DTYPES, from_torch, to_torch
-from torchcubed.devices.torch_internals import base_of, set_module_pre_hook, tree_map_only
+from torchcubed.devices.torch_internals import (
+    base_of,
+    memory_of,
+    set_module_pre_hook,
+    tree_leaves,
+    tree_map_only,
+    write_count,
+)
 from torchcubed.kernels import record
 from torchcubed.kernels.evaluate import evaluate, take_threads
 from torchcubed.kernels.node import Node
@@ -53,8 +61,11 @@ def call_torch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
         tensors = [to_torch(record.tensor_of(node), node.dtype) for node in nodes]
     else:
         tensors = [x.tensor for x in arrays]
-    given = iter(tensors)
-    args, kwargs = tree_map_only(Array, lambda _: next(given), (args, kwargs))
+
+    def called_with(values: list[torch.Tensor]) -> Any:
+        given = iter(values)
+        positional, keywords = tree_map_only(Array, lambda _: next(given), (args, kwargs))
+        return function(*positional, **keywords)
 
     def as_result(tensor: torch.Tensor) -> Any:
         if any(tensor is other for other in others):
@@ -71,9 +82,44 @@ def call_torch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
 
     note_mode("eager")
     take_threads()
+    counts = [] if reads else list(map(write_count, tensors))
     with span("compute"):
-        result = function(*args, **kwargs)
+        result = called_with(tensors)
+    for x, tensor, count in zip(arrays, tensors, counts, strict=False):
+        # torch has no reversed views, for one, so it wrote to a copy.
+        if write_count(tensor) != count and memory_of(tensor) != memory_of(x.tensor):
+            overwrite(x, operand(tensor))
+    if reads and len(arrays) == 1 and type(arrays[0]) is Array:
+        views = _as_views(arrays[0], tensors[0], result, called_with)
+        if views is not None:
+            return views
     return tree_map_only(torch.Tensor, as_result, result)
+
+
+def _as_views(x: Array, tensor: torch.Tensor, result: Any, call: Callable[..., Any]) -> Any:
+    """Results that are views of the tensor of `x` as views of `x`, so that writes reach it."""
+    if result is tensor:
+        return view(x, (), x.shape)
+
+    def are_views(found: Any, of: torch.Tensor, memory: Callable[[torch.Tensor], int]) -> bool:
+        return all(
+            isinstance(each, torch.Tensor)
+            and (each.dtype, each.device, each.layout) == (of.dtype, of.device, of.layout)
+            and not (each.is_conj() or each.is_neg())
+            and memory(each) == memory(of)
+            for each in tree_leaves(found)
+        )
+
+    if not (x.size and are_views(result, tensor, memory_of)):
+        return None
+    # The same call on a contiguous tensor with no data shows which elements each view has.
+    whole = torch.empty(x.shape, dtype=tensor.dtype, device="meta")
+    layouts = call([whole])
+    if not are_views(layouts, whole, lambda each: id(base_of(each))):
+        return None
+    return tree_map_only(
+        torch.Tensor, lambda each: view(x, (Strided.like(each),), tuple(each.shape)), layouts
+    )
 
 
 @extend_array

@@ -1,5 +1,6 @@
 """A user's function of each chunk."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,12 +10,16 @@ from cubed.array_api.creation_functions import empty_virtual_array
 from cubed.core.array import CoreArray
 from cubed.vendor.dask.utils import has_keyword
 
+from torchcubed.array_api.declared_dtypes import returning
+from torchcubed.array_api.operands import any_dtype
 from torchcubed.compat.functions import is_cheap, is_pointwise, is_trusted
 from torchcubed.lazy.algebra.fitting import as_operand
 from torchcubed.lazy.build import Block, Lazy, chunk_shape, grid_of, operation
+from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info
 from torchcubed.lazy.chunking import rechunked, with_whole_axes
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.plan.declared import USERS, Traits
+from torchcubed.plan.grid import Grid
 
 # Keywords that are for Cubed, and not for the function.
 _CUBEDS = ("extra_source_arrays", "fusable_with_predecessors", "fusable_with_successors")
@@ -57,25 +62,37 @@ def map_blocks(
     [0, 1, 0, 1, 0]
 
     Inputs that cut an axis differently are rechunked to agree. An input with one chunk along an
-    axis goes whole to every call, and so does an axis that is dropped.
+    axis goes whole to every call, and so does an axis that is dropped. An argument that is neither
+    an array nor a list goes as it is. A function that names `block_id` or `block_info` gets Dask's.
 
     Args:
-        dtype: Of the result. It is float64 unless it is given.
+        dtype: Of the result. Without it or `meta`, the function is first called on an example.
         chunks: For each axis of the result, the length of every chunk or a tuple of all their
             lengths. The inputs' own chunk length stands for their chunks, with the short last one.
     """
     label = f"map_blocks({getattr(func, '__name__', type(func).__name__)})"
     takes_block_id = has_keyword(func, "block_id")
+    takes_info = has_keyword(func, "block_info") and "block_info" not in kwargs
+    if not has_keyword(func, "meta") and (meta := kwargs.pop("meta", None)) is not None:
+        dtype = meta.dtype if dtype is None else dtype
     function, options = split_options(func, kwargs)
     traits = traits_of(function)
     if spec is None or any(isinstance(x, CoreArray) for x in args):
         spec = spec_of(*args)
-    arrays = [x if isinstance(x, CoreArray) else _one_chunk(x, spec) for x in args]
+    literals = {i: x for i, x in enumerate(args) if _is_literal(x)}
+    if len(literals) == len(args) and chunks is None:  # they are the chunks of a 0-d result
+        literals = {}
+    inputs = {i: as_operand(x) for i, x in enumerate(args) if i not in literals}
+    arrays = [x if isinstance(x, CoreArray) else as_lazy(x, spec, x.shape) for x in inputs.values()]
+    if literals:
+        function = partial(_with_literals, function, literals)
     if not arrays:
         if chunks is None or not all(map(np.iterable, chunks)):
             raise ValueError("with no arrays, map_blocks needs chunks= with every chunk's length")
         shape = tuple(map(sum, chunks))
-        arrays = [empty_virtual_array(shape, dtype=dtype, chunks=chunks, spec=spec)]
+        arrays = [empty_virtual_array(shape, dtype=any_dtype(dtype), chunks=chunks, spec=spec)]
+        if literals or not _takes_a_chunk(function, takes_block_id, takes_info):
+            function = partial(_without_chunk, function)
 
     # Axes are named from -1 down, as they broadcast, and new ones from 0 up.
     ndim = max(x.ndim for x in arrays)
@@ -92,16 +109,32 @@ def map_blocks(
         out.insert(axis, name)
     if chunks is not None and len(chunks) != len(out):
         raise ValueError(f"Provided chunks have {len(chunks)} dims; expected {len(out)} dims")
-    if chunks is None and not takes_block_id:  # so nothing relies on where the chunks begin
+    relies_on_boundaries = chunks is not None or takes_block_id or takes_info
+    if not relies_on_boundaries:
         arrays = [_with_whole(label, x, dropped) for x in arrays]
     arrays, lengths = _agreeing(arrays, [name for name in out if name < 0], traits.pointwise)
 
     given = [None] * len(out) if chunks is None else chunks
     made = [_lengths(lengths.get(name), each) for name, each in zip(out, given, strict=True)]
+    axes_of = [[out.index(n) if n in out else None for n in range(-x.ndim, 0)] for x in arrays]
+    grids = list(map(_grid_as_read, arrays, axes_of))
+    if dtype is None:
+        small, firsts = [(1,) * x.ndim for x in arrays], [grid.largest for grid in grids]
+        trial = partial(function, block_id=(0,) * len(out)) if takes_block_id else function
+        dtype = inferred_dtype(trial, list(inputs.values()) or arrays, small, firsts)
+    dtype = any_dtype(dtype)
+    if traits.pure:  # a task checks only what a user's function returns to it
+        function = partial(returning, label, [dtype], function)
     if takes_block_id and (first := list(range(-arrays[0].ndim, 0))) != out:
         places = zip(first, grid_of(arrays[0]).counts, strict=True)
         axes = tuple(out.index(name) if name in out and n > 1 else None for name, n in places)
         function = partial(_with_first_inputs_block_id, function, axes)
+    shape = tuple(map(sum, made))
+    if takes_info:
+        places_of = zip(inputs, zip(grids, axes_of, strict=True), strict=False)
+        lazies = {i: place for i, place in places_of if isinstance(args[i], CoreArray)}
+        info = BlockInfo(lazies, Grid.of(made, shape), dtype)
+        function, takes_block_id = partial(with_block_info, function, info, takes_block_id), True
     ragged = [
         axis
         for axis, (name, each) in enumerate(zip(out, given, strict=True))
@@ -114,11 +147,8 @@ def map_blocks(
     return operation(
         label,
         function,
-        *(
-            Block(x, [out.index(name) if name in out else None for name in range(-x.ndim, 0)])
-            for x in arrays
-        ),
-        shape=tuple(map(sum, made)),
+        *map(Block, arrays, axes_of),
+        shape=shape,
         chunks=tuple(each[0] for each in made),
         dtype=dtype,
         traits=traits._replace(pointwise=False) if out != list(range(-ndim, 0)) else traits,
@@ -131,9 +161,35 @@ def _listed(axes: Any) -> list[int]:
     return [] if axes is None else list(axes) if np.iterable(axes) else [axes]
 
 
-def _one_chunk(value: Any, spec: Any) -> Lazy:
-    values = as_operand(value)
-    return as_lazy(values, spec, values.shape)
+def _is_literal(value: Any) -> bool:
+    return np.isscalar(value) or not (isinstance(value, list) or hasattr(value, "shape"))
+
+
+def _with_literals(function: Any, literals: dict[int, Any], /, *chunks: Any, **where: Any) -> Any:
+    arguments = list(chunks)
+    for position, value in literals.items():
+        arguments.insert(position, value)
+    return function(*arguments, **where)
+
+
+def _takes_a_chunk(function: Any, takes_block_id: bool, takes_info: bool) -> bool:
+    """With no arrays, a function for Cubed expects an empty chunk, and one for Dask does not."""
+    names = ["block_id"] * takes_block_id + ["block_info"] * takes_info
+    try:
+        inspect.signature(function).bind(None, **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+def _without_chunk(function: Any, _chunk: Any, /, **where: Any) -> Any:
+    return function(**where)
+
+
+def _grid_as_read(x: Lazy, axes: Sequence[int | None]) -> Grid:
+    """The chunks that the function gets: an axis that the result lacks is whole."""
+    along = zip(x.chunks, x.shape, axes, strict=True)
+    return Grid.of([(n,) if axis is None else cut for cut, n, axis in along], x.shape)
 
 
 def _with_whole(label: str, x: Lazy, names: list[int]) -> Lazy:
@@ -180,9 +236,14 @@ def _lengths(inputs: tuple[int, ...] | None, given: Any) -> tuple[int, ...]:
 
 
 def _with_first_inputs_block_id(
-    function: Any, axes: tuple[int | None, ...], *chunks: Any, block_id: tuple[int, ...]
+    function: Any,
+    axes: tuple[int | None, ...],
+    *chunks: Any,
+    block_id: tuple[int, ...],
+    **info: Any,
 ) -> Any:
-    return function(*chunks, block_id=tuple(0 if axis is None else block_id[axis] for axis in axes))
+    own = tuple(0 if axis is None else block_id[axis] for axis in axes)
+    return function(*chunks, block_id=own, **info)
 
 
 def _with_checked_lengths(

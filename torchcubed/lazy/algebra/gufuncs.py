@@ -1,6 +1,5 @@
 """A user's function of whole vectors or matrices."""
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,18 +10,17 @@ from cubed.core.array import CoreArray
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import torchcubed.lazy as lazy
-from torchcubed import array_api
-from torchcubed._task import running
+from torchcubed.array_api.declared_dtypes import returning
 from torchcubed.lazy.algebra.blocks import split_options, traits_of
 from torchcubed.lazy.algebra.cores import along_cores
 from torchcubed.lazy.algebra.fitting import as_operand
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.operands import lazy_of, on_host
+from torchcubed.lazy.chunk_functions import example_of, tried
+from torchcubed.lazy.operands import lazy_of
+from torchcubed.plan.declared import USERS
 
 _CORE = r"\((?:\w+(?:,\w+)*,?)?\)"
 _SIGNATURE = re.compile(rf"({_CORE}(?:,{_CORE})*)->({_CORE}(?:,{_CORE})*)")
-# Elements in the core of an example, on which a function shows what it returns.
-_LARGEST_EXAMPLE = 1 << 22
 
 
 def apply_gufunc(
@@ -77,27 +75,31 @@ def apply_gufunc(
         dtypes = [dtypes] * len(outs)
     if dtypes is not None and len(dtypes) != len(outs):
         raise ValueError(f"{signature!r} has {len(outs)} outputs, but output_dtypes is {dtypes}")
-    if vectorize:
-        has_core = any(ins + outs)
-        func = np.vectorize(
-            func, dtypes, signature=signature.replace(" ", "") if has_core else None
-        )
+    vectorized = partial(
+        np.vectorize, signature=signature.replace(" ", "") if any(ins + outs) else None
+    )
     if dtypes is None or any(name not in sizes for core in outs for name in core):
         examples = [
             example_of(x, (*[1] * (x.ndim - len(core)), *x.shape[x.ndim - len(core) :]))
             for x, core in zip(arrays, ins, strict=True)
         ]
-        found = tried(func, examples, len(outs), "output_dtypes and output_sizes")
+        whole = vectorized(func, dtypes) if vectorize else func
+        found = tried(whole, examples, "output_dtypes and output_sizes")
+        if len(found) != len(outs):
+            raise ValueError(f"the function returned {len(found)} results, not {len(outs)}")
         dtypes = dtypes or [each.dtype for each in found]
         for core, each in zip(outs, found, strict=True):
             sizes = dict(zip(core[::-1], each.shape[::-1], strict=False)) | sizes
+    dtypes, traits = list(map(np.dtype, dtypes)), USERS if vectorize else traits_of(func)
+    if vectorize or traits.pure:  # a task checks only what a user's function returns to it
+        func = partial(returning, label, dtypes, func)
     results = along_cores(
         label,
-        func,
+        vectorized(func, dtypes) if vectorize else func,
         list(zip(arrays, ins, strict=True)),
         list(zip(outs, dtypes, strict=True)),
         sizes=sizes,
-        traits=traits_of(func),
+        traits=traits,
         **options,
     )
     placed = []
@@ -148,34 +150,6 @@ def _moved(x: Any, source: Sequence[int], destination: Sequence[int]) -> Any:
     return (np if isinstance(x, np.ndarray) else lazy).moveaxis(x, source, destination)
 
 
-def example_of(x: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Values that most functions accept: positive, and as a matrix not singular."""
-    if math.prod(shape) > _LARGEST_EXAMPLE:
-        return np.broadcast_to(np.ones((), x.dtype), shape)
-    if x.dtype.kind in "fc":
-        return np.asarray(np.random.default_rng(0).uniform(0.5, 1, shape), x.dtype)
-    return np.ones(shape, x.dtype)
-
-
-def tried(func: Callable[..., Any], examples: list[Any], count: int, remedy: str) -> list[Any]:
-    """What a function returns. Like a task, this offers torchcubed's arrays and then NumPy's."""
-    for convert in (array_api.asarray, np.asarray):
-        try:
-            with running(None), np.errstate(all="ignore"):
-                found = func(*map(convert, examples))
-        except Exception as error:
-            failure = error
-            continue
-        found = found if isinstance(found, tuple) else (found,)
-        if len(found) != count:
-            raise ValueError(f"the function returned {len(found)} results, not {count}")
-        return [np.asarray(on_host(each)) for each in found]
-    raise ValueError(
-        f"the function failed on an example ({failure!r}), so what it returns is unknown: "
-        f"give {remedy}"
-    ) from failure
-
-
 def apply_along_axis(
     func1d: Callable[..., Any],
     axis: int,
@@ -198,17 +172,20 @@ def apply_along_axis(
     # Lazy arguments are whole in every task.
     others = {index: each for index, each in enumerate(args) if isinstance(each, CoreArray)}
     plain = tuple(None if index in others else each for index, each in enumerate(args))
-    function = partial(_each_vector, func1d, plain, tuple(others), kwargs)
+    label = f"apply_along_axis({getattr(func1d, '__name__', type(func1d).__name__)})"
     if dtype is None or shape is None:
         examples = [example_of(each, each.shape) for each in others.values()]
         examples.insert(0, example_of(x, (x.shape[axis],)))
-        (found,) = tried(function, examples, 1, "dtype and shape")
+        trial = partial(_each_vector, func1d, plain, tuple(others), kwargs)
+        (found,) = tried(trial, examples, "dtype and shape")
         dtype = found.dtype if dtype is None else dtype
         shape = found.shape if shape is None else shape
+    # NumPy would cast every vector's result to the dtype of the chunk's first.
+    checked = partial(returning, label, [np.dtype(dtype)], func1d)
     sizes = {("result", index): length for index, length in enumerate(shape)}
     (result,) = along_cores(
-        f"apply_along_axis({getattr(func1d, '__name__', type(func1d).__name__)})",
-        function,
+        label,
+        partial(_each_vector, checked, plain, tuple(others), kwargs),
         [
             (_moved(x, [axis], [-1]), ["along"]),
             *((each, [(i, n) for n in range(each.ndim)]) for i, each in others.items()),

@@ -13,7 +13,7 @@ import numpy as np
 
 from torchcubed import array_api
 from torchcubed.array_api import grouping
-from torchcubed.array_api.array import device_of
+from torchcubed.array_api.array import device_of, is_numpy
 from torchcubed.devices.driver import CPU
 
 _REDUCERS: dict[str, Any] = {
@@ -69,7 +69,7 @@ class Scattered:
 
     def __post_init__(self) -> None:
         # The labels go to a device once, in as few bytes as they need.
-        if isinstance(self.labels, np.ndarray) and device_of(self.values) != CPU:
+        if is_numpy(self.labels) and device_of(self.values) != CPU:
             narrow = self.labels.astype(np.min_scalar_type(self.size))
             self.labels = array_api.asarray(narrow, device=self.values.device).astype(np.int64)
 
@@ -107,7 +107,7 @@ def members_of(
     values: Any = np.reshape(chunk, (*lanes, positions.size))
     axis = -1 if grouping.is_innermost(values, -1) else 0
     values, spare = np.moveaxis(values, -1, axis), [1] * len(lanes)
-    if isinstance(labels, np.ndarray):
+    if is_numpy(labels):
         labels = np.minimum(labels.view(np.uint64), size).view(np.int64).reshape(-1)  # negative too
         lengths = np.bincount(labels, minlength=size + 1)
         present = np.flatnonzero(lengths[:size])

@@ -12,11 +12,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from torchcubed.array_api.operands import any_dtype
 from torchcubed.lazy.blockwise import aligned
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
+from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info
 from torchcubed.lazy.chunking import whole_axes_chunks
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import Boundary, part
 from torchcubed.lazy.windows.halos import filled_with, haloed
 from torchcubed.plan.declared import USERS
+from torchcubed.plan.grid import Grid
 
 # Dask's names for boundaries, and NumPy's. With "none" the halo is cut off again before the call.
 _MODES = {"reflect": "symmetric", "nearest": "edge", "periodic": "wrap", "none": "edge"}
@@ -71,7 +73,8 @@ def map_overlap(
         trim: Whether to cut the halo off what `func` returns. By default it is not if `chunks` is
             given, and otherwise it is if `func` has left it on.
         chunks: Those of the result, where `func` changes their shape.
-        kwargs: For `func`, which also gets `block_id` if it takes that.
+        kwargs: For `func`, which also gets `block_id` and `block_info` if it names them. As on
+            Dask, `block_info` describes arrays in which each chunk has its halo.
     """
     if not args:
         raise TypeError("map_overlap needs at least one array after the function")
@@ -110,23 +113,34 @@ def map_overlap(
         kwargs.pop(ignored, None)
     function = partial(func, **kwargs) if kwargs else func
     takes_block_id = has_keyword(func, "block_id")
-    if dtype is None and meta is None and chunks is None:
-        meta = _example(function, blocks, halos, len(kept) if takes_block_id else None)
+    if dtype is None and meta is None:
+        small = [[min(h.size, 2) + h.before + h.after for h in each] for each in halos]
+        firsts = [[sum(h.lengths(0)) for h in each] for each in halos]
+        trial = partial(function, block_id=(0,) * len(kept)) if takes_block_id else function
+        dtype = inferred_dtype(trial, blocks, small, firsts)
+    dtype = any_dtype(meta.dtype if dtype is None else dtype)
+    axes_of = [
+        [sources.index(a) if a in sources else None for a in range(ndim - x.ndim, ndim)]
+        for x in blocks
+    ]
+    if has_keyword(func, "block_info") and "block_info" not in kwargs:
+        inputs = dict(enumerate(zip(map(_grid_with_halos, halos), axes_of, strict=True)))
+        sizes, lengths = [size for size, _ in axes], [step for _, step in axes]
+        made = Grid.of(lengths, sizes) if trim is False else _grid_with_halos(kept)
+        function = partial(
+            with_block_info, function, BlockInfo(inputs, made, dtype), takes_block_id
+        )
+        takes_block_id = True
     is_cut = any(h.ends_at_the_array and h.before + h.after for each in halos for h in each)
     if is_wrapped := is_cut or trim is not False:
         function = partial(_call, function, takes_block_id, halos, sources, kept, trim)
     return operation(
         getattr(func, "__name__", "map_overlap"),
         function,
-        *(
-            Chunk(
-                x, [sources.index(a) if a in sources else None for a in range(ndim - x.ndim, ndim)]
-            )
-            for x in blocks
-        ),
+        *map(Chunk, blocks, axes_of),
         shape=tuple(size for size, _ in axes),
         chunks=tuple(step for _, step in axes),
-        dtype=any_dtype(getattr(meta, "dtype", None) if dtype is None else dtype),
+        dtype=dtype,
         traits=USERS,
         block_id=takes_block_id or is_wrapped,
         extra_bytes=extra_projected_mem + (trim is not False) * max(x.chunkmem for x in blocks),
@@ -192,17 +206,9 @@ def _result_axis(halo: Halo, given: Any, trims: bool) -> tuple[int, int]:
     return sum(given), given[0]
 
 
-def _example(function: Any, blocks: Sequence[Lazy], halos: Any, id_length: int | None) -> Any:
-    shapes = ([min(h.size, 2) + h.before + h.after for h in each] for each in halos)
-    samples = [np.ones(shape, x.dtype) for shape, x in zip(shapes, blocks, strict=True)]
-    try:
-        with np.errstate(all="ignore"):
-            where = {} if id_length is None else {"block_id": (0,) * id_length}
-            return np.asarray(function(*samples, **where))
-    except Exception as error:
-        raise ValueError(
-            "map_overlap could not find the result's dtype from a small example: pass dtype="
-        ) from error
+def _grid_with_halos(halos: Sequence[Halo]) -> Grid:
+    chunks = [[sum(h.lengths(index)) for index in range(h.count)] for h in halos]
+    return Grid.of(chunks, list(map(sum, chunks)))
 
 
 def _call(

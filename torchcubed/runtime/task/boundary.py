@@ -13,7 +13,8 @@ from cubed.primitive.blockwise import FunctionArgs
 
 from torchcubed import array_api
 from torchcubed._task import current_task, note_fallback, note_mode, note_origin, running, span
-from torchcubed.array_api.array import Array, node_of, wrap
+from torchcubed.array_api.array import Array, is_numpy, node_of, wrap
+from torchcubed.array_api.declared_dtypes import as_declared
 from torchcubed.array_api.interop import users_code
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
@@ -30,6 +31,7 @@ _REFUSALS = (
     BufferError,
     NotImplementedError,
     UserWarning,
+    np.exceptions.AxisError,  # from compiled code that took a total for an array
 )
 _LIBRARIES_WITH_OWN_REFUSALS = ("cv2", "numba")
 _needs_numpy: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
@@ -48,7 +50,7 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
         arguments = _converted(inputs, op, to_argument)
         inputs.clear()  # a model can take a chunk that nothing else holds without copying it
         # torch's work is timed where it is evaluated.
-        on_numpy = any(isinstance(each, np.ndarray) for each in arguments) and not op.loads
+        on_numpy = any(map(is_numpy, arguments)) and not op.loads
         with span("compute") if on_numpy else nullcontext():
             return _finished(function(*arguments))
     refusal = None
@@ -124,7 +126,7 @@ def _to_numpy(value: Any, op: Op) -> Any:
 def to_argument(value: Any, op: Op) -> Any:
     """An array of the function's own: whatever it writes there, no other reader sees."""
     if isinstance(value, Node):
-        return wrap(value)
+        return wrap(value, scalar=op.traits.pure)
     if isinstance(value, dict):
         return {field: to_argument(part, op) for field, part in value.items()}
     if isinstance(value, np.ndarray) and not (op.loads or op.traits.takes_text):
@@ -149,16 +151,22 @@ def to_value(result: Any, op: Op, dtype: np.dtype[Any] | None) -> Any:
         if dtype is None or result.dtype == dtype:
             return node_of(result)
         if torch_holds(dtype):
-            return node_of(array_api.astype(result, dtype))
+            return node_of(_cast(result, dtype, op))
     elif result is None or isinstance(result, tuple):
         return result  # not an array, but a fused reader may understand it
     elif not op.loads:
         note_origin("numpy")
     array = np.asarray(result)
     if dtype is not None and (dtype.fields is None or array.dtype.fields is not None):
-        array = array.astype(dtype, copy=False)
+        array = _cast(array, dtype, op)
     # A user's function may go on to change the array that it returned.
     return values.from_host(array, record.default_device(), copy=not op.traits.pure)
+
+
+def _cast(array: Any, dtype: np.dtype[Any], op: Op) -> Any:
+    if op.traits.pure or op.loads:
+        return array.astype(dtype, copy=False)
+    return as_declared(array, dtype, op.label)
 
 
 def fitted(value: Any, shape: tuple[int, ...], op: Op) -> Value:
