@@ -105,6 +105,13 @@ ON_MASKED = [
     lambda a: a.argmin(),
     lambda a: a.cumsum(axis=1),
     lambda a: a.count(0),
+    lambda a: (a > 1).mean(),
+    lambda a: (~(a > 1)).sum(),
+    lambda a: ((a != 0) & (a < 5)).T[2:].astype(float),
+    lambda a: (a != 2)[0],
+    lambda a: (a >= 0).all(),
+    lambda a: a[a > 1].sum(),
+    lambda a: a**0,
     lambda a: a.filled(7),
     lambda a: a[1:].reshape(-1)[1:3].prod(),
 ]

@@ -19,7 +19,7 @@ from torchcubed.lazy import placement
 from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
 from torchcubed.lazy.dispatch.binding import Call, Function
 from torchcubed.lazy.dispatch.methods import METHODS, all_plain, is_foreign
-from torchcubed.lazy.dispatch.missing import filled
+from torchcubed.lazy.dispatch.missing import filled, mask_of, unmasked
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
 from torchcubed.lazy.dispatch.publishing import result_of
 from torchcubed.lazy.dispatch.results import as_numpy, as_numpy_gives
@@ -255,7 +255,7 @@ class MaskedLazyArray(LazyArray):
 
     @property
     def mask(self) -> Lazy:
-        return lazy.isnan(self)
+        return mask_of(self)
 
     def filled(self, fill_value: Any) -> Lazy:
         """A plain lazy array, with `fill_value` in place of what is masked."""
@@ -265,9 +265,13 @@ class MaskedLazyArray(LazyArray):
         """How many values are not masked."""
         return lazy.sum(~self.mask, axis=axis, keepdims=keepdims)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return unmasked(self).__array__(dtype, copy)
+
     def _read_stored(self) -> Any:
         values = np.asarray(super()._read_stored())
-        return np.ma.masked_array(values, np.isnan(values))
+        mask = np.asarray(self._mask) if hasattr(self, "_mask") else np.not_equal(values, values)
+        return np.ma.masked_array(values, mask)
 
 
 class Element(LazyArray):
