@@ -3,7 +3,6 @@
 import copy
 import os
 import shutil
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,9 +21,8 @@ from torchcubed.chunks.layout import SCRATCH, is_scratch
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat.stores import SlottedArray, is_local
 from torchcubed.devices.buffers import host_array
+from torchcubed.devices.quiet import ignoring_warnings
 from torchcubed.plan.grid import Region
-
-_CHANGING_FILTERS = threading.Lock()
 
 
 class Storage:
@@ -167,6 +165,5 @@ def _quietly(is_scratch_text: bool) -> Iterator[None]:
     if not is_scratch_text:
         yield
         return
-    with _CHANGING_FILTERS, warnings.catch_warnings():
-        warnings.simplefilter("ignore", UnstableSpecificationWarning)
+    with ignoring_warnings(UnstableSpecificationWarning):
         yield
