@@ -98,6 +98,31 @@ def test_forked_children(tmp_path):
     assert not list((tmp_path / "work").iterdir())
 
 
+def test_forked_children_that_compute_the_same_array(tmp_path):
+    script = """
+        import multiprocessing, os, cubed, torchcubed
+        torchcubed.runtime.small_results._MOST_BYTES = 0  # so that results go through the store
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(2, timeout=60)
+
+        class Together(cubed.Callback):  # both have written before either reads its result
+            def on_compute_end(self, event):
+                together.wait()
+
+        def child():
+            assert y.compute(callbacks=[Together()]).tolist() == [os.getpid()] * 4
+
+        spec = cubed.Spec("work", array_namespace=torchcubed, compile=False)
+        zeros = cubed.zeros(4, dtype="i8", chunks=2, spec=spec)
+        y = cubed.map_blocks(lambda chunk: chunk + os.getpid(), zeros, dtype="i8")
+        children = [context.Process(target=child) for _ in range(2)]
+        [each.start() for each in children], [each.join() for each in children]
+        assert [each.exitcode for each in children] == [0, 0]
+    """
+    run_python(script, cwd=tmp_path)
+    assert not list((tmp_path / "work").iterdir())
+
+
 def test_a_long_chain_pickles_in_proportion(make_spec):
     y, sizes = cubed.arange(4, chunks=2, spec=make_spec()), []
     rounds = 250 if LONG else 40

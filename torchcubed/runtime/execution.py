@@ -215,6 +215,7 @@ class _Relay(Callback):
             callback.on_operation_end(event)
 
     def on_task_end(self, event: Any) -> None:
+        self._scratch.task_ended()
         if isinstance(event.result, list):
             for result, start, end in event.result:
                 times = {"function_start_tstamp": start, "function_end_tstamp": end}

@@ -74,17 +74,23 @@ class Scratch:
                 self._users[place].add(step.name)
         # The names in an `intermediate_store` are the same in every run of a program.
         self._is_users_store = schedule.spec.intermediate_store is not None
+        self._has_begun = False
 
     def __enter__(self) -> Self:
         if self._targets:
             work_dirs.sweep(work_dirs.work_dir_of(self._schedule.spec))
+        for place in self._targets:
+            _hold(place, self).holders.discard(_FOR_RESUMING)
+        return self
+
+    def task_ended(self) -> None:
+        """The first tasks create the arrays. A job that never starts has nothing to delete."""
+        if self._has_begun or (self._is_users_store and _is_forked):  # a sibling may read those
+            return
+        self._has_begun = True
         for place, target in self._targets.items():
             held = _hold(place, self)
-            held.holders.discard(_FOR_RESUMING)
-            held.outlasts_process = self._is_users_store
-            if not (self._is_users_store and _is_forked):  # or a sibling may be reading it
-                held.to_delete = target
-        return self
+            held.to_delete, held.outlasts_process = target, self._is_users_store
 
     def step_ended(self, step: Step) -> None:
         for place in self._unended.pop(step.name):

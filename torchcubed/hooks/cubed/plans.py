@@ -13,7 +13,7 @@ from cubed.spec import Spec
 from torchcubed._task import running
 from torchcubed.compat.chains import LinkedPlan, whole_dag
 from torchcubed.compat.frames import users_call
-from torchcubed.hooks.cubed import stacks
+from torchcubed.hooks.cubed import processes, stacks
 from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.plan.declared import Declared
 from torchcubed.plan.options import options_of
@@ -57,9 +57,10 @@ def _arrays_to_plan(original: Callable[..., Plan], cls: type[Plan], *arrays: Any
     plan = original(cls, *arrays)
     if options_of(spec := check_array_specs(arrays)):
         plan._torchcubed = spec  # type: ignore[attr-defined]
-        for array in arrays:
-            if isinstance(array, CoreArray):
-                scratch.keep_result(array)
+        lazy = [array for array in arrays if isinstance(array, CoreArray)]
+        processes.adopt(plan, lazy)
+        for array in lazy:
+            scratch.keep_result(array)
     return plan
 
 

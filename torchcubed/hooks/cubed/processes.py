@@ -12,7 +12,7 @@ import os
 import pickle
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -30,6 +30,7 @@ from torchcubed.runtime import work_dirs
 
 _FROM = "-from-"  # in the name of another process's array or operation, before that one's token
 _token = secrets.token_hex(4)
+_ancestors: set[str] = set()  # the names of their work directories, in a forked child
 
 
 def install() -> None:
@@ -76,8 +77,26 @@ def _delete(folder: str) -> None:
 def _after_fork() -> None:
     global _token
     _token = secrets.token_hex(4)
+    _ancestors.add(cubed_plan.CONTEXT_ID)
     cubed_plan.CONTEXT_ID = work_dirs.owned(f"cubed-child-{_token}")
     _renumber()
+
+
+def adopt(plan: cubed_plan.Plan, arrays: Sequence[CoreArray]) -> None:
+    """Move what a forked child has inherited to its own work directory, away from its siblings."""
+    if not _ancestors:
+        return
+    planned = (target for _, target in plan.dag.nodes(data="target"))
+    for target in (*planned, *(array._zarray for array in arrays)):
+        if isinstance(target, LazyZarrArray) and isinstance(target.store, str):
+            work_dir, _, folder = target.store.rpartition("/")
+            if folder in _ancestors:
+                _move(target, work_dir)
+
+
+def _move(target: LazyZarrArray, work_dir: str) -> None:
+    target.store = f"{work_dir}/{cubed_plan.CONTEXT_ID}"
+    cubed_plan.delete_on_exit(target.store)
 
 
 def _renumber() -> None:
@@ -145,6 +164,5 @@ def _load(data: bytes, names: list[str]) -> CoreArray:
     unpickler = Unpickler(io.BytesIO(data))
     array, scratch = unpickler.load(), unpickler.load()
     for target, work_dir in scratch:  # the sender deletes its own folder when it exits
-        target.store = f"{work_dir}/{cubed_plan.CONTEXT_ID}"
-        cubed_plan.delete_on_exit(target.store)
+        _move(target, work_dir)
     return array
