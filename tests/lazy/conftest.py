@@ -7,4 +7,6 @@ def lazy_spec(make_spec, request):
     defaults = {"executor_name": "single-threaded"}
     if device := request.config.getoption("device", None):
         defaults["device"] = device
+    if request.config.pluginmanager.has_plugin("tests.kernels.plugin"):
+        defaults["compile"] = True
     return lambda **options: make_spec(**defaults | options)
