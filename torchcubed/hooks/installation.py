@@ -1,6 +1,6 @@
 """The installers of every hook. Each replacement takes what it replaces as its first argument."""
 
-from torchcubed.hooks import optional, zarr
+from torchcubed.hooks import optional, warning_lines, zarr
 from torchcubed.hooks.cubed import (
     arrays,
     eager,
@@ -25,6 +25,7 @@ _INSTALLERS = (
     eager.install,
     zarr.install,
     optional.install,
+    warning_lines.install,
 )
 
 

@@ -6,34 +6,48 @@ import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 Callback = Callable[[Any], None]
 
+# On one line, so that a traceback shows only the first line of the function that this stands for.
+_FORWARD = (lambda *args, _torchcubed_hook, **kwargs: _torchcubed_hook(*args, **kwargs)).__code__
+
 
 def replace_method(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    setattr(owner, name, method)
+    code = inspect.unwrap(original, stop=inspect.isfunction).__code__
+    method = FunctionType(_forwarding_code(code), globals())
+    method.__kwdefaults__ = {"_torchcubed_hook": functools.partial(replacement, original)}
+    setattr(owner, name, functools.update_wrapper(method, original))
 
 
 def replace_function(function: Any, replacement: Callable[..., Any]) -> None:
     """In place, for the sake of every module that has already imported the function by name."""
     original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
+    original.__qualname__ = function.__qualname__
     function.__signature__ = inspect.signature(function)
-    function.__code__ = _forward.__code__.replace(co_name=function.__name__)
-    function.__defaults__ = None
-    function.__kwdefaults__ = {"_replacement": functools.partial(replacement, original)}
+    function.__code__ = _forwarding_code(function.__code__)
+    function.__kwdefaults__ = (function.__kwdefaults__ or {}) | {
+        "_torchcubed_hook": functools.partial(replacement, original)
+    }
 
 
-def _forward(*args: Any, _replacement: Callable[..., Any], **kwargs: Any) -> Any:
-    return _replacement(*args, **kwargs)
+def _forwarding_code(original: CodeType) -> CodeType:
+    """Code that calls a hook. It has the original's place, where `inspect` looks for the source."""
+    return _FORWARD.replace(
+        co_name=original.co_name,
+        co_qualname=original.co_qualname,
+        co_filename=original.co_filename,
+        co_firstlineno=original.co_firstlineno,
+    )
+
+
+def is_forwarding(frame: FrameType) -> bool:
+    """Whether the frame only passes a call on to a hook."""
+    return frame.f_code.co_varnames == _FORWARD.co_varnames
 
 
 def when_imported(name: str, callback: Callback) -> None:

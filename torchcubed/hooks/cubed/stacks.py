@@ -41,8 +41,7 @@ def summaries(
 
 
 def _is_hook(frame: FrameType) -> bool:
-    is_forwarding = frame.f_code.co_filename == replacing.replace_function.__code__.co_filename
-    return is_forwarding or module_of(frame).startswith("torchcubed.hooks.")
+    return replacing.is_forwarding(frame) or module_of(frame).startswith("torchcubed.hooks.")
 
 
 def _brief(innermost: FrameType | None) -> list[StackSummary]:
