@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-import torchcubed  # noqa: F401
+import torchcubed
 from tests.support import run_python
 from tests.xarray_suite import run
 
@@ -57,6 +57,15 @@ OBSERVING = """
 
 def test_sources_warnings_and_filters_are_as_they_were():
     run_python(OBSERVING)
+
+
+@pytest.mark.parametrize("shuffle", [np.random.shuffle, np.random.default_rng(0).shuffle])
+def test_shuffling_an_array_is_refused_whatever_the_filters(shuffle):
+    rows = np.arange(12).reshape(6, 2)
+    x = torchcubed.asarray(rows.copy())
+    with warnings.catch_warnings(action="ignore"), pytest.raises(UserWarning, match="shuffling"):
+        shuffle(x)
+    np.testing.assert_array_equal(np.asarray(x), rows)
 
 
 def test_xarrays_warnings_about_our_arrays_name_the_users_line_too(make_spec):

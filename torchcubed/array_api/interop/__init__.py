@@ -15,7 +15,6 @@ from torchcubed.array_api.interop import ufunc_calls as ufunc_calls
 def users_code() -> Iterator[None]:
     """The context for a chunk function that is not Cubed's own, and may call other libraries."""
     groups.serve_flox()
-    _refuse_shuffling()
     token = PASSING_FOR_NUMPY.set(True)
     try:
         with torch_calls.modules_taking_tensors():
@@ -25,19 +24,18 @@ def users_code() -> Iterator[None]:
 
 
 class _ArrayName(str):
-    """`Array.__name__`, which tells NumPy's warnings apart from those about Dask's or zarr's."""
+    """`Array.__name__`. NumPy shuffles a foreign array by swapping views, which loses rows.
+
+    It only warns, with the name of the array's class. Formatting that name makes the warning an
+    error, so a program that never shuffles an Array keeps its filters of warnings as they were.
+    """
 
     def __format__(self, specification: str) -> str:
-        return format("torchcubed." + self, specification)
+        name = "torchcubed." + self  # which is not Dask's Array or zarr's
+        if not warnings.filters or getattr(warnings.filters[0][1], "pattern", "") != _SHUFFLING:
+            warnings.filterwarnings("error", _SHUFFLING)
+        return format(name, specification)
 
 
-def _refuse_shuffling() -> None:
-    """NumPy shuffles a foreign array by swapping views, which loses rows. It only warns."""
-    message = "you are shuffling a 'torchcubed.Array' object"
-    first = warnings.filters[0][1] if warnings.filters else None
-    if first is None or first.pattern != message:
-        warnings.filterwarnings("error", message)
-
-
+_SHUFFLING = "you are shuffling a 'torchcubed.Array' object"
 Array.__name__ = _ArrayName(Array.__name__)
-_refuse_shuffling()
