@@ -13,7 +13,8 @@ NEWEST_INSTALLED := .venv-newest/installed
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4
-ON_DEVICE := -p tests.devices.plugin tests/lazy tests/hooks/xarray/test_census.py
+LAZY_TESTS := tests/lazy tests/hooks/xarray/test_census.py
+ON_DEVICE := -p tests.devices.plugin $(LAZY_TESTS)
 XLA_PYTEST := PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 \
 	LD_LIBRARY_PATH="$(XLA_ENV)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
 	"$(XLA_ENV)/bin/python" -m pytest tests/xla $(ON_DEVICE) --device xla
@@ -29,7 +30,8 @@ endif
 GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(OWN_PYTHON),$(BIN)/python)
 
 .PHONY: help setup demo test lint test-long test-cubed conformance conformance-lazy test-xla test-gpu \
-	test-slow test-newest test-devices bench bench-memory bench-gpu notebooks require-gpu
+	test-slow test-newest test-compiled test-xarray test-devices bench bench-memory bench-gpu \
+	notebooks require-gpu
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -49,6 +51,9 @@ test-newest: $(NEWEST_INSTALLED) ## the census and the hooks on the newest relea
 	"$(NEWEST_ENV)/bin/python" -m pytest --numprocesses logical --maxprocesses 4 \
 		$(or $(ARGS),-m 'not slow' tests/hooks)
 
+test-compiled: setup ## three minutes of the lazy tests with compile=True, others for each commit
+	$(PYTEST) -p tests.kernels.plugin -m 'not slow' $(LAZY_TESTS) $(ARGS)
+
 lint: setup ## style, formatting, types and the order of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -60,6 +65,9 @@ test-long: setup ## the test suite with its long random, fuzzing and crash runs
 
 test-cubed: setup ## Cubed's own tests, with torchcubed as the backend
 	$(BIN)/python -m tests.cubed_suite.run $(ARGS)
+
+test-xarray: setup ## xarray's own tests, which must end alike with and without torchcubed
+	$(BIN)/python -m tests.xarray_suite.run --numprocesses logical --maxprocesses 4 $(ARGS)
 
 conformance: setup ## the official Array API tests, from the checkout in ARRAY_API_TESTS_DIR
 	$(BIN)/python -m tests.conformance.run $(ARGS)

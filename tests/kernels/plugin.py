@@ -17,7 +17,7 @@ import pytest
 from tests.support import ROOT
 from torchcubed.kernels import kernel_table, tiers
 
-# A test with hundreds of graphs compiles them for this share of the time, and runs the rest eagerly.
+# A test with hundreds of graphs compiles for this share of the time, and runs the rest eagerly.
 _SHARE_FOR_ONE_TEST = 1 / 8
 
 
