@@ -17,6 +17,8 @@ class LossyCast(ValueError):
 
 def as_declared(values: Any, dtype: np.dtype[Any], label: str) -> Any:
     """An array as `dtype`. Floats may be rounded to fewer bits, but no other value may change."""
+    if isinstance(values, np.ma.MaskedArray):
+        return _unmasked(values, dtype, label)
     if values.dtype == dtype:
         return values
     given, wanted = _kind(values.dtype), _kind(dtype)
@@ -49,6 +51,20 @@ def returning(
         for result, x, dtype in zip(results, arrays, dtypes, strict=True)
     )
     return checked if len(dtypes) > 1 else checked[0]
+
+
+def _unmasked(values: np.ma.MaskedArray, dtype: np.dtype[Any], label: str) -> np.ndarray:
+    """A chunk has no mask, and the numbers under one mean nothing."""
+    if not np.ma.is_masked(values):
+        return as_declared(values.data, dtype, label)
+    if _kind(dtype) not in "fcmM":
+        raise LossyCast(
+            f"{label} returned masked values that its result's dtype, {dtype}, cannot hold. "
+            "Declare the dtype as a float to get NaN for them, or call .filled() in the function"
+        )
+    result = np.full(values.shape, "NaT" if dtype.kind in "mM" else np.nan, dtype)
+    result[~np.ma.getmaskarray(values)] = as_declared(values.compressed(), dtype, label)
+    return result
 
 
 def _kind(dtype: np.dtype[Any]) -> str:

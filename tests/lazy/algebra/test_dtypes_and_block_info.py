@@ -67,6 +67,7 @@ LOSSY = {
     "text": lambda x: lazy.map_blocks(lambda c: c.astype(str), x, dtype=float),
     "long text": lambda x: lazy.map_blocks(lambda c: c.astype(str), x, dtype="U1"),
     "times": lambda x: lazy.map_blocks(lambda c: c.astype("m8[ms]"), x, dtype="m8[s]"),
+    "masked": lambda x: lazy.map_blocks(lambda c: np.ma.masked_less(c, 3), x),
     "overlap": lambda x: lazy.map_overlap(lambda c: c / 2, x, depth=1, dtype=int),
     "vectorize": lambda x: lazy.apply_gufunc(
         lambda v: v / 2 if v > 5 else 0, "()->()", x, vectorize=True
@@ -92,6 +93,13 @@ def test_a_cast_that_would_change_values_is_refused(of, name):
 def test_a_cast_that_only_rounds_is_made(of, function, dtype):
     found = lazy.map_blocks(function, of(GRID), dtype=dtype).compute()
     np.testing.assert_array_equal(np.asarray(found), function(GRID).astype(dtype), strict=True)
+
+
+def test_masked_values_become_nan(of):
+    found = lazy.map_blocks(lambda c: np.ma.masked_less(c, 3), of(GRID), dtype=float).compute()
+    np.testing.assert_array_equal(found, np.where(GRID < 3, np.nan, GRID))
+    means = lazy.apply_along_axis(lambda v: np.ma.masked_less(v, 7).mean(), 1, of(GRID))
+    np.testing.assert_array_equal(means.compute(), [np.nan, 10, 17, 24, 31])
 
 
 ROW = GRID[:1]

@@ -156,11 +156,11 @@ def to_value(result: Any, op: Op, dtype: np.dtype[Any] | None) -> Any:
         return result  # not an array, but a fused reader may understand it
     elif not op.loads:
         note_origin("numpy")
-    array = np.asarray(result)
+    array = result if np.ma.isMaskedArray(result) else np.asarray(result)
     if dtype is not None and (dtype.fields is None or array.dtype.fields is not None):
         array = _cast(array, dtype, op)
     # A user's function may go on to change the array that it returned.
-    return values.from_host(array, record.default_device(), copy=not op.traits.pure)
+    return values.from_host(np.asarray(array), record.default_device(), copy=not op.traits.pure)
 
 
 def _cast(array: Any, dtype: np.dtype[Any], op: Op) -> Any:
