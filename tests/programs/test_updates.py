@@ -1,17 +1,21 @@
 """A store ends with NumPy's answer, or the call raises. No value is ever updated twice."""
 
+import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import cubed
 import numpy as np
+import pytest
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
 import torchcubed
-from tests.programs.effort import examples, grown_by
+from tests.programs.effort import LONG, SEED, examples, grown_by
+from tests.programs.interruptions import WRITERS
 from tests.programs.updates import failing, random_update
 from torchcubed.devices.heap import trim_heap
 
@@ -36,7 +40,7 @@ def store(stores, **options):
 
 @examples(quick=25, long=600)
 @given(updates, st.sampled_from([0, 0, 0.02, 0.15]), st.sampled_from([True, True, False]))
-def test_an_update_in_place_is_applied_once_or_raises(update, chance, optimize_graph):
+def test_an_update_in_place_is_applied_once_however_it_fails(update, chance, optimize_graph):
     update.calls.clear()
     before, after = update.inputs() | {"new": 0}, update.on_numpy()
     with prepared(update) as (stores, stored):
@@ -47,9 +51,20 @@ def test_an_update_in_place_is_applied_once_or_raises(update, chance, optimize_g
             assert "an injected fault" in str(error)
             for name, values in stored().items():
                 assert ((values == before[name]) | (values == after[name])).all()
+            store(stores, optimize_graph=optimize_graph)
+            np.testing.assert_equal(stored(), after)
         else:
             np.testing.assert_equal(stored(), after)
     assert chance or set(update.calls.values()) <= {1}
+
+
+@pytest.mark.slow
+def test_every_writer_that_is_interrupted_and_repeated_gives_numpys_answer(tmp_path):
+    trials = len(WRITERS) * (12 if LONG else 1)
+    command = [sys.executable, "-m", "tests.programs.interruptions", tmp_path, SEED, trials]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=root)
+    assert done.stdout.strip() == f"passed {trials}", done.stdout + done.stderr
 
 
 def resident_bytes(field):

@@ -48,9 +48,12 @@ class Update:
             zarr.create_array(folder / name, data=values, chunks=self.chunks[name])
         zarr.create_array(folder / "new", shape=self.shape, chunks=self.chunks["a"], dtype="f8")
         inputs = {name: cubed.from_zarr(folder / name, spec=spec) for name in self.chunks}
-        results = self._results(ON_CUBED | inputs | {"counted": self._counted})
+        results = self.results_of(inputs)
         spell = randomness.Random(self.seed).choice
         return results, {name: spell(_SPELLINGS)(folder / name) for name in results}
+
+    def results_of(self, inputs):
+        return self._results(ON_CUBED | inputs | {"counted": self._counted})
 
     def _counted(self, x, line):
         def add_one(block, block_id=None):

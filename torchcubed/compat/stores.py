@@ -14,6 +14,7 @@ from cubed.storage.zarr import LazyZarrArray
 from cubed.utils import is_cloud_storage_path
 from zarr.storage import FsspecStore, ObjectStore
 
+from torchcubed.chunks.draft_store import JOURNALS
 from torchcubed.compat.places import FILES, Place, places_of
 
 # The packages whose arrays are in memory, or in files that are not Zarr's.
@@ -106,7 +107,7 @@ def _overlap(one: Place, other: Place) -> bool:
     short, long = sorted((one.parts, other.parts), key=len)
     if one.realm == other.realm:
         if long[: len(short)] == short:
-            return True
+            return JOURNALS not in long[len(short) :]  # a stage is no part of its target
         # Bind mounts, and file systems that ignore case, give one directory several real paths.
         identity = one.realm == FILES and _identity(one.parts)
         return bool(identity) and identity == _identity(other.parts)

@@ -9,7 +9,7 @@ from zarr.storage import MemoryStore
 
 from tests.stores import Watched, contents
 from tests.support import LONG
-from torchcubed.lazy import to_zarr
+from torchcubed.lazy import finish_write, to_zarr
 
 RECORDS = np.array([(1, 0.5), (2, 1.5), (3, 2.5)], [("n", "i8"), ("total", "f8")])
 
@@ -220,10 +220,9 @@ def test_a_refused_overwrite_deletes_nothing(tmp_path, lazy, lazy_spec):
         big = cubed.ones(10**6, chunks=10**6, spec=lazy_spec(allowed_mem="1MB"))
         to_zarr(big, root, "a", overwrite=True)
     later = to_zarr(x, root, "a", overwrite=True, compute=False)
-    with pytest.raises(ValueError, match="before this computation has read it"):
-        cubed.compute(later, -cubed.from_zarr(root / "a", spec=x.spec))
     assert contents(root) == before
-    later.compute()
+    _, old = cubed.compute(later, -cubed.from_zarr(root / "a", spec=x.spec))
+    assert old.tolist() == [-1, -2, -3]
     assert zarr.open_array(root / "a")[:].tolist() == [1.5]
     to_zarr(-x, root, "a", overwrite=True, resume=True)
     assert zarr.open_array(root / "a")[:].tolist() == [-1.5]
@@ -243,10 +242,11 @@ def test_overwriting_the_plans_own_input(tmp_path, lazy_spec):
     x = cubed.from_zarr(tmp_path / "a", spec=spec)
     to_zarr(x[1:] * 2, f"file://{tmp_path}/a", overwrite=True)
     assert zarr.open_array(store)[:].tolist() == [2, 4, 6, 8, 10]
-    assert not list(tmp_path.glob("work/persisted-*"))
+    assert not list(tmp_path.glob("work/staged-*"))
 
     store.failing = {"c/1"}
     with pytest.raises(OSError, match="c/1") as caught:
         to_zarr(cubed.from_zarr(tmp_path / "a", spec=spec) + 1, store, overwrite=True)
-    kept = caught.value.__notes__[-1].rpartition("kept in ")[2]
-    assert zarr.open_array(kept)[:].tolist() == [3, 5, 7, 9, 11]
+    assert f"finish_write({str(tmp_path / 'a')!r})" in caught.value.__notes__[-1]
+    assert finish_write(tmp_path / "a")
+    assert zarr.open_array(tmp_path / "a")[:].tolist() == [3, 5, 7, 9, 11]

@@ -9,10 +9,11 @@ from cubed.core.array import CoreArray
 from cubed.core.plan import FinalizedPlan, Plan
 
 from torchcubed.chunks.layout import stored_chunks
+from torchcubed.compat.writes import noted_writes
 from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.lazy.storing import saving
 from torchcubed.lazy.storing.fitting import region_in
-from torchcubed.lazy.storing.preparing import Writes
+from torchcubed.lazy.storing.preparing import execute_writes
 from torchcubed.lazy.storing.writing import written
 from torchcubed.plan.options import options_of
 from torchcubed.runtime.executors import is_in_process
@@ -69,8 +70,8 @@ def _check_aligned(x: CoreArray, target: zarr.Array, region: tuple[slice, ...]) 
 
 def _finalize(original: Callable[..., FinalizedPlan], plan: Plan, *args: Any, **kwargs: Any) -> Any:
     finalized = original(plan, *args, **kwargs)
-    if (writes := Writes(plan.dag)).all:
-        finalized._torchcubed_writes = writes  # type: ignore[attr-defined]
+    if noted_writes(plan.dag):
+        finalized._torchcubed_writes = plan, args, kwargs  # type: ignore[attr-defined]
     return finalized
 
 
@@ -83,9 +84,15 @@ def _execute(
     spec: Any = None,
     **options: Any,
 ) -> None:
-    if writes := getattr(plan, "_torchcubed_writes", None):
-        # What is about to be replaced must not be taken for finished work.
-        resume = bool(resume) and not any(write.replaces for write in writes.all)
-        readying = writes.prepare(in_process=is_in_process(executor), resume=resume)
-        callbacks = [*(callbacks or ()), readying]
-    original(plan, executor, callbacks, resume, spec, **options)
+    if not hasattr(plan, "_torchcubed_writes"):
+        return original(plan, executor, callbacks, resume, spec, **options)
+    built, args, kwargs = plan._torchcubed_writes
+
+    def execute(part: Plan | None, resumes: bool) -> None:
+        finalized = plan if part is None else part._finalize(*args, **kwargs)
+        original(finalized, executor, callbacks, resumes, spec, **options)
+
+    def again(part: Plan) -> None:
+        part._finalize(*args, **kwargs).execute(executor, callbacks, resume, spec, **options)
+
+    execute_writes(built, execute, again, in_process=is_in_process(executor), resume=bool(resume))

@@ -1,46 +1,68 @@
 """Writing lazy variables to Zarr or netCDF, now or when the user says so."""
 
 import importlib
+import posixpath
+import shutil
 import threading
 import uuid
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import cubed
 import numpy as np
 import xarray as xr
 from cubed.runtime.create import create_executor
+from cubed.spec import Spec
 from cubed.storage.store import is_storage_array
 
 from torchcubed import array_api
+from torchcubed.compat.writes import inputs_of_arrays
 from torchcubed.hooks.declaring import hook
-from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
+from torchcubed.hooks.xarray.recognising import is_ours
 from torchcubed.lazy.build import Chunk, Lazy, chunk_bytes, chunk_shape, grid_of, operation
 from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.storing.fingerprints import fingerprint
 from torchcubed.lazy.storing.persisting import persisted
+from torchcubed.lazy.storing.targets import place_of
+from torchcubed.lazy.storing.transactions import Change, compute_all, perform
 from torchcubed.plan.grid import Coords, Grid
 from torchcubed.runtime.executors import is_in_process
 
 Original = Callable[..., Any]
 
 
+_waiting: weakref.WeakValueDictionary[str, "Delayed"] = weakref.WeakValueDictionary()
+
+
 class Delayed:
     """Writes that `compute=False` put off. `dask.compute` takes it too, and calls `compute`."""
 
-    __dask_optimize__ = None
-
-    def __init__(self, *steps: Callable[..., Any]) -> None:
-        self._steps = steps
+    def __init__(self, write: Callable[..., Any]) -> None:
+        self._write = write
         self._key = f"torchcubed-writes-{uuid.uuid4().hex}"
+        _waiting[self._key] = self
 
     def compute(self, **options: Any) -> None:
         """Write the values. `options` are those of `cubed.compute`."""
-        for step in self._steps:
-            step(**options)
+        self._write(**options)
+
+    @staticmethod
+    def __dask_optimize__(graph: Any, keys: Any, **_: Any) -> Any:
+        """Writes that are computed together are one transaction: one may read another's target."""
+        found = [each for key, each in list(_waiting.items()) if key in graph]
+        if len(joined := [each for each in found if isinstance(each, Transaction)]) < 2:
+            return graph
+        first, *others = (each._key for each in joined)
+        tasks = {first: (Transaction.of(joined).compute,)} | dict.fromkeys(
+            others, (_nothing, first)
+        )
+        return dict(graph) | tasks
 
     def __repr__(self) -> str:
         return "<writes that wait for .compute()>"
@@ -60,6 +82,72 @@ class Delayed:
     @property
     def __dask_scheduler__(self) -> Any:
         return importlib.import_module("dask.threaded").get
+
+
+@dataclass(frozen=True)
+class File:
+    """One dataset or tree for a netCDF file."""
+
+    path: Path
+    adds: bool  # to the file that is there
+    write: Callable[..., Any]  # given the path to write to, and the options of `compute`
+    call: Callable[[], str]
+    inputs: list[Any]
+
+
+class Transaction(Delayed):
+    """Writes of datasets and trees, to Zarr or netCDF, which are all made or none."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        stores: Sequence[Callable[[], Change]] = (),
+        files: Sequence[File] = (),
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(partial(_transact, spec, stores, files, **options or {}))
+        self.spec, self.stores, self.files, self.options = spec, stores, files, options or {}
+
+    @classmethod
+    def of(cls, several: Sequence["Transaction"]) -> "Transaction":
+        stores = [store for each in several for store in each.stores]
+        files = [file for each in several for file in each.files]
+        options = {key: value for each in several for key, value in each.options.items()}
+        return cls(several[0].spec, stores, files, options)
+
+
+def _transact(
+    spec: Spec, stores: Sequence[Callable[[], Change]], files: Sequence[File], /, **options: Any
+) -> None:
+    changes = [store() for store in stores]
+    call = cache(lambda: fingerprint([file.call() for file in files]))
+    directories: dict[Path, Change] = {}
+    for path in dict.fromkeys(file.path for file in files):
+        change = directories.setdefault(path.parent, Change(place_of(path.parent, None), call))
+        change.files[path.name] = partial(
+            _write_file, [f for f in files if f.path == path], options
+        )
+    is_resumed = bool(options.get("resume"))
+    perform(
+        [*changes, *directories.values()],
+        [each for change in changes for each in inputs_of_change(change)]
+        + [each for file in files for each in file.inputs],
+        spec,
+        partial(compute_all, **options),
+        resume=is_resumed,
+    )
+
+
+def inputs_of_change(change: Change) -> list[Any]:
+    return inputs_of_arrays([part.source for part in change.parts if part.is_lazy])
+
+
+def _write_file(files: list[File], options: dict[str, Any], staged: str) -> None:
+    """A netCDF file that is changed in place may be unreadable after a crash, so a copy is."""
+    if files[0].adds and files[0].path.exists():
+        shutil.copyfile(files[0].path, staged)
+    for file in files:
+        file.write(staged, options)
 
 
 def _nothing(results: Any) -> None:
@@ -147,23 +235,35 @@ def _copying(x: Lazy, copy: _Copy) -> Lazy:
 def closing_later(original: Original, writes: Any, store: Any) -> Any:
     if not isinstance(writes, Delayed):
         return original(writes, store)
-    return Delayed(writes.compute, lambda **_: store.close())
+
+    def write_and_close(**options: Any) -> None:
+        try:
+            writes.compute(**options)
+        finally:
+            store.close()
+
+    return Delayed(write_and_close)
 
 
-@hook("xarray.backends.writers:save_mfdataset", "datasets, paths, ...")
-def save_many(original: Original, datasets: Any, paths: Any, *args: Any, **options: Any) -> Any:
-    """With `compute=False`, xarray would gather the writes with Dask."""
-    if options.get("compute", True) or not holds_ours(list(datasets := list(datasets))):
-        return original(datasets, paths, *args, **options)
-    options = dict(zip(("mode", "format", "groups", "engine"), args, strict=False)) | options
-    groups = options.pop("groups", None) or [None] * len(datasets)
-    if options.get("mode", "w") == "w" and len(set(paths)) < len(paths):
-        raise ValueError("cannot use mode='w' when writing multiple datasets to the same path")
-    writes = [
-        dataset.to_netcdf(path, group=group, **options | {"compute": not holds_ours(dataset)})
-        for dataset, path, group in list(zip(datasets, paths, groups, strict=True))
-    ]
-    return Delayed(*(each.compute for each in writes if each is not None))
+def variables_of(data: Any) -> dict[str, xr.Variable]:
+    """Of a dataset or a tree, by path."""
+    nodes = dict(data.subtree_with_keys) if isinstance(data, xr.DataTree) else {".": data}
+    return {
+        posixpath.normpath(f"{path}/{name}"): variable
+        for path, node in nodes.items()
+        for name, variable in node.variables.items()
+    }
+
+
+def call_of(data: Any, *options: Any) -> Callable[[], str]:
+    """What gives the fingerprint of a call that writes a dataset or a tree."""
+
+    def digest() -> str:
+        attributes = [node.attrs for node in getattr(data, "subtree", [data])]
+        variables = {name: (v.dims, v.attrs, v.data) for name, v in variables_of(data).items()}
+        return fingerprint(variables, attributes, options)
+
+    return cache(digest)
 
 
 @hook("xarray.backends.common:ensure_dtype_not_object", "var, name")

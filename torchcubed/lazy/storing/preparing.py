@@ -1,96 +1,168 @@
-"""Checking all that a computation is about to write, and then clearing what it replaces."""
+"""The store operations of a Cubed plan: checking them all, and running them as one transaction."""
 
+import uuid
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import networkx as nx
 import numpy as np
 import zarr
-from cubed.runtime.types import Callback
-from zarr.core.sync import sync
+from cubed.core.plan import Plan
 
+from torchcubed.chunks.draft_store import DraftStore
 from torchcubed.chunks.layout import directory_of, stored_chunks
-from torchcubed.compat.functions import innermost
 from torchcubed.compat.places import ICECHUNK, Place
-from torchcubed.compat.stores import address_of, may_share_storage
-from torchcubed.compat.writes import chunk_functions, inputs_of
+from torchcubed.compat.stores import address_of
+from torchcubed.compat.writes import inputs_of, noted_writes, part_of
+from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.storing.fingerprints import fingerprint
+from torchcubed.lazy.storing.journal import documents_in
 from torchcubed.lazy.storing.targets import (
     REPLACE,
     NewArray,
     arrays_in,
     as_array,
     check_layout,
+    configured,
     found_at,
     name_of,
+    place_of,
     stored_as,
 )
-from torchcubed.lazy.storing.writing import Write
+from torchcubed.lazy.storing.transactions import Change, Part, perform
+from torchcubed.lazy.storing.writing import Write, written
 from torchcubed.plan.grid import Grid
 
-
-class Writes:
-    """The store operations of one plan."""
-
-    def __init__(self, dag: nx.MultiDiGraph) -> None:
-        functions = (getattr(innermost(each), "function", None) for each in chunk_functions(dag))
-        self.all = [each for each in functions if isinstance(each, Write)]
-        self._inputs = inputs_of(dag) if self.all else []
-
-    def prepare(self, *, in_process: bool, resume: bool) -> Callback:
-        """Check every target, and return the callback that readies them. No store is changed."""
-        by_address = defaultdict(list)
-        for write in self.all:
-            if address := address_of(write.target):
-                by_address[address].append(write)
-        for address, writes in by_address.items():
-            if len(writes) > 1:
-                _check_apart(writes, address, in_process)
-        if resume:
-            for address in by_address.keys() & map(address_of, self._inputs):
-                raise ValueError(
-                    f"resume=True can't tell the old chunks of "
-                    f"{name_of(by_address[address][0].target)} from the new, because this "
-                    "computation also reads it. Store the result in another array"
-                )
-        return _Readying([(write, self._checked_target(write)) for write in self.all])
-
-    def _checked_target(self, write: Write) -> Any:
-        """What is at the target's place now, which may be long after the plan was built."""
-        new = write.target
-        if not isinstance(new, NewArray):
-            return new
-        found = as_array(found_at(new.store, new.path), new.dtype)
-        if found is not None and write.replaces:
-            if any(may_share_storage(each, found) for each in self._inputs):
-                raise ValueError(
-                    f"overwrite=True would delete {name_of(found)} before this computation has "
-                    "read it. Use compute=True, or torchcubed.persist the arrays that read it first"
-                )
-        elif found is not None:
-            if (found.shape, stored_as(found)) != (new.shape, stored_as(new)) or (
-                arrays_in(found)[0].dtype != new.example.dtype
-            ):
-                raise ValueError(
-                    f"{name_of(found)} has been given another array since this plan was built, "
-                    f"of shape {found.shape} and dtype {found.dtype}. {REPLACE}"
-                )
-            check_layout(found, new, new.options)
-        return found
+# Runs a plan, or with None the whole one as it was finalized. The flag is `resume`.
+Execute = Callable[[Plan | None, bool], None]
+# Arrays that are computed again are the same call, even if their functions keep a state.
+_fingerprints: WeakKeyDictionary[Write, dict[Any, str]] = WeakKeyDictionary()
 
 
-class _Readying(Callback):
-    """Changes existing arrays only when the computation starts, and so has not been refused."""
+def execute_writes(
+    plan: Plan, execute: Execute, again: Callable[[Plan], None], *, in_process: bool, resume: bool
+) -> None:
+    """`again` comes back here, with the operations that read what the first writes have stored."""
+    dag, notes = plan.dag, noted_writes(plan.dag)
+    by_address = defaultdict(list)
+    for write, _, _ in notes.values():
+        if address := address_of(write.target):
+            by_address[address].append(write)
+    for address, writes in by_address.items():
+        if len(writes) > 1:
+            _check_apart(writes, address, in_process)
+    notes = {name: note for name, note in notes.items() if _is_ours_to_journal(note[0])}
+    if not notes:
+        return execute(None, resume)
 
-    def __init__(self, found: list[tuple[Write, Any]]) -> None:
-        self._found = [(write, target) for write, target in found if target is not None]
+    results = {result: name for name in notes for result in dag.succ[name]}
+    later = {each for result in results for each in nx.descendants(dag, result)}
+    first = {name: note for name, note in notes.items() if name not in later}
+    beside = [name for name in plan.array_names if name not in later and name not in results]
+    known = _fingerprints.setdefault(next(iter(first.values()))[0], {})
 
-    def on_compute_start(self, event: Any) -> None:
-        for write, target in self._found:
-            for array in arrays_in(target):
-                if write.replaces:
-                    sync(array.store_path.delete_dir())
-                elif write.attributes:
+    @cache
+    def call() -> str:
+        # Results that are not stored can't be computed again once a target has changed.
+        if not beside and plan.array_names not in known:
+            known[plan.array_names] = fingerprint(dag)
+        return known.get(plan.array_names) or uuid.uuid4().hex
+
+    changes: dict[Any, Change] = {}
+    parts = {name: _add(changes, write, x, call) for name, (write, x, _) in first.items()}
+    is_split = len(first) < len(notes)
+    rest = [name for name in plan.array_names if name in later]
+    remainder = part_of(plan, rest, done=first) if rest else None
+    _check_order(list(changes.values()), remainder, results)
+    # What is about to be replaced must not be taken for finished work.
+    resumes = resume and not any(write.replaces for write, _, _ in first.values())
+    is_whole = False
+
+    def compute(staged: dict[Part, Write]) -> None:
+        nonlocal is_whole
+        if is_whole := not staged and not is_split:
+            return execute(None, resumes)
+        direct = [r for r, name in results.items() if name in parts and parts[name] not in staged]
+        added = [written(part.source, write) for part, write in staged.items()]
+        execute(part_of(plan, [*beside, *direct], added), resumes)
+
+    def afterwards() -> None:
+        for name, (write, _, _) in first.items():
+            if write.attributes and not parts[name].is_new:
+                for array in arrays_in(parts[name].target):
                     array.update_attributes(write.attributes)
+        if remainder and not is_whole:
+            again(remainder)
+
+    _, x, cubeds = next(iter(first.values()))
+    perform(
+        list(changes.values()),
+        inputs_of(dag),
+        x.spec,
+        lambda arrays: execute(Plan.arrays_to_plan(*arrays), False),
+        resume=resumes,
+        compute=compute,
+        afterwards=afterwards,
+        cubeds=cubeds,
+    )
+
+
+def _is_ours_to_journal(write: Write) -> bool:
+    """An array of another storage library, such as TensorStore, has no store to hold a journal."""
+    is_zarrs = isinstance(arrays_in(write.target)[0], zarr.Array | NewArray)
+    return is_zarrs and not write.is_journaled
+
+
+def _add(changes: dict[Any, Change], write: Write, x: Lazy, call: Callable[[], str]) -> Part:
+    """Add a write to the change of its array, as that is now: perhaps long after planning."""
+    target = write.target
+    is_planned = isinstance(target, NewArray)
+    root = place_of(target.store, target.path) if is_planned else place_of(target, None)
+    address = address_of(target)
+    key = address if address and address.realm != ICECHUNK else (id(root.store), root.path)
+    change = changes.setdefault(key, Change(root, call))
+    old_shape = tuple(target.shape)
+    if is_planned:
+        new, there = target, found_at(target.store, target.path)
+        found = as_array(there, new.dtype)
+        if found is None or write.replaces:
+            change.makes_root, change.replaces = True, there is not None
+            draft = DraftStore(root.store, [root.path])
+            target, old_shape = new.draft(draft, root), None
+            change.documents = documents_in(draft, root)
+            change.before = dict.fromkeys(change.documents)
+        else:
+            _check_same(found, new)
+            target = configured(found, new.options)
+        new.opened = target
+    change.parts.append(Part(x, target, write.region, "", old_shape))
+    return change.parts[-1]
+
+
+def _check_same(found: Any, new: NewArray) -> None:
+    if (found.shape, stored_as(found)) != (new.shape, stored_as(new)) or (
+        arrays_in(found)[0].dtype != new.example.dtype
+    ):
+        raise ValueError(
+            f"{name_of(found)} has been given another array since this plan was built, "
+            f"of shape {found.shape} and dtype {found.dtype}. {REPLACE}"
+        )
+    check_layout(found, new, new.options)
+
+
+def _check_order(changes: list[Change], remainder: Plan | None, results: dict[str, str]) -> None:
+    if remainder is None:
+        return
+    dag = remainder.dag.copy()
+    dag.remove_nodes_from([name for name in results if name in dag])
+    if any(change.destroys(inputs_of(dag)) for change in changes):
+        raise ValueError(
+            "This plan needs an array's old values after it has stored new ones there. "
+            "Store the result in a new array instead"
+        )
 
 
 def _check_apart(writes: list[Write], address: Place, in_process: bool) -> None:

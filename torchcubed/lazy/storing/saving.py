@@ -5,11 +5,9 @@ from typing import Any
 import zarr
 from cubed.core.array import CoreArray
 
-from torchcubed.compat.stores import may_share_storage, zarr_store
-from torchcubed.compat.writes import dag_of, inputs_of
+from torchcubed.compat.stores import zarr_store
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.storing.fitting import check_dtype, is_whole, region_in
-from torchcubed.lazy.storing.persisting import set_aside
 from torchcubed.lazy.storing.targets import (
     ZARR_OPTIONS,
     NewArray,
@@ -77,18 +75,8 @@ def to_zarr(
     write = write_to(x, store, path, region, overwrite, zarrs)
     if not compute:
         return written(x, write)
-    options |= {"executor": executor}
-    if write.replaces and reads_from(x, write.target):
-        written(x, write).plan().validate()
-        with set_aside([x], options) as (x,):
-            written(x, write).compute(_return_in_memory_array=False, **options)
-    else:
-        written(x, write).compute(_return_in_memory_array=False, **options)
+    written(x, write).compute(executor=executor, _return_in_memory_array=False, **options)
     return None
-
-
-def reads_from(x: Lazy, target: Any) -> bool:
-    return any(may_share_storage(each, target) for each in inputs_of(dag_of(x)))
 
 
 def write_to(

@@ -1,5 +1,6 @@
 """The array that a source is written to: one that is there already, or one still to be made."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,11 @@ from cubed.storage.store import is_storage_array
 from cubed.storage.stores.zarr_python_v3 import ZarrV3ArrayGroup
 from cubed.storage.types import ArrayMetadata
 from cubed.storage.zarr import LazyZarrArray
-from zarr.storage import MemoryStore
+from zarr.core.sync import sync
+from zarr.storage import LocalStore, MemoryStore, StorePath
+from zarr.storage._common import make_store_path
 
+from torchcubed.chunks.draft_store import DraftStore, placed
 from torchcubed.chunks.layout import read_lengths, stored_lengths
 from torchcubed.compat.stores import zarr_store
 from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
@@ -32,7 +36,7 @@ REPLACE = "Pass overwrite=True to torchcubed.lazy.to_zarr to replace it, or choo
 
 
 class NewArray(LazyZarrArray):
-    """An array that the computation creates, with zarr's own `options`."""
+    """An array that a write makes, with zarr's own `options`. Its metadata is stored last."""
 
     def __init__(self, x: Lazy, store: Any, path: str | None, options: dict[str, Any]) -> None:
         self.options = dict(options)
@@ -44,24 +48,24 @@ class NewArray(LazyZarrArray):
         )
         super().__init__(store, x.shape, x.dtype, read_lengths(self.example), path=path)
         self._zarrs_chunks = chunks
-        self._needs_zarr = bool(options)
+        self.opened: Any = None  # what tasks write to, from when a computation starts
+
+    def draft(self, draft: DraftStore, root: StorePath) -> Any:
+        """Put the metadata in the draft, and return an array that writes chunks below `root`."""
+
+        def create(dtype: Any, place: StorePath) -> zarr.Array:
+            options = {"shape": self.shape, "chunks": self._zarrs_chunks, **self.options}
+            return placed(zarr.create_array(draft, name=place.path, dtype=dtype, **options), place)
+
+        if fields := self.dtype.fields:
+            return Fields({name: create(each[0], root / name) for name, each in fields.items()})
+        return create(self.dtype, root)
 
     def create(self, mode: Any = "w-") -> Any:
-        if not self._needs_zarr:
-            return super().create(mode)
-        return zarr.create_array(
-            self.store,
-            name=self.path,
-            shape=self.shape,
-            dtype=self.dtype,
-            chunks=self._zarrs_chunks,
-            **self.options,
-        )
+        return self.opened
 
     def open(self) -> Any:
-        if self._needs_zarr and not self.dtype.fields:
-            return configured(zarr.open_array(self.store, path=self.path or ""), self.options)
-        return super().open()
+        return super().open() if self.opened is None else self.opened
 
 
 class Rectilinear(LazyZarrArray):
@@ -106,6 +110,19 @@ def stored_as(target: Any) -> Any:
 def name_of(target: Any) -> str:
     first = arrays_in(target)[0]
     return f"{getattr(first, 'store', first)}/{getattr(first, 'path', '') or ''}".rstrip("/")
+
+
+def place_of(store: Any, path: str | None, storage_options: Any = None) -> StorePath:
+    """Where an open array or group is, or a path within whatever zarr takes for a store."""
+    if isinstance(store, Fields):
+        first = arrays_in(store)[0]
+        return StorePath(first.store, first.path.rpartition("/")[0])
+    store = zarr_store(getattr(store, "store_path", store), storage_options)
+    if isinstance(store, os.PathLike) or (isinstance(store, str) and "://" not in store):
+        store = LocalStore(os.fspath(store))  # not opened, as that would make its directory
+    if isinstance(store, LocalStore):
+        return StorePath(store, path or "")
+    return sync(make_store_path(store)) / (path or "")
 
 
 def found_at(store: Any, path: str | None) -> Any:

@@ -1,5 +1,6 @@
 """The operation that stores an array. Each chunk or shard of the target is written by one task."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import zarr
 
 from torchcubed.chunks.layout import stored_chunks
 from torchcubed.chunks.regions import whole
-from torchcubed.compat.writes import set_written_chunks
+from torchcubed.compat.writes import note_write, set_written_chunks
 from torchcubed.lazy.build import (
     Along,
     Block,
@@ -41,6 +42,7 @@ class Write:
     region: Region
     replaces: bool = False  # whatever array is at the target's place
     attributes: dict[str, Any] | None = None  # to add, if the target exists
+    is_journaled: bool = False  # a transaction has chosen the target, and is running this write
 
     def __call__(self, block: Any, *checks: Any) -> Any:
         return block
@@ -66,6 +68,7 @@ def written(x: Lazy, write: Write, **cubeds: Any) -> Lazy:
     shape = tuple(target.shape)
     if not x.size and x.shape != shape:
         return x
+    given = copy.copy(x), dict(cubeds)  # an assignment changes an array in place
     stored = Grid.of(stored_as(target), shape)
     check = range_check(x, target) if x.size else None
     x, cuts = _cut(x, stored, region)
@@ -100,6 +103,7 @@ def written(x: Lazy, write: Write, **cubeds: Any) -> Lazy:
         fusable_with_successors=False,
         **cubeds,
     )
+    note_write(result, (write, *given))
     if not is_regular:
         set_written_chunks(result, tuple(map(tuple, lengths)))
     return result

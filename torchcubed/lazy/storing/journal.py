@@ -1,0 +1,336 @@
+"""The record that a write keeps in its target until it has finished.
+
+A write has `BEGUN` while it computes, and readers see none of its values. Once it is `COMMITTED`,
+all its values are stored somewhere, and each remaining step may be repeated any number of times.
+"""
+
+import itertools
+import json
+import os
+import posixpath
+import re
+import shutil
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import zarr
+from zarr.abc.store import Store
+from zarr.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import LocalStore, MemoryStore, StorePath
+
+from torchcubed.chunks.draft_store import JOURNALS, DraftStore, is_within
+from torchcubed.chunks.layout import stored_lengths
+from torchcubed.compat.places import FILES, places_of
+from torchcubed.plan.grid import Grid
+
+# A journal's states, in order. It is CLEARED once what it replaces is out of the way.
+BEGUN, COMMITTED, CLEARED, APPLIED = "begun", "committed", "cleared", "applied"
+# How values reach their place:
+DIRECT = "direct"  # over values that nothing in the computation reads
+HIDDEN = "hidden"  # straight there, but no metadata shows them yet
+COPIED = "copied"  # from the stage, by a second computation
+MOVED = "moved"  # from the stage, by renaming its files
+
+NODES = ("zarr.json", ".zarray", ".zgroup")  # the keys that make a folder an array or a group
+
+
+@dataclass
+class Entry:
+    """The values for one region of one array, or one file."""
+
+    path: str  # below the journal's root
+    route: str
+    region: list[list[int]] = field(default_factory=list)
+    shape: list[int] = field(default_factory=list)
+    old_shape: list[int] | None = None  # None if the write makes the array
+    fields: list[str] = field(default_factory=list)  # of a structured dtype
+    is_in_memory: bool = False
+    writes_empty_chunks: bool = True
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(*bounds) for bounds in self.region)
+
+    @property
+    def grows(self) -> bool:
+        return self.old_shape not in (None, self.shape)
+
+    def meets(self, other: "Entry") -> bool:
+        if self.shape != other.shape or None in (self.old_shape, other.old_shape):
+            return not (self.grows or other.grows) or HIDDEN == self.route == other.route
+        pairs = zip(self.region, other.region, strict=True)
+        return all(a[0] < b[1] and b[0] < a[1] for a, b in pairs)
+
+
+@dataclass
+class Record:
+    """What a journal holds, as JSON. It names no store, so it holds no credentials."""
+
+    entries: list[Entry]
+    documents: dict[str, str]  # the metadata to store, by key below the root
+    # What those keys held, if readers see the new metadata before the chunks are there.
+    before: dict[str, str | None]
+    replaces: bool  # all else below the root
+    makes_root: bool
+    consolidates: int | None  # the format of the metadata to consolidate at the top of the store
+    path: str  # of the root within its store
+    calls: list[str]  # the fingerprints of the calls that this write is a part of
+    transaction: str  # shared by the journals of all the targets that are written together
+    allowed_mem: int
+    work_dir: str | None = None  # that holds the stage. None if it is beside the journal
+    state: str = BEGUN
+
+
+class Journal:
+    def __init__(self, root: StorePath, record: Record, name: str | None = None) -> None:
+        self.root, self.record, self.name = root, record, name or uuid.uuid4().hex
+        self._folder = _journals_of(root)
+        self._key = self._folder / f"{self.name}.json"
+        self.own_stage = self._folder / self.name
+
+    def __str__(self) -> str:
+        return str(self._key)
+
+    @property
+    def appends(self) -> bool:
+        return any(entry.grows for entry in self.record.entries)
+
+    def save(self, state: str) -> None:
+        self.record.state = state
+        text = json.dumps(asdict(self.record))
+        try:
+            _set(self._key, text)
+        except FileNotFoundError:  # another write has just removed the empty folder of journals
+            _set(self._key, text)
+
+    def stored_state(self) -> str | None:
+        text = text_at(self._key)
+        return None if text is None else json.loads(text)["state"]
+
+    def remove(self) -> None:
+        sync(self.own_stage.delete_dir())
+        sync(self._key.delete())
+        if directory := directory_at(self._folder):
+            for partial in Path(directory).glob(f"{self.name}.*"):  # of a save that was killed
+                partial.unlink(missing_ok=True)
+            with suppress(OSError):  # it holds another write's journal
+                os.rmdir(directory)
+
+    def clear(self) -> None:
+        """Get what is replaced out of the way. Metadata goes first, so no reader sees holes."""
+        old = sorted(children_of(self.root), key=lambda name: name not in (*NODES, ".zmetadata"))
+        if is_plain_directory(self.root):
+            # Deleting takes long, so it waits until the new data are in place.
+            aside = Path(str(directory_at(self.own_stage)), "old")
+            aside.mkdir(parents=True, exist_ok=True)
+            for name in old:
+                os.replace(Path(str(directory_at(self.root)), name), aside / name)
+        elif not holds_journals(self.root.store):
+            sync(self.root.delete_dir())
+        else:
+            for name in old:
+                place = self.root / name
+                sync(place.delete() if sync(place.exists()) else place.delete_dir())
+
+    def move(self) -> None:
+        new = Path(str(directory_at(self.own_stage)), "new")
+        for staged in sorted(new.iterdir()) if new.exists() else ():
+            target = Path(str(directory_at(self.root)), staged.name)
+            if target.is_file():
+                shutil.copymode(target, staged)
+            os.replace(staged, target)
+
+    def publish(self) -> None:
+        """Store the metadata: arrays before their groups, which is when readers see them."""
+        documents = self.record.documents
+        if self.record.makes_root and self.root.path:
+            version: Any = 3 if "zarr.json" in documents else 2
+            parent = posixpath.dirname(self.root.path)
+            zarr.open_group(
+                self.root.store, path=parent, mode="a", zarr_format=version, use_consolidated=False
+            )
+        order = sorted(documents, key=lambda key: (-key.count("/"), key.endswith(NODES)))
+        for key in reversed(order) if needs_metadata_first(self.root.store) else order:
+            _set(self.root / key, documents[key])
+        self._consolidate()
+
+    def is_published(self) -> bool:
+        """Whether the metadata of its arrays, and that of the root, have been stored."""
+        below = {key: text for key, text in self.record.documents.items() if "/" in key}
+        return has_node(self.root) and all(text_at(self.root / k) == below[k] for k in below)
+
+    def _consolidate(self) -> None:
+        if version := self.record.consolidates:
+            draft: Any = DraftStore(self.root.store)  # which hides the journals from zarr
+            zarr.consolidate_metadata(draft, zarr_format=version)  # type: ignore[arg-type]
+            for key, value in draft.changes.items():
+                sync(self.root.store.set(key, value))
+
+    def take_back(self) -> None:
+        """Delete the hidden chunks of a write that was not committed.
+
+        An array that somebody has made or resized since then is theirs, and is left alone.
+        """
+        hidden = [entry for entry in self.record.entries if entry.route == HIDDEN]
+        found = [array_at(self.root / entry.path) for entry in hidden]
+        pairs = list(zip(hidden, found, strict=True))
+        restores = bool(self.record.before) and all(
+            (None if array is None else list(array.shape)) in (entry.shape, entry.old_shape)
+            for entry, array in pairs
+        )
+        is_unborn = self.record.makes_root and not has_node(self.root)
+        for entry, array in pairs:
+            place = self.root / entry.path
+            if entry.old_shape is None and (restores or is_unborn or not has_node(place)):
+                for name in children_of(place) if holds_journals(place.store) else [""]:
+                    _delete(place / name)
+                prune(place)
+            elif array is not None and (restores or list(array.shape) == entry.old_shape):
+                _empty(array, entry)
+        if restores:
+            for key, text in self.record.before.items():
+                if text is not None:
+                    _set(self.root / key, text)
+                elif sync((self.root / key).exists()):
+                    sync((self.root / key).delete())
+            if self.root.path or not self.record.makes_root:
+                self._consolidate()
+        if is_unborn:  # the groups of a tree that were stored before its root
+            for key in self.record.documents:
+                if sync((self.root / key).exists()):
+                    sync((self.root / key).delete())
+        if self.record.makes_root:
+            for key in sorted(self.record.documents, reverse=True, key=len):
+                prune(self.root / posixpath.dirname(key))
+
+
+def journals_at(root: StorePath) -> list[Journal]:
+    folder, found = _journals_of(root), []
+    for name in sync(_listed(folder.store.list_dir(folder.path))):
+        if re.fullmatch(r"[0-9a-f]{32}\.json", name) and (text := text_at(folder / name)):
+            record = Record(**json.loads(text))
+            record.entries = [Entry(**entry) for entry in record.entries]  # type: ignore[arg-type]
+            found.append(Journal(root, record, name.removesuffix(".json")))
+    return found
+
+
+def journals_above(root: StorePath) -> Iterator[tuple[Journal, str]]:
+    """Those of the groups around `root`, each with the path from there to `root`."""
+    if directory := directory_at(root):
+        for parent in Path(directory).parents:
+            if os.path.isdir(parent / JOURNALS):
+                below = Path(directory).relative_to(parent).as_posix()
+                yield from ((each, below) for each in journals_at(StorePath(LocalStore(parent))))
+        return
+    parts = root.path.split("/") if root.path else []
+    for depth in range(len(parts)):
+        above = StorePath(root.store, "/".join(parts[:depth]))
+        yield from ((each, "/".join(parts[depth:])) for each in journals_at(above))
+
+
+def needs_metadata_first(store: Store) -> bool:
+    """Icechunk takes no chunk outside an array's shape. Nobody else sees a session, though."""
+    return type(store).__name__ == "IcechunkStore"
+
+
+def holds_journals(store: Store) -> bool:
+    return store.supports_deletes and store.supports_listing and not needs_metadata_first(store)
+
+
+def _journals_of(root: StorePath) -> StorePath:
+    """Changes to an Icechunk session or a zip file die with the process, so their journals may."""
+    if holds_journals(root.store):
+        return root / JOURNALS
+    owner = getattr(root.store, "session", root.store)
+    keys = vars(owner).setdefault("_torchcubed_journals", {})
+    return StorePath(MemoryStore(keys), root.path) / JOURNALS
+
+
+def directory_at(place: StorePath) -> str | None:
+    address = (places_of(place.store, place.path, likeliest=True) or [None])[0]
+    is_local = address is not None and address.realm == FILES and holds_journals(place.store)
+    return os.path.join(*address.parts) if address and is_local else None
+
+
+def is_plain_directory(place: StorePath) -> bool:
+    return type(place.store) is LocalStore
+
+
+def children_of(place: StorePath) -> list[str]:
+    return [name for name in sync(_listed(place.store.list_dir(place.path))) if name != JOURNALS]
+
+
+def has_node(place: StorePath) -> bool:
+    return any(text_at(place / key) is not None for key in NODES[: _key_count(place.store)])
+
+
+def _key_count(store: Store) -> int:
+    return 1 if needs_metadata_first(store) else len(NODES)  # Icechunk has only format 3
+
+
+def array_at(place: StorePath) -> zarr.Array | None:
+    node = zarr.open(place.store, path=place.path, mode="r+") if has_node(place) else None
+    return node if isinstance(node, zarr.Array) else None
+
+
+def text_at(key: StorePath) -> str | None:
+    value = sync(key.get(default_buffer_prototype()))
+    return None if value is None else value.to_bytes().decode()
+
+
+def buffer_of(text: str) -> Any:
+    return default_buffer_prototype().buffer.from_bytes(text.encode())
+
+
+def documents_in(draft: DraftStore, root: StorePath) -> dict[str, str]:
+    """The metadata that was set at or below `root`, by key from there."""
+    return {
+        key.removeprefix(root.path).lstrip("/"): value.to_bytes().decode()
+        for key, value in draft.changes.items()
+        if is_within(key, root.path)
+    }
+
+
+def _set(key: StorePath, text: str) -> None:
+    sync(key.set(buffer_of(text)))
+
+
+def _delete(place: StorePath) -> None:
+    is_key = holds_journals(place.store) and sync(place.exists())
+    sync(place.delete() if is_key else place.delete_dir())
+
+
+def prune(place: StorePath) -> None:
+    """zarr warns of a folder in a group that is not an array, even an empty one."""
+    if directory := directory_at(place):
+        with suppress(OSError):
+            os.rmdir(directory)
+
+
+def _empty(array: zarr.Array, entry: Entry) -> None:
+    """Give the region that an append added its fill value again, one stored chunk at a time."""
+    metadata = array.metadata.update_shape(tuple(entry.shape))
+    grown = zarr.Array(zarr.AsyncArray(metadata, array.store_path, {"write_empty_chunks": False}))
+    grid, region = Grid.of(stored_lengths(grown), grown.shape), entry.slices
+    ranges = [grid.covering(axis, part.start, part.stop) for axis, part in enumerate(region)]
+    for coords in itertools.product(*ranges):
+        key = array.store_path / metadata.encode_chunk_key(coords)
+        if not sync(key.exists()):
+            continue
+        chunk = grid.region(coords)
+        pairs = zip(chunk, region, strict=True)
+        common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+        if common == chunk:
+            sync(key.delete())
+        else:
+            fill = metadata.fill_value
+            grown[common] = metadata.dtype.default_scalar() if fill is None else fill
+
+
+async def _listed(names: AsyncIterator[str]) -> list[str]:
+    return [name async for name in names]

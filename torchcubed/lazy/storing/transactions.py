@@ -1,0 +1,481 @@
+"""The one path of every write: it is finished, or it never happened, or it can be finished.
+
+1. A journal is put in each target, and what earlier writes left there is settled.
+2. All values are computed. Those that would destroy anything go to a stage.
+3. The journals are committed.
+4. Staged values go to their targets, the metadata is stored, and the journals are removed.
+"""
+
+import importlib
+import logging
+import posixpath
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cubed
+from cubed.core.array import CoreArray
+from cubed.spec import Spec
+from cubed.storage.zarr import LazyZarrArray
+from zarr.storage import StorePath
+
+from torchcubed.chunks.draft_store import is_within, placed
+from torchcubed.chunks.layout import config_of, read_lengths
+from torchcubed.chunks.regions import whole
+from torchcubed.compat.stores import may_share_storage
+from torchcubed.lazy.build import Lazy, Shape, chunk_shape
+from torchcubed.lazy.storing import stages
+from torchcubed.lazy.storing.journal import (
+    APPLIED,
+    BEGUN,
+    COMMITTED,
+    COPIED,
+    DIRECT,
+    HIDDEN,
+    MOVED,
+    Entry,
+    Journal,
+    Record,
+    children_of,
+    directory_at,
+    is_plain_directory,
+    journals_above,
+    journals_at,
+    needs_metadata_first,
+    prune,
+)
+from torchcubed.lazy.storing.targets import Fields, arrays_in, place_of
+from torchcubed.lazy.storing.writing import Write, written
+from torchcubed.plan.grid import Region
+
+_log = logging.getLogger("torchcubed")
+
+
+@dataclass(eq=False)
+class Part:
+    """Values for a region of an array."""
+
+    source: Any  # a lazy array, values in memory, or None if the region is only made
+    target: Any  # with the metadata that it will have
+    region: Region
+    path: str  # below the root
+    old_shape: Shape | None  # None if the write makes the array
+
+    @property
+    def is_lazy(self) -> bool:
+        return isinstance(self.source, CoreArray)
+
+    @property
+    def is_new(self) -> bool:
+        return self.old_shape != tuple(self.target.shape)
+
+
+@dataclass(eq=False)
+class Change:
+    """All that one call does to an array, to a group, or to the files of a directory."""
+
+    root: StorePath
+    call: Callable[[], str]  # gives the call's fingerprint
+    parts: list[Part] = field(default_factory=list)
+    # For each file's name, what writes it, given the path to write to.
+    files: dict[str, Callable[[str], None]] = field(default_factory=dict)
+    documents: dict[str, str] = field(default_factory=dict)  # new metadata, by key below the root
+    before: dict[str, str | None] = field(default_factory=dict)  # what those keys held
+    replaces: bool = False  # data that is below the root
+    makes_root: bool = False
+    consolidates: int | None = None
+    is_shown: bool = False  # a delayed write has stored its metadata already
+
+    def destroys(self, inputs: Sequence[Any]) -> bool:
+        """Whether it may change values that the computation reads."""
+        targets = [part.target for part in self.parts if not part.is_new]
+        if self.replaces:
+            targets = [LazyZarrArray(self.root.store, (), "u1", (), self.root.path)]
+        return any(may_share_storage(each, target) for target in targets for each in inputs)
+
+
+def perform(
+    changes: list[Change],
+    inputs: Sequence[Any],
+    spec: Spec,
+    run: stages.Run,
+    *,
+    resume: bool = False,
+    compute: Callable[[dict[Part, Write]], None] | None = None,
+    afterwards: Callable[[], None] = lambda: None,
+    cubeds: dict[str, Any] | None = None,
+) -> None:
+    """Make all the changes, or finish them if the same call was interrupted.
+
+    Args:
+        inputs: What the lazy sources read.
+        compute: Stores the lazy sources, in place of `run`. It is told which go to a stage.
+        afterwards: The rest of the call, which needs the new values in their targets.
+        cubeds: Options of the operations that write to the targets.
+    """
+    finish = partial(_finish, spec=spec, run=run, afterwards=afterwards, cubeds=cubeds or {})
+    found = [(change, journals_at(change.root)) for change in changes]
+    if repeated := _repeated(found):
+        _log.warning("Finishing the interrupted write to %s, not repeating it", repeated[0].root)
+        finish(repeated)
+        if not (found := [f for f in found if f[0].call() not in repeated[0].record.calls]):
+            return
+        changes = [change for change, _ in found]
+
+    is_update = any(change.destroys(inputs) for change in changes)
+    if resume and is_update:
+        raise ValueError(
+            f"resume=True can't tell the old chunks of {changes[0].root} from the new, because "
+            "this computation also reads it. Leave it out: an interrupted update is finished by "
+            "repeating the call"
+        )
+    journals = _journals_for(changes, spec, is_update)
+    pairs = list(zip(changes, journals, strict=True))
+    superseded = [
+        old
+        for (change, journal), (_, there) in zip(pairs, found, strict=True)
+        for old in _settle(journal, there, spec, resume=resume, is_update=is_update)
+    ]
+    kept = [journal for change, journal in pairs if _needs_journal(journal.record)]
+    with _taken_back_on_failure(kept, spec):
+        for journal in kept:
+            journal.save(BEGUN)
+            if journal.record.before and needs_metadata_first(journal.root.store):
+                journal.publish()
+        staged = {
+            part: write
+            for change, journal in pairs
+            for part, write in _stage(change, journal, spec)
+        }
+        if copies := [x for journal in kept for x in stages.copies_of(journal, spec, cubeds or {})]:
+            cubed.plan(*copies).validate()
+        _store(pairs, staged, compute, run)
+        for journal in kept:
+            if journal.stored_state() is None:
+                raise RuntimeError(
+                    f"Another write to {journal.root} began while this one was computing, so this "
+                    "one is abandoned. Run them one after the other"
+                )
+        for old in superseded:
+            stages.discard(old, spec)
+        # New arrays alone need no commit, because repeating their write does no harm.
+        for journal in kept if any(map(_needs_commit, kept)) else ():
+            journal.save(COMMITTED)
+    finish(kept)
+
+
+def finish_write(
+    *stores: Any,
+    path: str | None = None,
+    spec: Spec | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> bool:
+    """Finish an interrupted write from the values that it kept, or clear away what it left.
+
+    >>> keys = {}
+    >>> torchcubed.lazy.to_zarr(cubed.ones(4, chunks=2, spec=spec), keys)
+    >>> torchcubed.lazy.finish_write(keys)
+    False
+
+    Returns True if a write is now finished, so that its call must not be repeated. With False the
+    targets hold what they held before that call. No write to them may be running.
+
+    Args:
+        stores: Each array or group that the call wrote to, as a path, a URL, a Zarr store or the
+            open array. For netCDF files it is their directory.
+        path: Of the array or group within each store.
+        spec: For the copying. By default that runs on this machine, within the call's own bound.
+    """
+    roots = [place_of(store, path, storage_options) for store in stores]
+    journals = [journal for root in roots for journal in journals_at(root)]
+    is_finished = False
+    for transaction in {journal.record.transaction for journal in journals}:
+        together = [journal for journal in journals if journal.record.transaction == transaction]
+        first = together[0].record
+        ours = importlib.import_module("torchcubed")
+        chosen = spec or Spec(allowed_mem=first.allowed_mem, array_namespace=ours)  # type: ignore[call-arg]
+        for journal in together:
+            if journal.record.consolidates and journal.record.path != journal.root.path:
+                raise ValueError(
+                    f"The metadata of {journal.root} is consolidated at the top of its store: "
+                    f"pass that store, and path={journal.record.path!r}"
+                )
+        if any(journal.record.state != BEGUN for journal in together):
+            _finish(together, chosen, compute_all)
+            is_finished = True
+        else:
+            for journal in together:
+                take_back(journal, chosen)
+    return is_finished
+
+
+def compute_all(arrays: Sequence[Lazy], **options: Any) -> None:
+    """Those of one Spec are computed together."""
+    while arrays:
+        spec = arrays[0].spec
+        alike, arrays = [x for x in arrays if x.spec == spec], [x for x in arrays if x.spec != spec]
+        cubed.compute(*alike, _return_in_memory_array=False, **options)
+
+
+def take_back(journal: Journal, spec: Spec) -> None:
+    journal.take_back()
+    stages.discard(journal, spec)
+    if journal.record.makes_root:
+        prune(journal.root)
+
+
+def refusal(journal: Journal) -> ValueError:
+    return ValueError(
+        f"An earlier write to {journal.root} was interrupted or is still running, and this call "
+        f"can't be shown to be the same one, so nothing was written. To finish it, "
+        f"{_how_to_finish([journal])}. "
+        "If that returns True, the earlier write is complete and must not be repeated"
+    )
+
+
+def _how_to_finish(journals: list[Journal]) -> str:
+    calls = []
+    for root in (journal.root for journal in journals):
+        directory = directory_at(StorePath(root.store))
+        store = repr(directory) if directory else f"<{root.store}>"
+        calls.append(f"finish_write({store}{f', path={root.path!r}' if root.path else ''})")
+    return "call " + " and ".join(f"torchcubed.lazy.{call}" for call in dict.fromkeys(calls))
+
+
+def _repeated(found: list[tuple[Change, list[Journal]]]) -> list[Journal]:
+    """The journals that the same call left, if it got as far as committing one."""
+    for change, journals in found:
+        for record in (journal.record for journal in journals):
+            if record.state != BEGUN and record.calls and change.call() in record.calls:
+                everyone = {journal.name: journal for _, there in found for journal in there}
+                return [j for j in everyone.values() if j.record.transaction == record.transaction]
+    return []
+
+
+def _journals_for(changes: list[Change], spec: Spec, is_update: bool) -> list[Journal]:
+    journals, transaction = [], uuid.uuid4().hex
+    for change in changes:
+        entries = list(_entries(change, is_update))
+        is_first = needs_metadata_first(change.root.store) and not change.replaces
+        record = Record(
+            entries,
+            change.documents,
+            change.before if change.is_shown or is_first else {},
+            change.replaces,
+            change.makes_root,
+            change.consolidates if change.documents or change.is_shown else None,
+            change.root.path,
+            [],
+            transaction,
+            spec.allowed_mem,
+        )
+        if any(entry.route == COPIED for entry in entries):
+            record.work_dir = stages.work_dir_for(change.root, spec, replaces=change.replaces)
+        journals.append(Journal(change.root, record))
+    # A fingerprint reads all operands in memory, so a write that may be repeated has none.
+    if is_update or any(
+        change.files or change.is_shown or (change.documents and not change.makes_root)
+        for change in changes
+    ):
+        calls = list({change.call() for change in changes})
+        for journal in journals:
+            journal.record.calls = calls
+    return journals
+
+
+def _entries(change: Change, is_update: bool) -> Iterator[Entry]:
+    appends = any(part.is_new and part.old_shape is not None for part in change.parts)
+    for part in change.parts:
+        if change.replaces:
+            is_moved = is_plain_directory(change.root) or part.source is None
+            route = MOVED if is_moved else COPIED
+        elif part.is_new:
+            route = HIDDEN
+        else:
+            route = COPIED if (is_update or appends) and part.source is not None else DIRECT
+        yield Entry(
+            part.path,
+            route,
+            [[int(each.start), int(each.stop)] for each in part.region],
+            list(part.target.shape),
+            None if part.old_shape is None else list(part.old_shape),
+            list(part.target) if isinstance(part.target, dict) else [],
+            not part.is_lazy,
+            config_of(arrays_in(part.target)[0]).write_empty_chunks,
+        )
+    yield from (Entry(name, MOVED) for name in change.files)
+
+
+def _needs_journal(record: Record) -> bool:
+    return bool(record.documents) or any(entry.route != DIRECT for entry in record.entries)
+
+
+def _needs_commit(journal: Journal) -> bool:
+    return bool(journal.record.calls) or journal.record.replaces
+
+
+def _settle(
+    journal: Journal, there: list[Journal], spec: Spec, *, resume: bool, is_update: bool
+) -> list[Journal]:
+    """Deal with the unfinished writes in its way. Returns those that it makes pointless."""
+    record, root = journal.record, journal.root
+    paths = {entry.path for entry in record.entries if entry.path and entry.route != HIDDEN}
+    others = [(other, "", "") for other in there]
+    others += [(other, below, "") for other, below in journals_above(root)]
+    others += [(other, "", path) for path in paths for other in journals_at(root / path)]
+    abandoned, superseded = [], []
+    for other, our_path, their_path in others:
+        if not _collide(record, our_path, other.record, their_path):
+            continue
+        if other.record.state == BEGUN:
+            abandoned.append(other)
+        elif (record.replaces or record.makes_root) and not is_update and not our_path:
+            superseded.append(other)
+        else:
+            raise refusal(other)
+    for other in abandoned:
+        if other.record.before or (resume and other.record.documents == record.documents):
+            stages.discard(other, spec)  # its chunks stay: readers see them, or they are resumed
+        else:
+            take_back(other, spec)
+    return superseded
+
+
+def _collide(ours: Record, our_path: str, theirs: Record, their_path: str) -> bool:
+    """Each record's root is at its path below some common folder."""
+    if ours.replaces and is_within(their_path, our_path):
+        return True
+    if theirs.replaces and is_within(our_path, their_path):
+        return True
+    by_path: dict[str, list[Entry]] = {}
+    for entry in theirs.entries:
+        by_path.setdefault(posixpath.join(their_path, entry.path).strip("/"), []).append(entry)
+    return any(
+        entry.meets(other) or (other.grows and theirs.state != BEGUN)
+        for entry in ours.entries
+        for other in by_path.get(posixpath.join(our_path, entry.path).strip("/"), ())
+    )
+
+
+def _stage(change: Change, journal: Journal, spec: Spec) -> Iterator[tuple[Part, Write]]:
+    """The parts that wait in the stage, and the write that puts each there."""
+    for number, (part, entry) in enumerate(zip(change.parts, journal.record.entries, strict=False)):
+        if entry.route == COPIED:
+            first = arrays_in(part.target)[0]
+            chunks = chunk_shape(part.source) if part.is_lazy else _largest(read_lengths(first))
+            place = stages.stage_of(journal, spec) / str(number)
+            array = stages.create_staged(place, part.target, entry, chunks)
+            yield part, Write(array, whole(array.shape), is_journaled=True)
+        elif entry.route == MOVED:
+            place = journal.own_stage / "new" / part.path
+            if entry.fields:
+                array = Fields({n: placed(a, place / n) for n, a in part.target.items()})
+            else:
+                array = placed(part.target, place)
+            yield part, Write(array, part.region, is_journaled=True)
+
+
+def _largest(lengths: Sequence[Any]) -> Shape:
+    return tuple(max(each) if isinstance(each, tuple) else each for each in lengths)
+
+
+def _store(
+    pairs: list[tuple[Change, Journal]],
+    staged: dict[Part, Write],
+    compute: Callable[[dict[Part, Write]], None] | None,
+    run: stages.Run,
+) -> None:
+    writes = {
+        part: staged.get(part) or Write(part.target, part.region, is_journaled=True)
+        for change, _ in pairs
+        for part in change.parts
+        if part.source is not None
+    }
+    if compute:
+        compute(staged)
+    else:
+        run([written(part.source, write) for part, write in writes.items() if part.is_lazy])
+    for part, write in writes.items():
+        if not part.is_lazy:
+            write.target[write.region or ...] = part.source
+    for change, journal in pairs:
+        for name, write_file in change.files.items():
+            folder = Path(str(directory_at(journal.own_stage)), "new")
+            folder.mkdir(parents=True, exist_ok=True)
+            write_file(str(folder / name))
+
+
+def _finish(
+    journals: list[Journal],
+    spec: Spec,
+    run: stages.Run,
+    afterwards: Callable[[], None] = lambda: None,
+    cubeds: dict[str, Any] | None = None,
+) -> None:
+    is_committed = any(journal.record.state != BEGUN for journal in journals)
+    try:
+        for journal in journals:
+            if is_committed and journal.record.state == BEGUN:
+                journal.save(COMMITTED)
+        stages.apply(journals, spec, run, cubeds or {})
+        for journal in journals if is_committed else ():
+            journal.save(APPLIED)
+        afterwards()
+        for journal in journals:
+            stages.discard(journal, spec)
+    except BaseException as error:
+        if is_committed:
+            _note_stage(error, journals)
+            # The caller sees an error, and may repeat a call whose journal was just removed.
+            for journal in (each for each in journals if each.record.state == APPLIED):
+                with suppress(OSError):
+                    journal.save(APPLIED)
+        raise
+
+
+def _note_stage(error: BaseException, journals: list[Journal]) -> None:
+    # A program can't be built again as it was once the store that it reads has been replaced.
+    is_replaced = any(journal.record.replaces for journal in journals)
+    error.add_note(
+        "The target may hold a part of this write, and all its values are kept. To finish it, "
+        f"{'' if is_replaced else 'repeat the call, which applies nothing twice, or '}"
+        f"{_how_to_finish(journals)}"
+    )
+
+
+@contextmanager
+def _taken_back_on_failure(journals: list[Journal], spec: Spec) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A commit that was interrupted may still arrive, so its values must stay.
+        if any(journal.record.state != BEGUN for journal in journals):
+            _note_stage(error, journals)
+            raise
+        try:
+            for journal in journals:
+                if journal.stored_state() is None:  # another write has the target now
+                    stages.discard(journal, spec)
+                elif not _may_be_resumed(journal):
+                    take_back(journal, spec)
+        except Exception as failure:
+            error.add_note(f"What this write left will be cleared by the next one: {failure!r}")
+        raise
+
+
+def _may_be_resumed(journal: Journal) -> bool:
+    """The chunks of new arrays stay for `resume=True`, where they are in no reader's way."""
+    record = journal.record
+    if journal.appends or record.replaces or needs_metadata_first(journal.root.store):
+        return False
+    return bool(record.before) or (record.makes_root and bool(children_of(journal.root)))
+
+
+def without_values(change: Change, parts: Sequence[Part]) -> Change:
+    """The change, with these of its parts only made and not written."""
+    kept = [replace(part, source=None) if part in parts else part for part in change.parts]
+    return replace(change, parts=kept)
