@@ -39,7 +39,8 @@ LAZY = """
     concat concatenate config conj conjugate convolve copy copysign corrcoef correlate cos cosh
     count_nonzero cov cross cumprod cumsum cumulative_prod cumulative_sum deg2rad degrees delete
     diag diagflat diagonal diff digitize divide divmod dot dsplit dstack e ediff1d einsum empty
-    empty_like equal exp exp2 expand_dims expm1 extract eye fabs fft finfo fix flatnonzero flip
+    empty_like equal exp exp2 expand_dims expm1 extract eye fabs fft finfo finish_write
+    fix flatnonzero flip
     fliplr flipud float16 float32 float64 float_power floor floor_divide fmax fmin fmod frexp
     from_array from_dlpack from_zarr full full_like gcd get_item gradient greater greater_equal
     heaviside histogram histogram2d histogram_bin_edges histogramdd hsplit hstack hypot iinfo

@@ -33,12 +33,10 @@ from torchcubed.hooks.xarray.writing import (
 from torchcubed.lazy.storing.fitting import region_in
 from torchcubed.lazy.storing.journal import (
     BEGUN,
-    HIDDEN,
-    Journal,
     array_at,
     documents_in,
-    has_node,
     journals_at,
+    leftovers,
     text_at,
 )
 from torchcubed.lazy.storing.saving import write_to
@@ -120,21 +118,13 @@ def _makes(options: dict[str, Any]) -> bool:
     return is_new or options["mode"] in ("w", "w-")
 
 
-def _leftovers(root: StorePath, journals: list[Journal]) -> list[str]:
-    """The folders that hold only the chunks of an uncommitted write."""
-    begun = [each.record for each in journals if each.record.state == BEGUN]
-    if any(record.makes_root and not record.replaces for record in begun) and not has_node(root):
-        return [root.path]
-    new = (e for record in begun for e in record.entries if e.route == HIDDEN and not e.old_shape)
-    return [place.path for entry in new if not has_node(place := root / entry.path)]
-
-
 def _draft(to_zarr: Original, change: Change, options: dict[str, Any]) -> None:
     """Let xarray write to a draft, and fill in the change."""
     root, mode = change.root, options["mode"]
-    draft = DraftStore(root.store, _leftovers(root, journals_at(root)))
-    change.replaces = mode == "w" and not sync(draft.is_empty(root.path))
-    change.makes_root = change.replaces or not has_node(root)
+    draft = DraftStore(root.store, leftovers(root))
+    is_empty = sync(draft.is_empty(root.path))
+    change.replaces = mode == "w" and not is_empty
+    change.makes_root = change.replaces or is_empty
     is_region = mode == "r+" or (mode is None and options["region"] is not None)
     is_region &= mode is not None or options["append_dim"] is None
     # Other jobs may add arrays while this one computes, so the metadata is consolidated last.
@@ -148,6 +138,8 @@ def _draft(to_zarr: Original, change: Change, options: dict[str, Any]) -> None:
     for source, drafted, region in draft.put_off:
         place = StorePath(root.store, drafted.path)
         target, path = placed(drafted, place), posixpath.relpath(place.path, root.path or ".")
+        if change.replaces:  # some encodings give metadata that zarr writes and then can't read
+            zarr.open_array(draft, path=place.path, mode="r+")
         old_shape = None
         if not change.makes_root:
             is_changed = any(posixpath.dirname(key) == path for key in change.documents)
@@ -165,7 +157,7 @@ def _put_off(change: Change, transaction: Callable[..., Transaction]) -> Callabl
     Returns what gives the rest of the change. A store that its own data replace is left as it is.
     """
     lazy = [part for part in change.parts if part.is_lazy]
-    writes = [written(p.source, Write(p.target, p.region, is_journaled=True)) for p in lazy]
+    writes = [written(p.source, Write(p.target, p.region, needs_transaction=False)) for p in lazy]
     if writes:
         cubed.plan(*writes).validate()
     is_update = change.destroys(inputs_of_change(change))

@@ -37,6 +37,8 @@ COPIED = "copied"  # from the stage, by a second computation
 MOVED = "moved"  # from the stage, by renaming its files
 
 NODES = ("zarr.json", ".zarray", ".zgroup")  # the keys that make a folder an array or a group
+# The names in an array's folder: chunks, with the suffixes of temporary files, and metadata.
+_ARRAYS_OWN = re.compile(r"(c|\d+)(\.\d+)*(\..*(partial|lock))?|zarr\.json|\.zarray|\.zattrs")
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Entry:
     fields: list[str] = field(default_factory=list)  # of a structured dtype
     is_in_memory: bool = False
     writes_empty_chunks: bool = True
+    spared: list[str] = field(default_factory=list)  # what was in a new array's folder before
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -61,6 +64,11 @@ class Entry:
         return self.old_shape not in (None, self.shape)
 
     def meets(self, other: "Entry") -> bool:
+        """Whether this entry may change what the other, of the same array, has left unfinished."""
+        # Jobs that write different variables at once each write the same coordinates.
+        is_shared = self.is_in_memory and other.is_in_memory and self.shape == other.shape
+        if other.route == DIRECT or (is_shared and not other.grows):
+            return False
         if self.shape != other.shape or None in (self.old_shape, other.old_shape):
             return not (self.grows or other.grows) or HIDDEN == self.route == other.route
         pairs = zip(self.region, other.region, strict=True)
@@ -148,7 +156,7 @@ class Journal:
     def publish(self) -> None:
         """Store the metadata: arrays before their groups, which is when readers see them."""
         documents = self.record.documents
-        if self.record.makes_root and self.root.path:
+        if documents and self.root.path and not has_node(self.root):
             version: Any = 3 if "zarr.json" in documents else 2
             parent = posixpath.dirname(self.root.path)
             zarr.open_group(
@@ -166,7 +174,8 @@ class Journal:
 
     def _consolidate(self) -> None:
         if version := self.record.consolidates:
-            draft: Any = DraftStore(self.root.store)  # which hides the journals from zarr
+            # zarr would warn of the journals, and of the chunks of other jobs' new arrays.
+            draft: Any = DraftStore(self.root.store, leftovers(self.root))
             zarr.consolidate_metadata(draft, zarr_format=version)  # type: ignore[arg-type]
             for key, value in draft.changes.items():
                 sync(self.root.store.set(key, value))
@@ -188,7 +197,9 @@ class Journal:
             place = self.root / entry.path
             if entry.old_shape is None and (restores or is_unborn or not has_node(place)):
                 for name in children_of(place) if holds_journals(place.store) else [""]:
-                    _delete(place / name)
+                    is_ours = not name or name in entry.fields or _ARRAYS_OWN.fullmatch(name)
+                    if is_ours and name not in entry.spared:
+                        _delete(place / name)
                 prune(place)
             elif array is not None and (restores or list(array.shape) == entry.old_shape):
                 _empty(array, entry)
@@ -233,6 +244,15 @@ def journals_above(root: StorePath) -> Iterator[tuple[Journal, str]]:
         yield from ((each, "/".join(parts[depth:])) for each in journals_at(above))
 
 
+def leftovers(root: StorePath) -> list[str]:
+    """The folders that hold only chunks of uncommitted writes."""
+    begun = [each.record for each in journals_at(root) if each.record.state == BEGUN]
+    if any(record.makes_root and not record.replaces for record in begun) and not has_node(root):
+        return [root.path]
+    new = (e for record in begun for e in record.entries if e.route == HIDDEN and not e.old_shape)
+    return [place.path for entry in new if not has_node(place := root / entry.path)]
+
+
 def needs_metadata_first(store: Store) -> bool:
     """Icechunk takes no chunk outside an array's shape. Nobody else sees a session, though."""
     return type(store).__name__ == "IcechunkStore"
@@ -266,11 +286,8 @@ def children_of(place: StorePath) -> list[str]:
 
 
 def has_node(place: StorePath) -> bool:
-    return any(text_at(place / key) is not None for key in NODES[: _key_count(place.store)])
-
-
-def _key_count(store: Store) -> int:
-    return 1 if needs_metadata_first(store) else len(NODES)  # Icechunk has only format 3
+    keys = NODES[:1] if needs_metadata_first(place.store) else NODES  # Icechunk has only format 3
+    return any(text_at(place / key) is not None for key in keys)
 
 
 def array_at(place: StorePath) -> zarr.Array | None:

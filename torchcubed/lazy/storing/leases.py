@@ -28,9 +28,6 @@ class Lease:
     def end(self) -> None:
         self._ending()
 
-    def keep_forever(self) -> None:
-        self._ending.detach()
-
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of an array, such as xarray's deep ones, shares the lease.
         return _rejoin, (self.name, self._directory)

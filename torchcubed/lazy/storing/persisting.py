@@ -2,8 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import cubed
@@ -42,27 +41,6 @@ def persist(*arrays: Any) -> Any:
 
 def persisted(objects: Sequence[Any], **options: Any) -> tuple[Any, ...]:
     """`persist` with options for `compute`, and always a tuple."""
-    return _persist(objects, options)[0]
-
-
-@contextmanager
-def set_aside(objects: Sequence[Any], options: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-    """Persist objects while their own source is replaced. If that fails, the copies are kept."""
-    results, leases = _persist(objects, options, may_be_kept=True)
-    try:
-        yield results
-    except BaseException as error:
-        for lease in leases:
-            lease.keep_forever()
-            error.add_note(f"The values that were to be written are kept in {lease.name}")
-        raise
-    for lease in leases:
-        lease.end()
-
-
-def _persist(
-    objects: Sequence[Any], options: dict[str, Any], may_be_kept: bool = False
-) -> tuple[tuple[Any, ...], list[Lease]]:
     copies = [each.copy(deep=False) if _is_xarrays(each) else each for each in objects]
     variables = [each for copy in copies for each in _lazy_variables(copy)]
     arrays = [*(x for x in copies if isinstance(x, CoreArray)), *(v.data for v in variables)]
@@ -70,9 +48,12 @@ def _persist(
     arrays = [_as_text(x) if x.dtype.kind == "O" else x for x in distinct.values()]
     leases: list[Lease] = []
     try:
-        targets = [_leased_array(x, leases, may_be_kept) for x in arrays]
+        targets = [_leased_array(x, leases) for x in arrays]
         pairs = list(zip(arrays, targets, strict=True))
-        if writes := [written(x, Write(target, whole(x.shape))) for x, target in pairs]:
+        if writes := [
+            written(x, Write(target, whole(x.shape), needs_transaction=False))
+            for x, target in pairs
+        ]:
             cubed.compute(*writes, _return_in_memory_array=False, **options)
     except BaseException:
         for lease in leases:
@@ -81,7 +62,7 @@ def _persist(
     readers = {name: _reader(t, x) for (name, x), t in zip(distinct.items(), targets, strict=True)}
     for variable in variables:
         variable.data = readers[variable.data.name]
-    return tuple(readers[x.name] if isinstance(x, CoreArray) else x for x in copies), leases
+    return tuple(readers[x.name] if isinstance(x, CoreArray) else x for x in copies)
 
 
 def _as_text(x: Lazy) -> Lazy:
@@ -95,12 +76,11 @@ def _reader(target: Any, x: Lazy) -> Lazy:
     return pointwise("persist", from_text, stored, dtype=x.dtype, traits=PURE)
 
 
-def _leased_array(x: Lazy, leases: list[Lease], may_be_kept: bool) -> Any:
+def _leased_array(x: Lazy, leases: list[Lease]) -> Any:
     """A new Zarr array for the values of `x`. Its lease is added to `leases`."""
     spec, name = x.spec, f"persisted-{uuid.uuid4().hex}"
     is_shared = spec.intermediate_store is not None
-    # Not in Cubed's directory for this process, which is removed even if the values are to be kept.
-    folder = f"{work_dirs.work_dir_of(spec)}/{name if may_be_kept else work_dirs.owned(name)}"
+    folder = f"{work_dirs.work_dir_of(spec)}/{work_dirs.owned(name)}"
     target = LazyZarrArray(
         spec.intermediate_store if is_shared else folder,
         x.shape,

@@ -113,7 +113,7 @@ def execute_writes(
 def _is_ours_to_journal(write: Write) -> bool:
     """An array of another storage library, such as TensorStore, has no store to hold a journal."""
     is_zarrs = isinstance(arrays_in(write.target)[0], zarr.Array | NewArray)
-    return is_zarrs and not write.is_journaled
+    return is_zarrs and write.needs_transaction
 
 
 def _add(changes: dict[Any, Change], write: Write, x: Lazy, call: Callable[[], str]) -> Part:

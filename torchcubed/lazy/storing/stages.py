@@ -1,7 +1,6 @@
 """Where a write's values wait until all are computed, and how they get from there to the target."""
 
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +29,7 @@ from torchcubed.lazy.storing.journal import (
 )
 from torchcubed.lazy.storing.targets import Fields, arrays_in, place_of
 from torchcubed.lazy.storing.writing import Write, written
+from torchcubed.runtime.work_dirs import work_dir_of
 
 # Computes arrays, with the executor, callbacks and other options of the user's call.
 Run = Callable[[Sequence[Lazy]], None]
@@ -43,7 +43,7 @@ def work_dir_for(root: StorePath, spec: Spec, *, replaces: bool) -> str | None:
         return None
     if spec.intermediate_store is not None:
         return _INTERMEDIATE_STORE
-    work_dir = str(spec.work_dir or tempfile.gettempdir()).removeprefix("file://").rstrip("/")
+    work_dir = work_dir_of(spec)
     return work_dir if "://" in work_dir else os.path.abspath(work_dir)
 
 
@@ -89,7 +89,7 @@ def copies_of(journal: Journal, spec: Spec, cubeds: dict[str, Any]) -> list[Lazy
     return [
         written(
             cubed.from_array(staged, staged.chunks, spec=spec),
-            Write(target, entry.slices, is_journaled=True),
+            Write(target, entry.slices, needs_transaction=False),
             **cubeds,
         )
         for entry, staged, target in _staged(journal, spec)

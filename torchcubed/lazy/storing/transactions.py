@@ -267,7 +267,7 @@ def _journals_for(changes: list[Change], spec: Spec, is_update: bool) -> list[Jo
             change.before if change.is_shown or is_first else {},
             change.replaces,
             change.makes_root,
-            change.consolidates if change.documents or change.is_shown else None,
+            change.consolidates,
             change.root.path,
             [],
             transaction,
@@ -311,7 +311,8 @@ def _entries(change: Change, is_update: bool) -> Iterator[Entry]:
 
 
 def _needs_journal(record: Record) -> bool:
-    return bool(record.documents) or any(entry.route != DIRECT for entry in record.entries)
+    has_metadata = bool(record.documents or record.consolidates)
+    return has_metadata or any(entry.route != DIRECT for entry in record.entries)
 
 
 def _needs_commit(journal: Journal) -> bool:
@@ -342,6 +343,12 @@ def _settle(
             stages.discard(other, spec)  # its chunks stay: readers see them, or they are resumed
         else:
             take_back(other, spec)
+    for entry in record.entries:
+        if entry.route == HIDDEN and entry.old_shape is None and not record.before:
+            resumed = [
+                e for other in abandoned for e in other.record.entries if e.path == entry.path
+            ]
+            entry.spared = resumed[0].spared if resumed else children_of(root / entry.path)
     return superseded
 
 
@@ -369,14 +376,14 @@ def _stage(change: Change, journal: Journal, spec: Spec) -> Iterator[tuple[Part,
             chunks = chunk_shape(part.source) if part.is_lazy else _largest(read_lengths(first))
             place = stages.stage_of(journal, spec) / str(number)
             array = stages.create_staged(place, part.target, entry, chunks)
-            yield part, Write(array, whole(array.shape), is_journaled=True)
+            yield part, Write(array, whole(array.shape), needs_transaction=False)
         elif entry.route == MOVED:
             place = journal.own_stage / "new" / part.path
             if entry.fields:
                 array = Fields({n: placed(a, place / n) for n, a in part.target.items()})
             else:
                 array = placed(part.target, place)
-            yield part, Write(array, part.region, is_journaled=True)
+            yield part, Write(array, part.region, needs_transaction=False)
 
 
 def _largest(lengths: Sequence[Any]) -> Shape:
@@ -390,7 +397,7 @@ def _store(
     run: stages.Run,
 ) -> None:
     writes = {
-        part: staged.get(part) or Write(part.target, part.region, is_journaled=True)
+        part: staged.get(part) or Write(part.target, part.region, needs_transaction=False)
         for change, _ in pairs
         for part in change.parts
         if part.source is not None

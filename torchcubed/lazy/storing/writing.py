@@ -42,7 +42,7 @@ class Write:
     region: Region
     replaces: bool = False  # whatever array is at the target's place
     attributes: dict[str, Any] | None = None  # to add, if the target exists
-    is_journaled: bool = False  # a transaction has chosen the target, and is running this write
+    needs_transaction: bool = True  # False if it runs within one, or its target is scratch
 
     def __call__(self, block: Any, *checks: Any) -> Any:
         return block

@@ -1,0 +1,136 @@
+"""A write is finished, or it never happened, or it can be finished."""
+
+import shutil
+
+import cubed
+import numpy as np
+import pytest
+import zarr
+from cubed.runtime.create import create_executor
+from zarr.storage import LocalStore
+
+from tests.stores import Watched, contents
+from torchcubed.lazy import finish_write, to_zarr
+
+OLD = np.arange(8)
+
+
+def failing_at(x, value):
+    def fail(chunk):
+        if int(chunk[0]) == value:
+            raise ZeroDivisionError("the task's own error")
+        return chunk
+
+    return cubed.map_blocks(fail, x, dtype=x.dtype)
+
+
+@pytest.fixture
+def interrupted(tmp_path, lazy_spec):
+    """An array whose update by `+ 1` has reached some of its chunks, and what builds updates."""
+    store = Watched(LocalStore(tmp_path / "a"))
+    target = zarr.create_array(store, data=OLD, chunks=(2,))
+
+    def update(change, **options):
+        to_zarr(change(cubed.from_zarr(tmp_path / "a", spec=lazy_spec())), target, **options)
+
+    store.failing = {"c/2"}
+    with pytest.raises(OSError, match="c/2") as caught:
+        update(lambda x: x + 1)
+    assert "finish_write" in caught.value.__notes__[-1]
+    assert target[4] == 4 and target[0] == 1
+    store.failing = set()
+    return target, update
+
+
+def test_a_repeat_finishes_an_update_and_the_next_call_is_a_new_one(interrupted, tmp_path):
+    target, update = interrupted
+    for times in (1, 2):
+        update(lambda x: x + 1)
+        assert target[:].tolist() == (OLD + times).tolist()
+    assert not [*tmp_path.rglob("staged-*"), *tmp_path.rglob(".torchcubed")]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [lambda x: x + 2, lambda x: x - 1, lambda x: x[::-1] + 1, lambda x: x + np.ones(8, int)],
+)
+def test_another_write_waits_until_an_update_is_finished(interrupted, tmp_path, other):
+    target, update = interrupted
+    with pytest.raises(ValueError, match="finish_write"):
+        update(other)
+    assert finish_write(tmp_path / "a") and not finish_write(tmp_path / "a")
+    update(other)
+    assert target[:].tolist() == other(OLD + 1).tolist()
+
+
+@pytest.mark.parametrize("lost", ["0/c/3", ""])
+def test_a_stage_that_was_purged_is_an_error(interrupted, tmp_path, lazy, lost):
+    target, update = interrupted
+    (stage,) = tmp_path.rglob("staged-*")
+    (stage / lost).unlink() if lost else shutil.rmtree(stage)
+    with pytest.raises(FileNotFoundError, match="are gone"):
+        update(lambda x: x + 1)
+    assert target[4] == 4
+    to_zarr(lazy(-OLD), tmp_path / "a", overwrite=True)
+    assert zarr.open_array(tmp_path / "a")[:].tolist() == (-OLD).tolist()
+    assert not finish_write(tmp_path / "a")
+
+
+def test_a_failed_replacement_leaves_every_byte(tmp_path, lazy):
+    to_zarr(lazy(OLD), tmp_path / "a")
+    before = contents(tmp_path / "a")
+    with pytest.raises(ZeroDivisionError):
+        to_zarr(failing_at(lazy(OLD * 2), 12), tmp_path / "a", overwrite=True)
+    assert contents(tmp_path / "a") == before
+
+
+def test_a_new_array_that_failed_is_not_there_and_harms_no_other_file(tmp_path, lazy):
+    (tmp_path / "a/2020").mkdir(parents=True)
+    (tmp_path / "a/2020/notes").write_text("mine")
+    before = contents(tmp_path / "a")
+    with pytest.raises(ZeroDivisionError):
+        to_zarr(failing_at(lazy(OLD), 6), tmp_path / "a")
+    with pytest.raises(FileNotFoundError):
+        zarr.open_array(tmp_path / "a", mode="r")
+    assert not finish_write(tmp_path / "a")
+    assert contents(tmp_path / "a") == before
+
+
+def test_results_beside_an_update_see_old_values_and_those_after_it_new_ones(tmp_path, lazy_spec):
+    zarr.create_array(tmp_path / "a", data=OLD, chunks=(2,))
+    x = cubed.from_zarr(tmp_path / "a", spec=lazy_spec())
+    stored = to_zarr(x + 1, tmp_path / "a", compute=False)
+    chained = to_zarr(stored * 2, tmp_path / "b", compute=False)
+    old, new, _ = cubed.compute(cubed.sum(x), cubed.sum(stored), chained)
+    assert (int(old), int(new)) == (28, 36)
+    assert zarr.open_array(tmp_path / "b")[:].tolist() == (OLD * 2 + 2).tolist()
+    with pytest.raises(ValueError, match="old values"):
+        (stored + x).compute()
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_records_are_updated_in_place(tmp_path, lazy, lazy_spec, overwrite):
+    records = np.array([(1, 0.5), (2, 1.5), (3, 2.5)], [("n", "i8"), ("total", "f8")])
+    stored = to_zarr(lazy(records), tmp_path / "r", compute=False)
+    stored.compute()
+    counts = cubed.from_zarr(tmp_path / "r", path="n", spec=lazy_spec())
+    later = to_zarr(lazy(records[::-1]), tmp_path / "r", overwrite=overwrite, compute=False)
+    assert cubed.compute(later, counts * 2)[1].tolist() == [2, 4, 6]
+    assert zarr.open_array(tmp_path / "r/n")[:].tolist() == [3, 2, 1]
+
+
+@pytest.mark.slow
+def test_updates_by_other_processes(tmp_path, lazy_spec):
+    from cubed.icechunk import store_icechunk
+    from icechunk import Repository, local_filesystem_storage
+
+    workers = create_executor("processes", {"max_workers": 1})
+    repository = Repository.create(local_filesystem_storage(str(tmp_path / "repository")))
+    session = repository.writable_session("main")
+    zarr.create_array(session.store, name="a", data=OLD, chunks=(2,))
+    session.commit("Add the array")
+    session = repository.writable_session("main")
+    target = zarr.open_array(session.fork().store, path="a")
+    x = cubed.from_array(target, spec=lazy_spec())
+    session.merge(store_icechunk(sources=x[::-1] + 1, targets=target, executor=workers))
+    assert zarr.open_array(session.store, path="a")[:].tolist() == (OLD[::-1] + 1).tolist()
