@@ -24,18 +24,20 @@ _Codec = tuple[str, dict[str, Any]]
 
 
 def directory_of(array: zarr.Array) -> str | None:
+    root = root_directory(array.store) if files.SUPPORTED and type(array) is zarr.Array else None
+    return None if root is None else os.path.join(root, array.path, "")
+
+
+def root_directory(store: Any) -> str | None:
     """None unless the store is nothing but files: a subclass or a wrapper may do anything."""
-    store = array.store
-    if not files.SUPPORTED or type(array) is not zarr.Array:
-        return None
     if type(store) is LocalStore:
-        return os.path.join(store.root, array.path, "")
+        return str(store.root)
     if type(store) is FsspecStore:
         from fsspec.implementations.local import LocalFileSystem  # there, as the store exists
 
         system: Any = getattr(store.fs, "sync_fs", None)
         if type(system) is LocalFileSystem:
-            return os.path.join(system._strip_protocol(store.path), array.path, "")
+            return str(system._strip_protocol(store.path))
     return None
 
 

@@ -10,11 +10,11 @@ from cubed.storage.stores.zarr_python_v3 import ZarrV3ArrayGroup
 from cubed.storage.types import ArrayMetadata
 from cubed.storage.zarr import LazyZarrArray
 from zarr.core.sync import sync
-from zarr.storage import LocalStore, MemoryStore, StorePath
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath
 from zarr.storage._common import make_store_path
 
 from torchcubed.chunks.draft_store import DraftStore, placed
-from torchcubed.chunks.layout import read_lengths, stored_lengths
+from torchcubed.chunks.layout import read_lengths, root_directory, stored_lengths
 from torchcubed.compat.stores import zarr_store
 from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
 
@@ -120,9 +120,11 @@ def place_of(store: Any, path: str | None, storage_options: Any = None) -> Store
     store = zarr_store(getattr(store, "store_path", store), storage_options)
     if isinstance(store, os.PathLike) or (isinstance(store, str) and "://" not in store):
         store = LocalStore(os.fspath(store))  # not opened, as that would make its directory
-    if isinstance(store, LocalStore):
-        return StorePath(store, path or "")
-    return sync(make_store_path(store)) / (path or "")
+    place = StorePath(store) if isinstance(store, LocalStore) else sync(make_store_path(store))
+    if type(place.store) is FsspecStore and (root := root_directory(place.store)):
+        # fsspec's local file system makes no directories.
+        place = StorePath(LocalStore(root, read_only=place.store.read_only), place.path)
+    return place / (path or "")
 
 
 def found_at(store: Any, path: str | None) -> Any:
