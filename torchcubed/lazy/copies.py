@@ -85,13 +85,14 @@ def kept(values: np.ndarray, spec: Spec, in_memory: bool = False) -> np.ndarray 
     if _is_memmap(values) and not in_memory:
         return values
     values = np.asarray(values)
-    distinct = values[(*(slice(None) if s else slice(0, 1) for s in values.strides), ...)]
+    unstretched: Any = (*(slice(None) if s else slice(0, 1) for s in values.strides), ...)
+    distinct = values[unstretched]
     if distinct.nbytes < _SMALLEST_SHARED or values.dtype.hasobject:
         copy = distinct.copy()
         return copy if copy.shape == values.shape else np.broadcast_to(copy, values.shape)
     axes = [axis for axis, length in enumerate(distinct.shape) if length > 1]
     axes.sort(key=lambda axis: -abs(values.strides[axis]))
-    upright = distinct[(*(slice(None, None, -1 if s < 0 else 1) for s in values.strides), ...)]
+    upright = np.flip(distinct, [axis for axis in axes if values.strides[axis] < 0])[...]
     upright = upright.transpose(*axes, *(a for a in range(values.ndim) if a not in axes))
     upright = upright.reshape([values.shape[axis] for axis in axes])
     region = _Region(byte_bounds(upright)[0], upright.shape, upright.strides, values.itemsize)

@@ -72,8 +72,8 @@ def is_masked(x: Any) -> bool:
 
 def tied(x: Lazy, base: Lazy, view: View) -> Lazy:
     """Make a new array a view of `base`, whose values it has been made from."""
-    vars(x)[TIES] = _Ties(base, view)
-    vars(base).setdefault(TIES, _Ties()).current[id(x)] = x
+    x.__dict__[TIES] = _Ties(base, view)
+    base.__dict__.setdefault(TIES, _Ties()).current[id(x)] = x
     return x
 
 

@@ -24,11 +24,11 @@ def from_array(
 ) -> Lazy:
     """A lazy array of the values that an array in memory has now, or of an array on disk.
 
-    What a masked array or a netCDF4 variable masks becomes NaN, which reductions leave out.
-
     >>> rain = np.ma.masked_equal([2, -999, 4], -999)
     >>> float(torchcubed.lazy.from_array(rain, chunks=2, spec=spec).mean())
     3.0
+
+    What a masked array or a netCDF4 variable masks becomes NaN, which reductions leave out.
     """
     spec, x, masked = spec or unchosen_spec(), on_host(x), False
     if isinstance(x, np.ma.MaskedArray):

@@ -141,7 +141,7 @@ def _missing_where(mask: Lazy, x: Lazy) -> Lazy:
 def _of_class(x: Lazy, kind: type) -> Lazy:
     x = snapshot(x)
     x.__class__ = kind
-    vars(x).pop("_mask", None)
+    x.__dict__.pop("_mask", None)
     return x
 
 
