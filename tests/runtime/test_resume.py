@@ -89,3 +89,22 @@ def test_an_update_in_place_cannot_be_resumed(tmp_path, spec):
     with pytest.raises(ValueError, match="also reads it"):
         cubed.store(cubed.from_zarr(tmp_path / "a", spec=spec) + 1, target, resume=True)
     assert_array_equal(target[...], VALUES)
+
+
+@pytest.mark.parametrize("region", [None, np.s_[2:6, :]])
+@pytest.mark.parametrize("layout", [{}, {"zarr_format": 2}, {"shards": (2, 8)}])
+def test_old_chunks_are_not_taken_for_finished_ones(tmp_path, spec, layout, region):
+    def failing(chunk):
+        if chunk[0, 0] == VALUES[4, 0]:
+            raise ValueError("negative pressure")
+        return chunk
+
+    target = zarr.create_array(tmp_path / "a", data=-VALUES, chunks=(2, 4), **layout)
+    files, values = set((tmp_path / "a").rglob("*")), VALUES[region or ...]
+    x = cubed.from_array(values, chunks=(2, 8), spec=spec)
+    with pytest.raises(ValueError, match="negative pressure"):
+        cubed.store(cubed.map_blocks(failing, x, dtype=float), target, region)
+    assert resumed(values, target, spec, region)
+    assert_array_equal(target[region or ...], values)
+    assert set((tmp_path / "a").rglob("*")) == files
+    assert not resumed(values, target, spec, region)

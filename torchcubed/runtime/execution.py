@@ -31,6 +31,7 @@ from torchcubed.runtime.budget import (
 from torchcubed.runtime.clusters import Cluster, seeing_dask_workers
 from torchcubed.runtime.computation import CREATE_ARRAYS, Computation
 from torchcubed.runtime.handover import handing_over
+from torchcubed.runtime.old_chunks import OldChunks
 from torchcubed.runtime.parcels import Post
 from torchcubed.runtime.pools import Pool
 from torchcubed.runtime.resume import unfinished_steps
@@ -72,7 +73,9 @@ def execute(
     start = time.perf_counter()
     spec, in_process = schedule.spec, executors.is_in_process(executor)
     resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
-    steps = unfinished_steps(schedule, resident) if resume else schedule.steps
+    steps, old_chunks = schedule.steps, OldChunks(schedule.steps.values())
+    if resume:
+        steps = unfinished_steps(schedule, {*resident, *old_chunks.interrupted()})
     steps = {name: handing_over(step) for name, step in steps.items()}
     workers = executors.local_workers(executor, options, spec)
     spec = default_memory.refitted(spec, workers, schedule.steps.values())
@@ -110,7 +113,7 @@ def execute(
         scratch = Scratch(schedule, steps.values(), computation.exchange.unstored)
         stack.enter_context(scratch)
         started = Started(schedule, steps, here, [*(callbacks or ())], stack)
-        relay = _Relay(started, computation, scratch)
+        relay = _Relay(started, computation, scratch, old_chunks)
         for device_type in device_types:
             stack.callback(driver(device_type).release)
         if in_process:  # once, rather than whenever one task follows another
@@ -119,8 +122,10 @@ def execute(
         stack.callback(lambda: computation_ended(time.perf_counter() - start))
         stack.callback(post.close)
         stack.callback(computation.close)
+        old_chunks.flag(steps)
         with seeing_dask_workers(executor), event_loops.interruptible():
             cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
+        old_chunks.finished(steps)  # not every executor says when a step ends
 
 
 def is_ours(callbacks: Sequence[Callback]) -> bool:
@@ -184,7 +189,10 @@ def _runnable_dag(
 class _Relay(Callback):
     """Passes events on as Cubed's own tasks would have caused them, with each task's log beside."""
 
-    def __init__(self, started: Started, computation: Computation, scratch: Scratch) -> None:
+    def __init__(
+        self, started: Started, computation: Computation, scratch: Scratch, old_chunks: OldChunks
+    ) -> None:
+        self._old_chunks = old_chunks
         self._started = started
         self._scratch = scratch
         self._callbacks = started.callbacks
@@ -211,6 +219,7 @@ class _Relay(Callback):
         if event.name in self._steps:
             self._computation.step_ended(self._steps[event.name])
             self._scratch.step_ended(self._steps[event.name])
+            self._old_chunks.finished([event.name])
         for callback in self._callbacks:
             callback.on_operation_end(event)
 
