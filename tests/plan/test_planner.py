@@ -61,17 +61,16 @@ def labels_of(*arrays):
     return Counter(op.label for step in steps_of(*arrays) for op in step.ops)
 
 
-def test_cheap_work_on_an_input_is_repeated_for_a_halo_rather_than_stored(open_both):
+def test_pure_work_is_kept_for_a_halo_rather_than_stored(open_both):
     u, v = open_both()
-    y = np.gradient(u * 2 + 1, axis=0)
+    y = np.gradient(u * 2 + v, axis=0)
     assert len(steps_of(y)) == 1
-    np.testing.assert_allclose(y.compute(), np.gradient(U * 2 + 1, axis=0), atol=1e-6)
-    costly = cubed.map_blocks(lambda chunk: np.cos(chunk), u, dtype=u.dtype)
-    for source in (u + v, costly, costly + 1):  # each would read or compute more than it saves
-        assert len(steps_of(np.gradient(source, axis=0))) == 2
+    np.testing.assert_allclose(y.compute(), np.gradient(U * 2 + V, axis=0), atol=1e-6)
+    users = cubed.map_blocks(lambda chunk: np.cos(chunk), u, dtype=u.dtype)
+    assert len(steps_of(np.gradient(users + 1, axis=0))) == 2  # a run's halo would call it again
 
 
-def test_only_the_halo_of_a_neighbouring_chunk_is_computed(open_both, monkeypatch):
+def test_only_the_halo_of_a_run_is_computed_twice(open_both, monkeypatch):
     rows, run_call = [], evaluate.run_call
 
     def counting(call):
@@ -81,8 +80,9 @@ def test_only_the_halo_of_a_neighbouring_chunk_is_computed(open_both, monkeypatc
 
     monkeypatch.setattr(evaluate, "run_call", counting)
     u, _ = open_both()
-    np.testing.assert_allclose(np.diff(u * 2, axis=0).compute(), np.diff(U * 2, axis=0))
-    assert sorted(rows) == [1] * 19 + [2] * 20
+    y = np.diff(u * 2, axis=0)
+    np.testing.assert_allclose(y.compute(), np.diff(U * 2, axis=0))
+    assert len(rows) == 20 + steps_of(y)[0].num_tasks - 1 <= 30
 
 
 def test_scalars_and_reused_arrays_do_not_stop_fusion(open_both):
@@ -244,7 +244,7 @@ def test_intermediates_stay_in_memory_while_they_fit_and_spill_beyond(make_spec,
     def written(allowed):
         spec = make_spec(allowed_mem=allowed, executor_name="single-threaded")
         y = cubed.map_blocks(
-            np.sort, cubed.from_array(data, chunks=(100, 100), spec=spec), dtype="f4"
+            lambda x: np.sort(x), cubed.from_array(data, chunks=(100, 100), spec=spec), dtype="f4"
         )
         traffic.clear()
         cubed.to_zarr(y - xp.max(y, axis=0), tmp_path / allowed)

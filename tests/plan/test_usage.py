@@ -88,7 +88,7 @@ def test_ten_million_chunks_are_planned_without_listing_them(make_spec, tmp_path
     monkeypatch.setattr("torchcubed.plan.steps.Opaque.keys", None)
     monkeypatch.setattr("torchcubed.plan.reads.Axis.at", None)
     steps = steps_of((x - cubed.mean(x, axis=0))[1:] * x[:-1])
-    assert steps[-1].num_tasks == (10**4 - 1) * 10**3
+    assert steps[-1].chunks == (range(10**4 - 1), range(10**3))
 
 
 def test_a_reduction_is_planned_for_the_executor_that_runs_it(make_spec):

@@ -1,5 +1,6 @@
 """A plan as plain facts, for `explain` and `Report` to show."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ def arrays_ahead(schedule: Schedule, names: Names) -> dict[str, ArrayFacts]:
         for name in step.outputs:
             call, calls = names.call(step.producers[name]), names.calls(step)
             words = [names.given(name), call if call in calls else calls[-1]]
-            found[name] = ArrayFacts(": ".join(filter(None, words)), step.tasks)
+            found[name] = ArrayFacts(": ".join(filter(None, words)), step.chunks)
     return found
 
 
@@ -62,8 +63,9 @@ def bytes_read(step: Step) -> dict[str, int]:
 
 
 def bytes_written(step: Step) -> dict[str, int]:
+    chunks = math.prod(map(len, step.chunks))
     return {
-        name: step.variables[name].nbytes * step.num_tasks // max(step.grid_of(name).size, 1)
+        name: step.variables[name].nbytes * chunks // max(step.grid_of(name).size, 1)
         for name in step.outputs
     }
 

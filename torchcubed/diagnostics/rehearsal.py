@@ -28,6 +28,7 @@ from torchcubed.runtime.task.evaluation import Evaluation
 from torchcubed.runtime.task.virtual import virtual_chunk
 
 _MAX_CANDIDATES = 4096
+_CHUNKS_OF_A_WALK = 64
 
 
 def precompile(*arrays: Any) -> None:
@@ -106,7 +107,7 @@ def rehearse(
             threads_before = use_threads(max(core_count() // max(step.num_tasks, 1), 1))
             try:
                 with running(task), torch.no_grad(), driver(device.type).task_scope(device):
-                    results = evaluation(step, fetch).outputs(coords)
+                    results = _first_chunks(evaluation(step, fetch), step, coords, brief)
             except Exception as error:
                 results, failure = {}, error
             finally:
@@ -119,6 +120,19 @@ def rehearse(
             if last_reader.get(name) is step:
                 del kept[name, shape]
     driver("cpu").release()
+
+
+def _first_chunks(
+    evaluation: Evaluation, step: Step, task: Coords, brief: bool
+) -> dict[str, Value]:
+    """The task's own chunk. A walk's first chunks meet its graphs, and its last may be shorter."""
+    places, results = step.places(task), {}
+    if len(places) > (count := 3 if brief else _CHUNKS_OF_A_WALK):
+        places = places[:count] if brief else [*places[:count], places[-1]]
+    for place in places:
+        found = evaluation.outputs(place)
+        results = found if place == task else results
+    return results
 
 
 class _BriefEvaluation(Evaluation):
@@ -147,7 +161,8 @@ def _kinds_of_task(step: Step, brief: bool) -> list[Coords]:
         axes = [sorted({*axis[:1], *axis[-1:]}) for axis in axes]
     kinds: dict[Hashable, Coords] = {}
     for coords in itertools.product(*axes):
-        read = tuple(step.variables[name].grid.shape(at) for name, at in step.reads(coords))
+        keys = itertools.islice(step.reads(coords), _MAX_CANDIDATES)
+        read = tuple(step.variables[name].grid.shape(at) for name, at in keys)
         if brief and step.run_length > 1:
             read = tuple(dict.fromkeys(read))
         ends = tuple((at == 0, at == n - 1) for at, n in zip(coords, grid.counts, strict=True))

@@ -20,6 +20,7 @@ from torchcubed.plan.declared import PURE, Declared, Source, Traits
 from torchcubed.plan.grid import Grid
 from torchcubed.plan.reads import Axis, Form, Read, Table, chunks_of_spans
 from torchcubed.plan.reduction import Reduction
+from torchcubed.plan.scan import Scan
 
 Lazy = Any  # an array of a torchcubed Spec
 Shape = tuple[int, ...]
@@ -71,7 +72,7 @@ class Block(Chunk):
 
 def operation(
     label: str,
-    function: Callable[..., Any] | Reduction,
+    function: Callable[..., Any] | Reduction | Scan,
     *operands: Chunk,
     shape: Any,
     chunks: Any,
@@ -89,6 +90,7 @@ def operation(
     Args:
         label: The name under which the user knows it, for reports and errors.
         function: Or a `Reduction`, whose state the array then holds: see `blockwise.reduce`.
+            Or a `Scan`, which makes the chunks along an axis in order.
         shape, chunks, dtype: Of the result, with one chunk length for each axis. With a list for
             each, the function returns a tuple and so does this. Their chunk counts must agree.
         block_id: Whether the function takes its position as `block_id=`: the coordinates of the

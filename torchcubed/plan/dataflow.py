@@ -71,7 +71,7 @@ def read_dataflow(
             target = copy.copy(target)
             target.store = work_stores[0]
         is_zarr = name in in_blocks and isinstance(target, zarr.Array)
-        is_sliceable = role is Role.VIRTUAL or (is_zarr and not StoredArray(target).compressed)
+        is_sliceable = role is Role.VIRTUAL or (is_zarr and _is_raw(StoredArray(target)))
         dtype = native(np.dtype(target.dtype))
         variables[name] = Variable(name, target, dtype, grids[name], role, is_sliceable)
     return Dataflow(variables, ops, spec)
@@ -106,3 +106,7 @@ def _role(name: str, target: Any, read_afterwards: bool, work_stores: list[Any])
     if isinstance(target, LazyZarrArray) and target.path == name and target.store in work_stores:
         return Role.RESULT if read_afterwards else Role.INTERMEDIATE
     return Role.EXTERNAL
+
+
+def _is_raw(array: StoredArray) -> bool:
+    return array.direct and not array.compressed

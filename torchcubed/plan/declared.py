@@ -17,6 +17,7 @@ from torchcubed.devices.dtypes import torch_holds
 from torchcubed.plan.grid import Coords, Grid, Region, relative_to
 from torchcubed.plan.reads import Axis, Form, Read
 from torchcubed.plan.reduction import Reduction
+from torchcubed.plan.scan import Scan
 
 
 class Traits(NamedTuple):
@@ -51,7 +52,7 @@ class Declared:
     """It is also an ordinary chunk function with a key function, for Cubed's own optimisers."""
 
     label: str
-    function: Callable[..., Any] | Reduction
+    function: Callable[..., Any] | Reduction | Scan
     reads: tuple[Read, ...]
     sources: tuple[Source, ...]
     counts: tuple[int, ...]  # of the output's chunks
@@ -74,6 +75,7 @@ class Declared:
         return FunctionArgs(*arguments, output_name=key.name)
 
     def __call__(self, *arguments: Any) -> Any:
+        assert not isinstance(self.function, Scan), "only torchcubed's tasks hold a carry"
         coords: Coords = ()
         if self.offsets:
             coords = tuple(map(int, np.unravel_index(int(arguments[-1]), self.counts)))

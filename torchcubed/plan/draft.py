@@ -1,14 +1,13 @@
 """A step under construction: its operations, and exactly what its tasks need of each array."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from torchcubed.plan import walks
 from torchcubed.plan.dataflow import Dataflow
-from torchcubed.plan.needs import ONCE, Need, combined, needs_of_inputs
-from torchcubed.plan.steps import Op, Tasks
+from torchcubed.plan.needs import ONCE, Need, Needs, combined, needs_of_inputs
+from torchcubed.plan.steps import Op, Tasks, Walk
 from torchcubed.plan.usage import Usage
-
-Needs = dict[Need, Usage]
 
 
 @dataclass(eq=False)
@@ -18,11 +17,13 @@ class Draft:
     ops: list[Op]
     roots: list[Op]  # those whose outputs have the task's own coordinates
     needs: dict[str, Needs]
+    walk: Walk = field(default_factory=Walk)
 
     @classmethod
     def rooted_at(cls, op: Op, usages: list[Usage], flow: Dataflow) -> "Draft":
         own = dict.fromkeys(op.outputs, {Need.own(op.grids[0]): ONCE})  # noqa: RUF024
-        return cls(flow, op.tasks, [], [op], own).with_op(op, usages)
+        draft = cls(flow, op.tasks, [], [op], own)
+        return ((op.scan and draft.scanning(op, 0)) or draft).with_op(op, usages)
 
     @property
     def num_tasks(self) -> int:
@@ -37,10 +38,26 @@ class Draft:
                 needs[name] = _union(needs.get(name, {}), {inner: combined(outer, usage)})
         return replace(self, ops=[*self.ops, op], needs=needs)
 
-    def merged(self, other: "Draft") -> "Draft":
+    def keeping(self, name: str, room: int) -> "Draft | None":
+        """With the latest chunks of an array kept in `room` bytes, if that saves making some."""
+        variable = self.flow.variables[name]
+        found = walks.keeping(self.walk, self.tasks, variable, self.needs[name], room)
+        return found and replace(self, walk=found[0], needs=self.needs | {name: found[1]})
+
+    def scanning(self, op: Op, room: int) -> "Draft | None":
+        """Ready for a scan, unless the order in which its chunks are wanted is unknown."""
+        assert op.scan is not None
+        name = op.outputs[0]
+        found = walks.scanning(self.walk, self.tasks, name, op.scan, self.needs[name], room)
+        return found and replace(self, walk=found[0], needs=self.needs | {name: found[1]})
+
+    def merged(self, other: "Draft") -> "Draft | None":
+        if (walk := self.walk.merged(other.walk)) is None:
+            return None
         theirs = {name: _union(self.needs.get(name, {}), n) for name, n in other.needs.items()}
         ops = list(dict.fromkeys([*self.ops, *other.ops]))
-        return replace(self, ops=ops, roots=[*self.roots, *other.roots], needs=self.needs | theirs)
+        roots = [*self.roots, *other.roots]
+        return replace(self, ops=ops, roots=roots, needs=self.needs | theirs, walk=walk)
 
     def become(self, other: "Draft") -> None:
         vars(self).update(vars(other))

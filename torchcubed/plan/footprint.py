@@ -9,9 +9,9 @@ from torchcubed.plan.steps import Op, Role
 
 def task_bytes(draft: Draft, order: dict[str, int]) -> int:
     ops = sorted(draft.ops, key=lambda op: order[op.name])
-    weights = sum(op.weight_bytes for op in ops)
+    throughout = sum(op.weight_bytes for op in ops) + sum(draft.walk.held_bytes.values())
     if len(ops) == 1:
-        return ops[0].task_bytes + weights
+        return ops[0].task_bytes + throughout
 
     held: dict[Scope, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for name, needs in draft.needs.items():
@@ -24,7 +24,7 @@ def task_bytes(draft: Draft, order: dict[str, int]) -> int:
     computed = {name for op in ops if not op.loads for name in op.outputs}
     own = {scope: _peak(draft, running[scope], held[scope], computed) for scope in list(held)}
     # A scope lives inside those that it was opened in, and never beside another.
-    return weights + max(
+    return throughout + max(
         sum(own.get(scope[:depth], 0) for depth in range(len(scope) + 1)) for scope in own
     )
 

@@ -1,11 +1,17 @@
 """Choosing which operations run together, so that data crosses memory and storage seldom.
 
 Operations are visited from the last to the first. Each enters the steps that read its result, or
-else starts a step. Steps that read the same chunks are merged.
+else starts a step. Steps that read the same chunks are merged. For `y = x * 2; y - y.mean(0)`:
+
+    subtract  starts a step, as its result was asked for
+    mean      starts another, as every task of the first would repeat it
+    multiply  enters both, as reading x twice costs less than storing y
 """
 
+import math
 from collections import defaultdict
 
+from torchcubed.plan import walks
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.draft import Draft
 from torchcubed.plan.footprint import task_bytes
@@ -19,6 +25,16 @@ MAX_OPS = 96
 _MAX_REPEATED = 8
 # How often, on average, a step may make the same chunk from its inputs: a halo on each side.
 _MOST_REMADE = 3
+_ABOUT_ONCE = 1.25
+# An array is large if it takes more than this share of a task's memory.
+_ROOM_TO_STAY = 1 / 5
+# A large array is made again this often, in one step or in several, rather than stored.
+_MOST_REMADE_IF_LARGE = 8
+# An array is small beside what it is made from. At the first share it is stored rather than made
+# in two steps, and at the second rather than made twice at all.
+_SMALL, _TINY = 1 / 20, 1 / 64
+# The share of a task's memory for the chunks that it keeps of one array, or for a scan's carries.
+_ROOM_TO_HOLD = 1 / 3
 
 
 class Fusion:
@@ -30,19 +46,42 @@ class Fusion:
         self.drafts: dict[Draft, None] = {}
         self.reasons: dict[str, str] = {}  # why each array is stored
         self.readers: dict[str, list[Draft]] = defaultdict(list)
-        self._least_tasks = least_tasks
+        self.least_tasks = least_tasks
         self._host_bytes, self._device_bytes = host_bytes, device_bytes
         self._producers = {name: op for op in flow.ops for name in op.outputs}
         self._consumers: dict[str, list[Op]] = defaultdict(list)
+        # How large each computed array is beside the stored arrays from which it is made.
+        self._shares: dict[str, float] = {}
+        sources: dict[str, dict[str, int]] = {}
         for op in flow.ops:
             for name in self._inputs(op):
                 self._consumers[name].append(op)
+            self._find_sources(op, sources)
 
         for op in reversed(flow.ops):
             self._place(op)
         for name, variable in flow.variables.items():
             if name not in self._producers and variable.role is not Role.VIRTUAL:
                 self._merge_readers(name)
+        for draft in self.drafts:
+            self._keep_inputs(draft)
+
+    def _find_sources(self, op: Op, sources: dict[str, dict[str, int]]) -> None:
+        variables, name = self.flow.variables, op.outputs[0]
+        behind: dict[str, int] = {}
+        for each in op.inputs:
+            if variables[each].role is not Role.VIRTUAL:
+                behind |= sources.get(each) or {each: variables[each].nbytes}
+        self._shares[name] = variables[name].nbytes / max(sum(behind.values()), 1)
+        if op.traits.pure and self._shares[name] > _SMALL and op.fuses_with_readers:
+            sources[name] = behind
+
+    def _is_large(self, op: Op, share: float) -> bool:
+        """Whether its result is large, and over this share of what it is made from."""
+        name = op.outputs[0]
+        nbytes = self.flow.variables[name].chunk_bytes * math.prod(map(len, op.tasks))
+        is_large = nbytes > _ROOM_TO_STAY * self._host_bytes
+        return op.traits.pure and is_large and self._shares[name] > share
 
     def _place(self, op: Op) -> None:
         name = op.outputs[0]
@@ -54,9 +93,11 @@ class Fusion:
             return  # only a duplicate of it was needed
         grown = []
         for draft in readers:
-            if reason := reason or self._cannot_enter(op, draft):
+            ready = reason or self._prepared_for(op, draft)
+            if isinstance(ready, str):
+                reason = ready
                 break
-            grown.append(draft.with_op(op, used))
+            grown.append(ready.with_op(op, used))
             reason = self._too_large(grown[-1])
         if reason is None:
             for draft, larger in zip(readers, grown, strict=True):
@@ -79,29 +120,76 @@ class Fusion:
             return "it was asked for"
         if op.loads:
             return None
+        if op.loops and not op.fuses_with_readers:
+            return "it holds the states of runs, which several tasks make"
         if not self._is_shareable(name):
             return "its chunks are cut anew, moved to another device, or written over an input"
-        if len(self.readers[name]) > 1 and not self._repeated_for(op):
+        readers = len(self.readers[name])
+        is_remade = readers <= _MOST_REMADE_IF_LARGE and self._is_large(op, _SMALL)
+        if readers > 1 and not (is_remade or self._repeated_for(op)):
             return "several steps read it, and computing it in each would cost more"
         return None
 
-    def _cannot_enter(self, op: Op, draft: Draft) -> str | None:
+    def _prepared_for(self, op: Op, draft: Draft) -> Draft | str:
+        """The draft, with what it must hold for the operation, or why that cannot enter it."""
         name = op.outputs[0]
         if op.loads:
-            return None
+            return draft
         if op.devices != draft.ops[0].devices:
             return "it is read on another device"
+        is_large = self._is_large(op, _TINY)
+        may_repeat = op.traits.pure and self._shares[name] > _TINY and (is_large or not op.loops)
+        if may_repeat and not draft.computes_once(name):
+            draft = draft.keeping(name, self._room(draft)) or draft
+        if op.scan:
+            if (carrying := draft.scanning(op, self._room(draft))) is None:
+                return "a scan makes its chunks in order, and they are not read in order"
+            draft = carrying
+            if not is_large and self._walkers(draft) < self.least_tasks // 2:
+                return "fusing it would leave too few tasks for the cores"
         # A transposition is a view of one chunk, so making it again costs nothing.
         is_view = op.traits.copies and [read.form for read in op.reads] == [Form.CHUNK]
-        is_free = is_view and draft.fan_in(name) > 1
-        if not (draft.computes_once(name) or is_free or self._is_better_remade(op, draft)):
+        makes = draft.reads_per_chunk(name)
+        if not (
+            (draft.computes_once(name) and not op.scan)
+            or (is_view and draft.fan_in(name) > 1)
+            or (may_repeat and makes <= (_MOST_REMADE_IF_LARGE if is_large else _ABOUT_ONCE))
+            or self._is_better_remade(op, draft)
+        ) or (op.is_looping and len(draft.needs[name]) > 1):
             return "its chunks are read more than once, and would be computed each time"
         if draft.fan_in(name) > 1 and not op.traits.cheap:
-            if op.is_looping:
+            if op.is_looping and not is_large:
                 return "one reduction after another in a task would leave too few tasks"
-            if draft.num_tasks < self._least_tasks:
+            if draft.num_tasks < self.least_tasks and not op.scan:
                 return "fusing it would leave too few tasks for the cores"
-        return None
+        return draft
+
+    def _walkers(self, draft: Draft) -> int:
+        """How many tasks the draft would have as a step."""
+        walk = walks.with_runs(draft.walk, draft.tasks, self.least_tasks)
+        return math.ceil(draft.num_tasks / walk.length)
+
+    def _room(self, draft: Draft) -> int:
+        on_device = self._device_bytes and draft.ops[0].devices != ("cpu",)
+        allowed = min(self._host_bytes, self._device_bytes) if on_device else self._host_bytes  # type: ignore[type-var]
+        return int(_ROOM_TO_HOLD * allowed)
+
+    def _keep_inputs(self, draft: Draft) -> None:
+        """Decode each chunk of an input once, where a halo or a cut would read it several times."""
+        computed = {name for op in draft.ops if not op.loads for name in op.outputs}
+        inputs = [self.flow.variables[name] for name in draft.needs if name not in computed]
+        stored = [each for each in inputs if each.role is not Role.VIRTUAL]
+        largest = max((each.nbytes for each in stored), default=0)
+        for variable in sorted(stored, key=lambda each: -each.nbytes):
+            is_in_memory = (
+                variable.role is Role.INTERMEDIATE and variable.nbytes <= self._host_bytes
+            )
+            if variable.is_sliceable or is_in_memory:
+                continue
+            larger = draft.keeping(variable.name, self._room(draft))
+            # A small input, such as a climatology, is not worth a change in the step's tasks.
+            if larger and (larger.walk.axis == draft.walk.axis or 4 * variable.nbytes >= largest):
+                draft.become(draft if self._too_large(larger) else larger)
 
     def _too_large(self, draft: Draft) -> str | None:
         if sum(not op.loads for op in draft.ops) > MAX_OPS:
@@ -177,10 +265,11 @@ class Fusion:
             return False
         if not (self._can_feed(draft, other) and self._can_feed(other, draft)):
             return False
-        merged = draft.merged(other)
-        # A cheap operation that both repeat must be needed in one way, as every fused one is.
+        if (merged := draft.merged(other)) is None:
+            return False
+        # An operation that both repeat must be needed in one way, or merging would not save it.
         shared = [op for op in set(draft.ops) & set(other.ops) if not op.loads]
-        if not all(merged.computes_once(op.outputs[0]) for op in shared):
+        if not all(len(merged.needs[op.outputs[0]]) == 1 for op in shared):
             return False
         if self._too_large(merged):
             return False

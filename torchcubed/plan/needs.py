@@ -29,12 +29,27 @@ class Need(NamedTuple):
         return cls((), tuple((axis if n > 1 else None, ()) for axis, n in enumerate(grid.counts)))
 
 
+Needs = dict[Need, Usage]
 ONCE = Usage(1, 1, 1, 1, None)
+
+
+class _Loop(NamedTuple):
+    """In a scope: the loops of the reductions that share a pass."""
+
+    axes: tuple[Hashable, ...]
+    gates: frozenset[Hashable]
+    loops: tuple[Axis, ...]
 
 
 def loop_scope(op: Op, need: Need) -> Scope:
     """Equal for reductions that go through the same positions for the same chunks."""
-    return (*need.scope, (need.axes, need.gates, op.loops)) if op.is_looping else need.scope
+    return (*need.scope, _Loop(need.axes, need.gates, op.loops)) if op.is_looping else need.scope
+
+
+def loops_around(need: Need) -> Scope:
+    """Its scope, as far as the innermost reduction."""
+    ends = [depth + 1 for depth, each in enumerate(need.scope) if isinstance(each, _Loop)]
+    return need.scope[: max(ends, default=0)]
 
 
 def needs_of_inputs(op: Op, need: Need, ndims: list[int]) -> Iterator[Need]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from torchcubed.plan.checkpoints import add_checkpoints
 from torchcubed.plan.culling import cull
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.draft import Draft
@@ -12,11 +13,11 @@ from torchcubed.plan.fusion import Fusion
 from torchcubed.plan.needs import Scope, loop_scope
 from torchcubed.plan.options import Options
 from torchcubed.plan.overwrites import Overwrites, find_overwrites, staged
-from torchcubed.plan.reduction_trees import split_reductions
-from torchcubed.plan.steps import Op, Role, Step
+from torchcubed.plan.reduction_trees import WORKERS_OF_A_CLUSTER, split_reductions
+from torchcubed.plan.steps import Op, Role, Step, Walk
+from torchcubed.plan.usage import usages
+from torchcubed.plan.walks import with_runs
 
-# Where a cluster's size is not known, a costly operation keeps up to this many tasks of its own.
-_WORKERS_OF_A_CLUSTER = 64
 _MOST_CHUNKS = 16
 # Beyond this, copying chunks together costs more than the calls that it saves.
 _MOST_BYTES = 8 << 20
@@ -40,9 +41,10 @@ def plan_steps(flow: Dataflow, options: Options, workers: int | None, devices: i
     """`workers` is how many tasks run at once, or None if that is not known."""
     flow = merge_duplicates(flow)
     overwrites = find_overwrites(flow)
-    flow = split_reductions(cull(staged(flow, overwrites)), workers, devices)
+    least_tasks = max(workers or WORKERS_OF_A_CLUSTER, devices)
+    flow = add_checkpoints(cull(staged(flow, overwrites)), least_tasks)
+    flow = split_reductions(flow, workers, devices)
     host_bytes = flow.spec.allowed_mem - flow.spec.reserved_mem
-    least_tasks = workers or _WORKERS_OF_A_CLUSTER
     fusion = Fusion(flow, least_tasks, host_bytes, options.allowed_device_mem)
     steps = [_fused_step(draft, fusion, options, host_bytes) for draft in fusion.drafts]
     return Planned(flow, _copies_on_host(steps, flow), overwrites)
@@ -51,8 +53,11 @@ def plan_steps(flow: Dataflow, options: Options, workers: int | None, devices: i
 def lone_steps(flow: Dataflow, options: Options, workers: int | None, devices: int = 1) -> Planned:
     """A step for each operation, when the caller has chosen how the plan is optimised."""
     overwrites = find_overwrites(flow)
-    flow = split_reductions(staged(flow, overwrites), workers, devices)
-    steps = [_lone_step(op, flow, options) for op in flow.ops]
+    least_tasks = max(workers or WORKERS_OF_A_CLUSTER, devices)
+    flow = split_reductions(
+        add_checkpoints(staged(flow, overwrites), least_tasks), workers, devices
+    )
+    steps = [_lone_step(op, flow, options, least_tasks) for op in flow.ops]
     return Planned(flow, _copies_on_host(steps, flow), overwrites)
 
 
@@ -109,10 +114,12 @@ def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int)
         {op.outputs[0]: tuple(sharing) for sharing in passes.values() for op in sharing},
         {name: fusion.reasons[name] for name in outputs},
         1 if options.debug else join_limit(needed, host_bytes),
+        walk=with_runs(draft.walk, draft.tasks, fusion.least_tasks),
     )
 
 
-def _lone_step(op: Op, flow: Dataflow, options: Options) -> Step:
+def _lone_step(op: Op, flow: Dataflow, options: Options, workers: int) -> Step:
+    walk = Draft.rooted_at(op, usages(op), flow).walk if op.scan else Walk()
     return Step(
         op.name,
         (op,),
@@ -120,7 +127,8 @@ def _lone_step(op: Op, flow: Dataflow, options: Options) -> Step:
         {name: flow.variables[name] for name in (*op.inputs, *op.outputs)},
         options,
         op.tasks,
-        op.task_bytes + op.weight_bytes,
+        op.task_bytes + op.weight_bytes + sum(walk.held_bytes.values()),
         {name: 1 for name in op.inputs if flow.variables[name].role is not Role.VIRTUAL},
         reasons=dict.fromkeys(op.outputs, "the caller chose how the plan is optimised"),
+        walk=with_runs(walk, op.tasks, workers),
     )

@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cubed.primitive.blockwise import ChunkKey, FunctionArgs
@@ -16,6 +16,7 @@ from torchcubed.plan.declared import Traits, positions_of
 from torchcubed.plan.grid import Coords, Grid
 from torchcubed.plan.options import Options
 from torchcubed.plan.reads import Axis, Read
+from torchcubed.plan.scan import Scan
 
 Key = tuple[str, Coords]
 # The chunks that tasks compute, along each axis: all of them, or those in a region of a target.
@@ -87,7 +88,7 @@ class Op:
     name: str
     label: str  # as the user knows it, such as "mean"
     line: str  # the user's line that built it
-    function: Any  # a chunk function, or a `Reduction`
+    function: Any  # a chunk function, a `Reduction` or a `Scan`
     reads: tuple[Read, ...]
     outputs: tuple[str, ...]
     grids: tuple[Grid, ...]  # of the outputs, as they are written
@@ -114,6 +115,17 @@ class Op:
             return tuple(self.opaque.arrays.values())
         return tuple(read.name for read in self.reads)
 
+    @property
+    def scan(self) -> Scan | None:
+        return self.function if isinstance(self.function, Scan) else None
+
+    @cached_property
+    def visited(self) -> Tasks:
+        """Its tasks, and for a scan the chunks that it goes through on the way to those."""
+        if not (scan := self.scan):
+            return self.tasks
+        return tuple(scan.visited(x) if i == scan.axis else x for i, x in enumerate(self.tasks))
+
     @cached_property
     def run_length(self) -> int:
         """The most positions that it goes through for one chunk of its output."""
@@ -132,16 +144,60 @@ class Op:
             yield [(read.name, at) for read in self.reads for at in read.chunks(position)]
 
 
+class Kept(NamedTuple):
+    """The latest chunks of an array, which a task keeps because it will want them again."""
+
+    axis: int  # along which they slide
+    chunks: int
+    # A scan makes them, so this many are made in order, even if the last is wanted first.
+    width: int
+    backward: bool
+
+
+class Carries(NamedTuple):
+    """How many carries of one scan a task holds."""
+
+    count: int  # type: ignore[assignment]
+    # For a scan that is wanted from its end: into how many parts each sweep cuts its stretch.
+    fan: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """The order in which a task makes its chunks, and what it holds from each to the next."""
+
+    axis: int | None = None  # with None a task makes one chunk
+    backward: bool = False
+    length: int = 1  # of a task's run along that axis
+    kept: Mapping[str, Kept] = field(default_factory=dict)
+    carries: Mapping[str, Carries] = field(default_factory=dict)  # by the output of each scan
+    held_bytes: Mapping[str, int] = field(default_factory=dict)
+    # While it is planned: what each array adds to a run that begins at each place, in chunks.
+    warm_ups: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def holding(self, name: str, nbytes: int) -> "Walk":
+        return replace(self, held_bytes={**self.held_bytes, name: nbytes})
+
+    def merged(self, other: "Walk") -> "Walk | None":
+        """None if the two go different ways."""
+        ways = {(each.axis, each.backward) for each in (self, other) if each.axis is not None}
+        if len(ways) > 1:
+            return None
+        tables = ("kept", "carries", "held_bytes", "warm_ups")
+        both: Any = {name: {**getattr(self, name), **getattr(other, name)} for name in tables}
+        return replace(other if self.axis is None else self, **both)
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
-    """Operations that run together: a task computes one chunk of each output."""
+    """Operations that run together: a task computes one chunk of each output, or a run of them."""
 
     name: str
     ops: tuple[Op, ...]  # each after its inputs
     outputs: tuple[str, ...]
     variables: dict[str, Variable]  # all that it reads, computes or writes
     options: Options
-    tasks: Tasks
+    chunks: Tasks  # of its outputs, that it computes
     task_bytes: int  # the data that a task may hold at once
     # For each stored or loaded input, how many times the step reads each chunk on average.
     rereads: dict[str, float] = field(default_factory=dict)
@@ -154,6 +210,20 @@ class Step:
     num_input_blocks: tuple[int, ...] = ()
     num_output_blocks: tuple[int, ...] = ()
     on_host: bool = False  # whichever devices its operations name
+    walk: Walk = field(default_factory=Walk)
+
+    @cached_property
+    def tasks(self) -> Tasks:
+        """A task is known by the coordinates of the lowest of its chunks."""
+        axis, length = self.walk.axis, self.walk.length
+        return tuple(x[::length] if i == axis else x for i, x in enumerate(self.chunks))
+
+    def places(self, task: Coords) -> list[Coords]:
+        """The chunks of one task, in the order in which it makes them."""
+        if (axis := self.walk.axis) is None:
+            return [task]
+        run = range(task[axis], min(task[axis] + self.walk.length, self.chunks[axis].stop))
+        return [(*task[:axis], i, *task[axis + 1 :]) for i in run[:: 1 - 2 * self.walk.backward]]
 
     @cached_property
     def num_tasks(self) -> int:
@@ -177,27 +247,46 @@ class Step:
 
     @cached_property
     def run_length(self) -> int:
-        """How many chunks in a row a task reduces."""
-        return max(op.run_length for op in self.ops)
+        """How many chunks in a row a task reduces or makes."""
+        return self.walk.length * max(op.run_length for op in self.ops)
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether its tasks were cut to suit the number of workers."""
+        return self.walk.axis is not None or any(op.loops or op.scan for op in self.ops)
 
     def grid_of(self, output: str) -> Grid:
         op = self.producers[output]
         return op.grids[op.outputs.index(output)]
 
-    def reads(self, coords: Coords) -> list[Key]:
+    def reads(self, task: Coords) -> Iterator[Key]:
         """The stored and loaded chunks of one task, in about the order in which it needs them."""
-        seen: dict[Key, bool] = {}
+        seen: set[Key] = set()
 
-        def visit(key: Key) -> None:
-            if key not in seen:
-                op = self.producers.get(key[0])
-                seen[key] = op.loads if op else self.variables[key[0]].role is not Role.VIRTUAL
-                if op:
-                    sharing = [each.keys(key[1]) for each in self.passes.get(key[0], [op])]
-                    for at_one_position in zip(*sharing, strict=True):
-                        for source in itertools.chain(*at_one_position):
-                            visit(source)
+        def visit(key: Key) -> Iterator[Key]:
+            name, coords = key
+            op = self.producers.get(name)
+            if op is None or op.loads:
+                seen.add(key)
+                yield from [key] if op or self.variables[name].role is not Role.VIRTUAL else []
+                return
+            positions = [coords]
+            if scan := op.scan:
+                for _ in range(scan.warm_up(coords[scan.axis])):
+                    earlier = list(positions[-1])
+                    earlier[scan.axis] -= scan.direction
+                    if (name, tuple(earlier)) in seen:
+                        break
+                    positions.append(tuple(earlier))
+            for position in reversed(positions):
+                seen.add((name, position))
+                sharing = [each.keys(position) for each in self.passes.get(name, [op])]
+                for at_one_position in zip(*sharing, strict=True):
+                    for source in itertools.chain(*at_one_position):
+                        if source not in seen:
+                            yield from visit(source)
 
-        for output in self.outputs:
-            visit((output, coords))
-        return [key for key, is_read in seen.items() if is_read]
+        for place in self.places(task):
+            for output in self.outputs:
+                if (output, place) not in seen:
+                    yield from visit((output, place))

@@ -59,7 +59,7 @@ def usages(op: Op) -> list[Usage]:
 
 
 def _of_read(op: Op, read: Read) -> Usage:
-    position, once = [_Tally(each) for each in op.tasks], _Tally(range(1))
+    position, once = [_Tally(each) for each in op.visited], _Tally(range(1))
 
     def along(axis: Axis) -> _Tally:
         return (once if axis.follows is None else position[axis.follows]).through(axis)
@@ -73,8 +73,10 @@ def _of_read(op: Op, read: Read) -> Usage:
             followed.add(loop.follows)
         else:
             repeats *= loop.longest
-    repeats *= math.prod(len(each) for axis, each in enumerate(op.tasks) if axis not in followed)
+    repeats *= math.prod(len(each) for axis, each in enumerate(op.visited) if axis not in followed)
     most = repeats * math.prod(float(each.most) for each in tallies)
+    if op.scan and most:  # a task that begins inside the axis goes through earlier chunks too
+        most = math.inf
     return Usage(
         most * _tries(op, read.form is Form.STREAM),
         repeats * math.prod(float(each.mean) for each in tallies),

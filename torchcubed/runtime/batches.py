@@ -49,7 +49,7 @@ def run_batch(batch: Sequence[Coords], *, config: Assignment) -> list[Finished]:
     """Each task has its own tries, so the failure of one never repeats another that has ended."""
     finished = []
     for places in _alike(batch, config.step):
-        may_join = len(places) > 1 and _never_waits(config)
+        may_join = len(places) > 1 and config.step.walk.axis is None and _never_waits(config)
         if may_join and (join := join_of_tasks(config.step, places)):
             finished += _joined(places, join, config)
         else:

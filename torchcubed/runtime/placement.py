@@ -35,8 +35,8 @@ def choose_device(
     if present:
         return present.most_common(1)[0][0]
     position = 0
-    for index, count in zip(coords, step.grid_of(step.outputs[0]).counts, strict=True):
-        position = position * count + index
+    for index, along in zip(coords, step.tasks, strict=True):
+        position = position * len(along) + along.index(index)
     return devices[position % len(devices)]
 
 

@@ -42,7 +42,7 @@ def _is_complete(step: Step, name: str) -> bool:
         return False
     arrays = opened.values() if isinstance(opened, dict) else [opened]
     return all(
-        isinstance(array, zarr.Array) and _is_written(array, step.grid_of(name), step.tasks)
+        isinstance(array, zarr.Array) and _is_written(array, step.grid_of(name), step.chunks)
         for array in arrays
     )
 

@@ -61,10 +61,13 @@ def finalize(
         if optimize_graph:
             dag = Plan(_with_boundaries(dag, flow), requested).optimize(optimize_function).dag
         if compile_function is not None:
+            scans = {op.name: dict(dag.nodes[op.name]) for op in flow.ops if op.scan}
             dag = plan._compile_blockwise(dag.copy(), compile_function)
+            nx.set_node_attributes(dag, scans)
         flow = read_dataflow(dag, requested, spec, names)
         # What Cubed fused may hold a user's function.
-        flow = replace(flow, ops=[replace(op, traits=USERS) for op in flow.ops])
+        ops = [op if op.scan else replace(op, traits=USERS) for op in flow.ops]
+        flow = replace(flow, ops=ops)
 
     def for_workers(workers: int | None, devices: int = 1) -> FinalizedPlan:
         planned = (plan_steps if ours else lone_steps)(flow, options, workers, devices)
@@ -92,11 +95,11 @@ def fitted_to(
     plan: FinalizedPlan, schedule: Schedule, workers: int | None, in_process: bool
 ) -> FinalizedPlan:
     """Cubed finalizes a plan before it knows the executor of `compute`, or a cluster's size."""
-    looping = {op.devices for step in schedule.steps.values() for op in step.ops if op.loops}
-    if not looping:
+    named = {op.devices for step in schedule.steps.values() for op in step.ops}
+    if not any(step.has_runs for step in schedule.steps.values()):
         return plan
     # One thread can keep several devices busy, and each of them has memory for resident chunks.
-    devices = max(len(resolve_devices(names)) for names in looping) if in_process else 1
+    devices = max(len(resolve_devices(names)) for names in named) if in_process else 1
     fits = workers == schedule.workers and devices <= (workers or 1)
     return plan if fits else schedule.replan(workers, devices)
 
@@ -105,8 +108,11 @@ def _with_boundaries(dag: nx.MultiDiGraph, flow: Dataflow) -> nx.MultiDiGraph:
     """Make each function return torchcubed's arrays, before Cubed hides it inside another."""
     dag = dag.copy()
     for op in flow.ops:
-        if len(op.outputs) == 1:
-            node, dtype = dag.nodes[op.name], flow.variables[op.outputs[0]].dtype
+        node, dtype = dag.nodes[op.name], flow.variables[op.outputs[0]].dtype
+        if op.scan:  # Cubed's tasks hold no carry
+            apart = {"fusable_with_predecessors": False, "fusable_with_successors": False}
+            node["primitive_op"] = replace(node["primitive_op"], **apart)
+        elif len(op.outputs) == 1:
             config = node["pipeline"].config
             function = boundary.returning_arrays(replace(op, function=config.function), dtype)
             node["pipeline"] = replace(node["pipeline"], config=replace(config, function=function))

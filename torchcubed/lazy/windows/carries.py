@@ -1,9 +1,4 @@
-"""The scan: each chunk runs a fold along its own length, from the state of the chunks before it.
-
-Those states form a tree. Level zero holds, for each chunk, the total from the first of its run of
-`_RUN` chunks up to it. The next level does the same with whole runs, and so on. So a chunk's carry
-is one row from each level, and no task holds more of the axis than its own chunk.
-"""
+"""Running a fold along an axis: each chunk goes on from the state of the chunks before it."""
 
 import functools
 import math
@@ -15,15 +10,14 @@ import numpy as np
 
 from torchcubed.compat.functions import unchanged
 from torchcubed.lazy.blockwise import aligned
-from torchcubed.lazy.build import Along, Chunk, Lazy, Picks, Stream, operation, task_memory
+from torchcubed.lazy.build import Chunk, Lazy, operation, task_memory
 from torchcubed.lazy.operands import shrunk
 from torchcubed.lazy.windows.folds import Fold, State, joined, part_of, shape_of
-from torchcubed.plan.reads import Table
 from torchcubed.plan.reduction import Reduction
+from torchcubed.plan.scan import Scan
 
-_RUN = 8
 # Rows of at least this many elements are merged one after another, in a single pass.
-_WIDE_ROW = 1 << 14
+WIDE_ROW = 1 << 14
 
 
 def scan(
@@ -38,70 +32,40 @@ def scan(
     cost = work_bytes + 3 * sum(
         np.dtype(each).itemsize for each in (dtype, *(x.dtype for x in arrays))
     )
-    # A carry and its reading take a few rows of states, which count when chunks are short.
+    # A carry and its checkpoint take a few rows of states, which count when chunks are short.
     cost += -(-8 * state_bytes // steps[axis])
     room = task_memory(first) // cost
     chunks = shrunk(shrunk([steps[a] for a in range(ndim)], room, keep=[axis]), room)
     lazies: list[Any] = aligned(named, dict(enumerate(chunks)))[0]
     shape = tuple(lengths[a] for a in range(ndim))
     count = -(-shape[axis] // chunks[axis]) if math.prod(shape) else 1
-    order = np.arange(count)[:: -1 if backward else 1]
-    elements, row_bytes = math.prod(chunks), math.prod(chunks) // chunks[axis] * state_bytes
-
-    def axes(chosen: Along) -> list[Along]:
-        return _with(range(ndim), axis, chosen)
-
-    def rows(function: Any, length: int, *operands: Chunk, **options: Any) -> Lazy:
-        like: Any = {
-            "shape": tuple(_with(shape, axis, length)),
-            "chunks": tuple(_with(chunks, axis, 1)),
-        }
-        return operation(label, function, *operands, dtype=fold.dtype, **like, **options)
-
-    carries: list[Stream] = []
+    function: Any = partial(_alone, fold, axis, backward)
     if count > 1:
-        picks = Picks(axis, order[:-1, None]) if backward else axis
-        operands = [
-            Chunk(
-                x,
-                [picks if a == axis and n > 1 else a for a, n in zip(names, x.shape, strict=True)],
-            )
-            for x, names in lazies
-        ]
-        total = partial(_chunk_total, fold, axis, backward)
-        level = rows(total, count - 1, *operands, extra_bytes=elements * work_bytes)
-        members, before = np.arange(count - 1), order
-        while len(members):
-            ends = np.arange(len(members))
-            loop = Picks(axis, Table(ends - ends % _RUN, ends + 1, members))
-            running = Reduction(unchanged, fold.merge)
-            level = rows(
-                running, len(ends), Chunk(level, axes(-1)), loops=[loop], extra_bytes=row_bytes
-            )
-            used = before % _RUN > 0
-            carry = Picks(axis, Table.of_ranges((before - 1) * used, before * used))
-            carries.insert(0, Stream(level, axes(carry)))
-            members, before = ends[_RUN - 1 :: _RUN], before // _RUN
+        function = Scan(
+            partial(_advance, fold, axis, backward),
+            axis,
+            count,
+            2 * math.prod(chunks) // chunks[axis] * state_bytes,
+            backward,
+            totals=Reduction(partial(_chunk_total, fold, axis, backward), fold.merge),
+            carry_dtype=fold.dtype,
+        )
     return operation(
         label,
-        partial(_scan_chunk, fold, axis, backward, len(arrays)),
+        function,
         *(Chunk(x, list(names)) for x, names in lazies),
-        *carries,
         shape=shape,
         chunks=chunks,
         dtype=dtype,
-        extra_bytes=elements * work_bytes,
+        extra_bytes=math.prod(chunks) * work_bytes,
     )
-
-
-def _with(items: Sequence[Any], axis: int, item: Any) -> list[Any]:
-    return [item if each == axis else old for each, old in enumerate(items)]
 
 
 def _lifted(fold: Fold, axis: int, backward: bool, chunks: Sequence[Any]) -> State:
     if len(chunks) > 1:
         chunks = np.broadcast_arrays(*chunks)
-    return fold.lift(*(np.flip(x, axis) if backward else x for x in chunks))
+    flips = backward and chunks[0].shape[axis] > 1
+    return fold.lift(*(np.flip(x, axis) if flips else x for x in chunks))
 
 
 def _chunk_total(fold: Fold, axis: int, backward: bool, *chunks: Any) -> State:
@@ -119,21 +83,36 @@ def _chunk_total(fold: Fold, axis: int, backward: bool, *chunks: Any) -> State:
     return functools.reduce(fold.merge, leftovers, state)
 
 
-def _scan_chunk(fold: Fold, axis: int, backward: bool, count: int, *operands: Any) -> Any:
-    state = _lifted(fold, axis, backward, operands[:count])
-    carry = None
-    for level in operands[count:]:
-        for row in level:
-            carry = row if carry is None else fold.merge(carry, row)
+def _alone(fold: Fold, axis: int, backward: bool, *chunks: Any) -> Any:
+    return _advance(fold, axis, backward, None, *chunks)[0]
+
+
+def _advance(
+    fold: Fold, axis: int, backward: bool, carry: State | None, *chunks: Any
+) -> tuple[Any, State | None]:
+    state = _lifted(fold, axis, backward, chunks)
     shape = shape_of(state)
-    if math.prod(shape[axis + 1 :]) >= _WIDE_ROW and shape[axis]:
-        state = joined(list(_row_by_row(fold, state, axis, carry)), axis)
+    if shape[axis] == 1:
+        state = carry = state if carry is None else fold.merge(carry, state)
+    elif math.prod(shape[axis + 1 :]) >= WIDE_ROW and shape[axis]:
+        rows = list(_row_by_row(fold, state, axis, carry))
+        state, carry = joined(rows, axis), rows[-1]
     elif math.prod(shape):
         state = _running(fold, state, axis)
-        state = state if carry is None else fold.merge(carry, state)
+        # A view of the last row would keep the whole chunk's states.
+        last = {name: np.take(each, [shape[axis] - 1], axis) for name, each in state.items()}
+        if carry is not None:
+            state, last = fold.merge(carry, state), fold.merge(carry, last)
+        carry = last
+    if backward and shape[axis] > 1:
+        return _finished(fold, state, partial(np.flip, axis=axis)), carry
+    return _finished(fold, state, unchanged), carry
+
+
+def _finished(fold: Fold, state: State, arranged: Any) -> Any:
     if fold.finish is None:
-        return {name: np.flip(each, axis) for name, each in state.items()} if backward else state
-    return np.flip(fold.finish(state), axis) if backward else fold.finish(state)
+        return {name: arranged(each) for name, each in state.items()}
+    return arranged(fold.finish(state))
 
 
 def _row_by_row(fold: Fold, state: State, axis: int, carry: State | None) -> Iterator[State]:

@@ -16,6 +16,7 @@ from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Chunk, Lazy
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.operands import as_lazy, spec_of
+from torchcubed.lazy.windows import sliding
 from torchcubed.lazy.windows.boundaries import part
 from torchcubed.lazy.windows.carries import scan
 from torchcubed.lazy.windows.folds import (
@@ -88,6 +89,8 @@ def rolling(
         return scan(label, fold, x, axis=first, dtype=dtype)
     # Where a window must be full, NaN spreads by itself and nothing need be counted.
     fold = statistic(func, inexact, size, None if min_count == size else min_count, ddof, last)
+    if not others and sliding.suits(x, first, reach):
+        return sliding.slid(label, fold, x, first, reach, dtype, full=min_count == size)
     lift = fold.lift
     merge_all: MergeAll = partial(functools.reduce, fold.merge)
     if func in ("var", "std"):

@@ -178,25 +178,27 @@ def _compute(
             _say_where(error, step, coords, task, None)
             raise
 
-    evaluation, failed = Evaluation(step, fetch), True
+    def put(name: str, coords: Coords, value: Any) -> None:
+        variable = step.variables[name]
+        chunks.append(Chunk(name, coords, str(values.device_of(value)), task.mode))
+        with computation.writing_for(step):
+            if name in exchange.resident:
+                value = values.from_host(value, CPU, copy=True) if join else value
+                exchange.keep(variable, step.grid_of(name), coords, value)
+            else:
+                traffic.write(variable, partial(write, variable, coords, values.to_host(value)))
+
+    evaluation, failed, chunks = Evaluation(step, fetch), True, list[Chunk]()
     try:
-        results: dict[str, list[Any]] = (
-            evaluation.joined_outputs(join)
-            if join
-            else {name: [value] for name, value in evaluation.outputs(places[0]).items()}
-        )
-        chunks = []
-        for name in step.outputs:
-            variable = step.variables[name]
-            for coords, value in zip(places, results.pop(name), strict=True):
-                chunks.append(Chunk(name, coords, str(values.device_of(value)), task.mode))
-                with computation.writing_for(step):
-                    if name in exchange.resident:
-                        value = values.from_host(value, CPU, copy=True) if join else value
-                        exchange.keep(variable, step.grid_of(name), coords, value)
-                    else:
-                        value = values.to_host(value)
-                        traffic.write(variable, partial(write, variable, coords, value))
+        if join:
+            for name, parts in evaluation.joined_outputs(join).items():
+                for coords, part in zip(places, parts, strict=True):
+                    put(name, coords, part)
+        else:
+            for at_fault in step.places(places[0]):
+                results = evaluation.outputs(at_fault)
+                for name in step.outputs:
+                    put(name, at_fault, results.pop(name))
         task.log.chunks += chunks
         failed = False
     except Exception as error:

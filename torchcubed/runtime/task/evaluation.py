@@ -1,6 +1,6 @@
 """Running a step's operations for one task, each as its result is asked for."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -23,8 +23,10 @@ from torchcubed.plan.declared import Source, assemble, positions_of
 from torchcubed.plan.grid import Coords, Grid
 from torchcubed.plan.reads import Form, Read
 from torchcubed.plan.reduction import Reduction
-from torchcubed.plan.steps import Key, Op, Role, Step, Variable
+from torchcubed.plan.scan import Carry
+from torchcubed.plan.steps import Kept, Key, Op, Role, Step, Variable
 from torchcubed.runtime.task import boundary
+from torchcubed.runtime.task.held import Held
 from torchcubed.runtime.task.joins import Join, Joined, join_of_run, stretches
 
 # The chunks that have been computed or read, and how many more uses each awaits.
@@ -39,8 +41,11 @@ class Evaluation:
         self._fetch = fetch
         self.failed: Op | None = None  # the operation in which an error first arose
         self._repeats_ahead = task.repeats_ahead if (task := current_task()) else 0
+        self._held = Held()
+        self._carried: list[Node] = []  # since the last evaluation
 
     def outputs(self, coords: Coords) -> dict[str, Value]:
+        """One chunk of each output. A walk is quick only if it asks for them in its order."""
         step, scope = self._step, Scope()
         results = {}
         for name in step.outputs:
@@ -48,8 +53,13 @@ class Evaluation:
             shape = step.grid_of(name).shape(coords)
             results[name] = boundary.fitted(value, shape, step.producers[name])
         del scope, value
-        evaluate(values.nodes_of(results))
+        self._settle(values.nodes_of(results))
         return results
+
+    def _settle(self, nodes: Iterable[Node]) -> None:
+        """New carries are evaluated beside these, so that one kernel updates them all."""
+        carried, self._carried = self._carried, []
+        evaluate([*nodes, *carried])
 
     def joined_outputs(self, join: Join) -> dict[str, list[np.ndarray]]:
         """The chunks of several tasks, as views of one array for each output."""
@@ -82,26 +92,55 @@ class Evaluation:
         return [found[each] for each in join.wanted]
 
     def _pull(self, key: Key, scope: Scope) -> Any:
+        name, coords = key
+        if kept := self._step.walk.kept.get(name):
+            is_read = name not in self._step.producers or self._step.producers[name].loads
+            kept = kept._replace(width=1) if is_read else kept
+            return self._held.kept_chunk(name, kept, coords, partial(self._to_keep, name, kept))
         if key not in scope:
-            name, coords = key
-            op = self._step.producers.get(name)
-            if op is None:
-                found = {name: self._fetch(self._step.variables[name], coords, None)}
-            elif op.loads:
-                found = {
-                    name: self._fetch(self._step.variables[name], coords, self._loader(op, coords))
-                }
-            elif isinstance(op.function, Reduction):
-                found = self._reduce(self._step.passes.get(name, (op,)), coords, scope)
-            else:
-                found = self._apply(op, coords, scope)
-            for each, value in found.items():
+            for each, value in self._make(name, coords, scope).items():
                 scope[each, coords] = [value, self._step.uses[each]]
         entry = scope[key]
         entry[1] -= 1
         if entry[1] <= 0:
             del scope[key]
         return entry[0]
+
+    def _make(self, name: str, coords: Coords, scope: Scope) -> dict[str, Any]:
+        """A chunk, and those of any other arrays that are made with it."""
+        op = self._step.producers.get(name)
+        if op is None or op.loads:
+            load = op and self._loader(op, coords)
+            return {name: self._fetch(self._step.variables[name], coords, load)}
+        if isinstance(op.function, Reduction):
+            return self._reduce(self._step.passes.get(name, (op,)), coords, scope)
+        return self._scan(op, coords, scope) if op.scan else self._apply(op, coords, scope)
+
+    def _to_keep(self, name: str, kept: Kept, coords: Coords) -> Any:
+        """None for a chunk that the plan has left out."""
+        op = self._step.producers.get(name)
+        if op and coords[kept.axis] not in op.tasks[kept.axis]:
+            return None
+        value = self._make(name, coords, {})[name]
+        self._settle(values.nodes_of(value))  # or it would keep all that it is made from
+        return value
+
+    def _scan(self, op: Op, coords: Coords, scope: Scope) -> dict[str, Any]:
+        name, scan = op.outputs[0], op.function
+
+        def advance(carry: Carry, position: Coords) -> tuple[Any, Carry]:
+            operands = self._operands(op, position, scope if position == coords else {})
+            if any(node.tensor is None for node in _nodes_in(carry)):
+                self._settle(())
+            with self._blaming(op):
+                function = _at(op, partial(scan.advance, carry), position)
+                chunk, carry = boundary.call(op, function, operands)
+            self._carried += _nodes_in(carry)
+            return chunk, carry
+
+        chunk = self._held.scanned(name, scan, self._step.walk.carries[name], coords, advance)
+        with self._blaming(op):
+            return {name: boundary.to_value(chunk, op, self._step.variables[name].dtype)}
 
     def _loader(self, op: Op, coords: Coords) -> Callable[[], Value]:
         return lambda: self._apply(op, coords, {})[op.outputs[0]]
@@ -185,15 +224,15 @@ class Evaluation:
         states: dict[Op, Any] = {}
 
         def settle() -> None:
-            evaluate(
-                node_of(part) for part in tree_leaves([*states.values()]) if isinstance(part, Array)
-            )
+            self._settle(_nodes_in([*states.values()]))
 
         def add(op: Op, position: Coords, operands: list[Any]) -> None:
             with self._blaming(op):
                 added = _at(op, partial(op.function.added, states.pop(op, None)), position)
                 states[op] = boundary.call(op, added, operands)
 
+        outside = self._held
+        self._held = outside.inside(ops[0]) if ops[0].is_looping else outside
         for run in self._runs(ops, coords):
             if default_device() == CPU and (join := join_of_run(self._step, ops, run)):
                 settle()
@@ -206,6 +245,7 @@ class Evaluation:
                 scope = Scope() if ops[0].is_looping else outer
                 for op in ops:
                     add(op, position, self._operands(op, position, scope))
+        self._held = outside
         results = {}
         for op in ops:
             with self._blaming(op):
@@ -228,6 +268,10 @@ class Evaluation:
 
 def _at(op: Op, function: Callable[..., Any], position: Coords) -> Callable[..., Any]:
     return partial(function, block_id=position) if op.takes_block_id else function
+
+
+def _nodes_in(state: Any) -> list[Node]:
+    return [node_of(part) for part in tree_leaves(state) if isinstance(part, Array)]
 
 
 def _as_array(part: Any) -> Any:

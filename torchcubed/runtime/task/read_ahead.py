@@ -1,7 +1,6 @@
 """Reading a step's chunks before its tasks ask for them."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -38,7 +37,8 @@ class Reader:
 
     coords: Coords
     asked: set[Key] = field(default_factory=set)
-    remaining: deque[Key] | None = None  # listed only once there is a reason to read ahead
+    remaining: Iterator[Key] | None = None  # listed only once there is a reason to read ahead
+    next: Key | None = None
     begun: set[Key] = field(default_factory=set)
 
 
@@ -116,15 +116,15 @@ class ReadAhead:
     def _advance(self, reader: Reader, window: Window, begin: Begin) -> bool:
         """Begin as many of a task's reads as there is room for. True if none is left."""
         if reader.remaining is None:
-            reader.remaining = deque(self._step.reads(reader.coords))
-        while reader.remaining:
-            key = reader.remaining[0]
+            reader.remaining = self._step.reads(reader.coords)
+            reader.next = next(reader.remaining, None)
+        while key := reader.next:
             if key not in self._reads and all(key not in each.asked for each in self._running):
                 has_its_share = len(reader.begun) >= max(1, window.reads // window.tasks)
                 is_full = has_its_share or len(self._reads) >= window.reads
                 if is_full or not self._begin(reader, key, window.bytes_each, begin):
                     return False
-            reader.remaining.popleft()
+            reader.next = next(reader.remaining, None)
         return True
 
     def _begin(self, reader: Reader, key: Key, nbytes: int, begin: Begin) -> bool:
