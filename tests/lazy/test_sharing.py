@@ -104,6 +104,7 @@ PROGRAMS = [
     "np.put_along_axis(x.T, np.zeros((3, 1), int), 5, 1)",
     "x.T.reshape(-1, order='F')[1] = 8; x.T.reshape(-1)[2] = 8",
     "y = x.T[::-1].ravel('K'); x.T.ravel('K')[1] = 8; x.T.reshape(-1, order='A')[2] = 7",
+    "y = np.squeeze(x[:1, :1]); y += 1",
     "y = x.sum(); z = y; z += 1",
 ]
 

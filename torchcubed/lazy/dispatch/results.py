@@ -125,7 +125,7 @@ def delivered(result: Lazy, out: Any, where: Any = True, casting: Any = "same_ki
 
 def as_numpy_gives(result: Any, arguments: Any, caller: FrameType) -> Any:
     """NumPy's scalar where a user's call has reduced arrays to one value, and else the result."""
-    if not isinstance(result, CoreArray) or result.ndim:
+    if not isinstance(result, CoreArray) or result.ndim or view_of(result) is not None:
         return result
     if _package(caller) in _WRAPPERS or not any(x.ndim for x in lazies_in(arguments)):
         return result
