@@ -96,7 +96,10 @@ def _our_settings() -> Iterator[None]:
     from torch._functorch import config as autograd_config
     from torch._inductor import config
 
-    ours = {config: _INDUCTOR_SETTINGS, autograd_config: {"enable_autograd_cache": False}}
+    ours: dict[Any, Any] = {
+        config: _INDUCTOR_SETTINGS,
+        autograd_config: {"enable_autograd_cache": False},
+    }
     with contextlib.ExitStack() as stack:
         for name in _DEBUG_VARIABLES:
             if name in os.environ:
