@@ -172,7 +172,7 @@ def test_the_next_job_deletes_what_a_killed_one_left(make_spec, tmp_path):
     assert set(os.listdir(work)) == others
 
 
-@pytest.mark.parametrize("name", ["my scratch", "données", "run#2", "100%", "a%20b", "why?"])
+@pytest.mark.parametrize("name", ["my scratch", "données", "run#2", "100%", "a%20b", "why?", "a;b"])
 @pytest.mark.parametrize("as_url", [False, True])
 def test_the_work_dir_is_the_folder_that_was_named(tmp_path, name, as_url):
     folder = tmp_path / name

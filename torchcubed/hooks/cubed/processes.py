@@ -56,8 +56,12 @@ def _intermediate_store(original: Callable[..., Any], spec: Any = None) -> Any:
     is_obstores = is_cloud_storage_path(work_dir) and getattr(zarr_python_v3, "obstore", None)
     if is_obstores or ("://" in work_dir and "?" in work_dir):  # these are read as URLs
         return original(spec)
+    return _own_folder(work_dir)
+
+
+def _own_folder(work_dir: str) -> Any:
     cubed_plan.delete_on_exit(folder := f"{work_dir}/{cubed_plan.CONTEXT_ID}")
-    return folder
+    return work_dirs.as_store(folder)
 
 
 def _delete_on_exit(original: Callable[[str], None], folder: str) -> None:
@@ -88,15 +92,10 @@ def adopt(plan: cubed_plan.Plan, arrays: Sequence[CoreArray]) -> None:
         return
     planned = (target for _, target in plan.dag.nodes(data="target"))
     for target in (*planned, *(array._zarray for array in arrays)):
-        if isinstance(target, LazyZarrArray) and isinstance(target.store, str):
-            work_dir, _, folder = target.store.rpartition("/")
+        if isinstance(target, LazyZarrArray) and isinstance(target.store, str | os.PathLike):
+            work_dir, _, folder = os.fspath(target.store).rpartition("/")
             if folder in _ancestors:
-                _move(target, work_dir)
-
-
-def _move(target: LazyZarrArray, work_dir: str) -> None:
-    target.store = f"{work_dir}/{cubed_plan.CONTEXT_ID}"
-    cubed_plan.delete_on_exit(target.store)
+                target.store = _own_folder(work_dir)
 
 
 def _renumber() -> None:
@@ -144,7 +143,7 @@ class _Pickler(cloudpickle.Pickler):
         if type(each) is StorePath:  # an existing array stays where it is, whatever its name
             return _store_path, (each.store, each.path.encode())
         store = each.store if isinstance(each, LazyZarrArray) else None
-        if isinstance(store, str) and store in cubed_plan.CONTEXT_DIRS:
+        if isinstance(store, str | os.PathLike) and os.fspath(store) in cubed_plan.CONTEXT_DIRS:
             self.scratch.append((each, os.path.dirname(store)))
         return super().reducer_override(each)
 
@@ -164,5 +163,5 @@ def _load(data: bytes, names: list[str]) -> CoreArray:
     unpickler = Unpickler(io.BytesIO(data))
     array, scratch = unpickler.load(), unpickler.load()
     for target, work_dir in scratch:  # the sender deletes its own folder when it exits
-        _move(target, work_dir)
+        target.store = _own_folder(work_dir)
     return array

@@ -91,7 +91,7 @@ def _leased_array(x: Lazy, leases: list[Lease]) -> Any:
         compressors=spec.zarr_compressor,
     )
     if is_local(target):
-        target.store = os.path.abspath(str(target.store))
+        target.store = work_dirs.as_store(os.path.abspath(str(target.store)))
     leases.append(Lease(target))
     storage.create(target, scratch=True)
     array: Any = Fields(target.open()) if x.dtype.fields else target.open()
