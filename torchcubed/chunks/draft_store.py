@@ -6,7 +6,7 @@ from typing import Any
 import zarr
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, Store
-from zarr.storage import MemoryStore, StorePath
+from zarr.storage import LocalStore, MemoryStore, StorePath
 
 from torchcubed.chunks.layout import config_of
 
@@ -66,6 +66,8 @@ class DraftStore(Store):
         await self.delete(prefix)
 
     async def is_empty(self, prefix: str) -> bool:
+        if isinstance(self.store, LocalStore):  # where a folder may be there with nothing in it
+            return await super().is_empty(prefix)
         return not [name async for name in self.list_dir(prefix)]
 
     def list(self) -> AsyncIterator[str]:

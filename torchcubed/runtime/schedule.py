@@ -117,4 +117,9 @@ def _with_boundaries(dag: nx.MultiDiGraph, flow: Dataflow) -> nx.MultiDiGraph:
             function = boundary.returning_arrays(replace(op, function=config.function), dtype)
             node["pipeline"] = replace(node["pipeline"], config=replace(config, function=function))
             node["primitive_op"] = replace(node["primitive_op"], pipeline=node["pipeline"])
+            # Once Cubed has fused an operation with its inputs, it forgets that it must be stored.
+            if not op.fuses_with_readers and dag.out_degree(op.outputs[0]):
+                node["primitive_op"] = replace(
+                    node["primitive_op"], fusable_with_predecessors=False
+                )
     return dag

@@ -6,6 +6,7 @@ import cubed
 import numpy as np
 import pytest
 import zarr
+from cubed.core.optimization import multiple_inputs_optimize_dag
 from cubed.runtime.create import create_executor
 from zarr.storage import LocalStore
 
@@ -117,6 +118,17 @@ def test_records_are_updated_in_place(tmp_path, lazy, lazy_spec, overwrite):
     later = to_zarr(lazy(records[::-1]), tmp_path / "r", overwrite=overwrite, compute=False)
     assert cubed.compute(later, counts * 2)[1].tolist() == [2, 4, 6]
     assert zarr.open_array(tmp_path / "r/n")[:].tolist() == [3, 2, 1]
+
+
+def test_cubeds_optimiser_fuses_away_neither_a_write_nor_a_rechunk(tmp_path, lazy_spec):
+    values, spec = np.arange(54).reshape(9, 6), lazy_spec()
+    a, b = (
+        cubed.from_array(zarr.create_array({}, data=values, chunks=chunks), spec=spec)
+        for chunks in [(2, 3), (5, 6)]
+    )
+    stored = to_zarr(cubed.flip(b, axis=0) + a, tmp_path / "a", compute=False)
+    (stored + 1).compute(optimize_function=multiple_inputs_optimize_dag)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "a")[:], values[::-1] + values)
 
 
 @pytest.mark.slow

@@ -216,7 +216,7 @@ class Journal:
                 if sync((self.root / key).exists()):
                     sync((self.root / key).delete())
         if self.record.makes_root:
-            for key in sorted(self.record.documents, reverse=True, key=len):
+            for key in sorted(self.record.documents | self.record.before, reverse=True, key=len):
                 prune(self.root / posixpath.dirname(key))
 
 
