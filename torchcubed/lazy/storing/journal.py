@@ -211,6 +211,8 @@ class Journal:
                     sync((self.root / key).delete())
             if self.root.path or not self.record.makes_root:
                 self._consolidate()
+            elif self.record.consolidates == 2:
+                sync((self.root / ".zmetadata").delete())
         if is_unborn:  # the groups of a tree that were stored before its root
             for key in self.record.documents:
                 if sync((self.root / key).exists()):
@@ -272,9 +274,10 @@ def _journals_of(root: StorePath) -> StorePath:
 
 
 def directory_at(place: StorePath) -> str | None:
-    address = (places_of(place.store, place.path, likeliest=True) or [None])[0]
-    is_local = address is not None and address.realm == FILES and holds_journals(place.store)
-    return os.path.join(*address.parts) if address and is_local else None
+    places = places_of(place.store, place.path, likeliest=True)
+    if places and places[0].realm == FILES and holds_journals(place.store):
+        return os.path.join(*places[0].parts)
+    return None
 
 
 def is_plain_directory(place: StorePath) -> bool:
@@ -331,8 +334,9 @@ def prune(place: StorePath) -> None:
 
 def _empty(array: zarr.Array, entry: Entry) -> None:
     """Give the region that an append added its fill value again, one stored chunk at a time."""
-    metadata = array.metadata.update_shape(tuple(entry.shape))
-    grown = zarr.Array(zarr.AsyncArray(metadata, array.store_path, {"write_empty_chunks": False}))
+    metadata: Any = array.metadata.update_shape(tuple(entry.shape))
+    config: Any = {"write_empty_chunks": False}
+    grown = zarr.Array(zarr.AsyncArray(metadata, array.store_path, config))
     grid, region = Grid.of(stored_lengths(grown), grown.shape), entry.slices
     ranges = [grid.covering(axis, part.start, part.stop) for axis, part in enumerate(region)]
     for coords in itertools.product(*ranges):

@@ -124,7 +124,7 @@ def _add(changes: dict[Any, Change], write: Write, x: Lazy, call: Callable[[], s
     address = address_of(target)
     key = address if address and address.realm != ICECHUNK else (id(root.store), root.path)
     change = changes.setdefault(key, Change(root, call))
-    old_shape = tuple(target.shape)
+    old_shape: tuple[int, ...] | None = tuple(target.shape)
     if is_planned:
         new, there = target, found_at(target.store, target.path)
         found = as_array(there, new.dtype)
