@@ -3,10 +3,9 @@
 import sys
 from typing import Any
 
-from cubed.utils import extract_array_names_from_stack_summaries
-
 from torchcubed.compat.frames import array_names, is_users, outwards
 from torchcubed.compat.functions import loaded_array
+from torchcubed.compat.internals import extract_array_names_from_stack_summaries
 from torchcubed.compat.stores import address_of
 from torchcubed.diagnostics.wording import first
 from torchcubed.plan.reduction import Reduction

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 
 import psutil
-from cubed.runtime.types import Callback, OperationStartEvent, TaskEndEvent
 
+from torchcubed.compat.internals import Callback, OperationStartEvent, TaskEndEvent
 from torchcubed.diagnostics.description import bytes_read, bytes_written
 from torchcubed.diagnostics.naming import Names
 from torchcubed.runtime.execution import Started, log_of

@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import cubed
 import numpy as np
 import torch
-from cubed.core.array import CoreArray
 
 from torchcubed._task import Task, running
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
+from torchcubed.compat.internals import CoreArray, cubed_plan
 from torchcubed.devices.cpu import core_count, use_threads
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver
@@ -68,7 +67,7 @@ def plan_of(caller: str, arrays: tuple[Any, ...]) -> Schedule:
     if not found:
         given = ", ".join(type(array).__name__ for array in arrays) or "nothing"
         raise TypeError(f"{caller} takes Cubed arrays, or xarray objects of them, and got {given}")
-    schedule = schedule_of(cubed.plan(*found))
+    schedule = schedule_of(cubed_plan(*found))
     if schedule is None:
         raise ValueError(f"{caller} needs arrays whose Spec has array_namespace=torchcubed")
     return schedule

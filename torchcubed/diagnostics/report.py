@@ -5,9 +5,8 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Self
 
-from cubed.runtime.types import Callback, ComputeStartEvent, TaskEndEvent
-
 from torchcubed._task import Chunk, Compilation, Fallback, Transfer
+from torchcubed.compat.internals import Callback, ComputeStartEvent, TaskEndEvent
 from torchcubed.diagnostics import summary
 from torchcubed.diagnostics.description import ArrayFacts, arrays_ahead
 from torchcubed.diagnostics.naming import Names

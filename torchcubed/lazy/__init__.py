@@ -4,8 +4,7 @@
 import sys as _sys
 import typing as _typing
 
-import cubed as _cubed
-
+from torchcubed.compat.internals import public_names as _cubeds_names
 from torchcubed.lazy import algebra, elements, groups, reductions, shapes, storing, windows
 from torchcubed.lazy.algebra import *
 from torchcubed.lazy.elements import *
@@ -23,12 +22,7 @@ from torchcubed.lazy.sources import *
 
 _FAMILIES = (algebra, elements, groups, reductions, shapes, sources, storing, windows)
 _OWN = {name for family in _FAMILIES for name in family.__all__}
-_CUBEDS = {
-    name: getattr(module, name)
-    for module in (_cubed.array_api, _cubed)
-    for name in module.__all__
-    if name not in _OWN
-}
+_CUBEDS = {name: value for name, value in _cubeds_names().items() if name not in _OWN}
 globals().update(_CUBEDS)
 __all__ = [*_OWN, *_CUBEDS]
 _publish(_sys.modules[__name__], _OWN.difference(storing.__all__))

@@ -10,10 +10,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
-from cubed.primitive.memory import get_buffer_copies
-from cubed.spec import Spec
 
+from torchcubed.compat.internals import CoreArray, Spec, get_buffer_copies
 from torchcubed.lazy.build import Chunk, Lazy, Picks, chunk_shape, memory_of_task, operation
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, shrunk, spec_of

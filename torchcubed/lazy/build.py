@@ -10,12 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from cubed.array_api.creation_functions import offsets_virtual_array
-from cubed.core.array import CoreArray, check_array_specs
-from cubed.core.ops import general_blockwise
-from cubed.primitive.memory import get_buffer_copies
-from cubed.storage.virtual import VirtualEmptyArray, VirtualFullArray
 
+from torchcubed.compat.internals import (
+    CoreArray,
+    VirtualEmptyArray,
+    VirtualFullArray,
+    check_array_specs,
+    general_blockwise,
+    get_buffer_copies,
+    offsets_virtual_array,
+    storage_of,
+)
 from torchcubed.plan.declared import PURE, Declared, Source, Traits
 from torchcubed.plan.grid import Grid
 from torchcubed.plan.reads import Axis, Form, Read, Table, chunks_of_spans
@@ -150,7 +155,7 @@ def operation(
 
 
 def grid_of(x: CoreArray) -> Grid:
-    return Grid.of(x._zarray.chunks, x.shape)
+    return Grid.of(storage_of(x).chunks, x.shape)
 
 
 def chunk_shape(x: CoreArray) -> Shape:
@@ -213,7 +218,7 @@ def _picked(picks: Picks) -> Axis:
 
 
 def _held_bytes(x: CoreArray, read: Read, source: Source, read_copies: int) -> int:
-    is_constant = isinstance(x._zarray, VirtualEmptyArray | VirtualFullArray)
+    is_constant = isinstance(storage_of(x), VirtualEmptyArray | VirtualFullArray)
     held = 0 if is_constant else (1 + read_copies) * math.prod(source.grid.largest)
     if read.form is Form.BLOCK:
         pairs = zip(read.spans, source.grid.largest, strict=True)

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from cubed.primitive.memory import get_buffer_copies
-from cubed.storage.virtual import VirtualArray
-from cubed.utils import memory_repr
 
 from torchcubed.compat.functions import rechunk_stages, unchanged
+from torchcubed.compat.internals import VirtualArray, get_buffer_copies, memory_repr, storage_of
 from torchcubed.lazy.build import (
     Block,
     Lazy,
@@ -159,7 +157,7 @@ def can_read_in(x: Lazy, chunks: Sequence[int]) -> bool:
     """Whether blocks of these lengths can be read from `x` without decoding its chunks often."""
     pairs = zip(chunk_shape(x), chunks, strict=True)
     rereads = math.prod(old / new for old, new in pairs if new < old)
-    return isinstance(x._zarray, VirtualArray) or rereads <= _MOST_REREADS
+    return isinstance(storage_of(x), VirtualArray) or rereads <= _MOST_REREADS
 
 
 def chunk_room(x: Lazy) -> int:

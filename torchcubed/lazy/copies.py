@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from cubed.spec import Spec
-from cubed.utils import is_local_path
 from numpy.lib.array_utils import byte_bounds
+
+from torchcubed.compat.internals import Spec, is_local_path
 
 # A smaller array is copied sooner than an earlier copy is found.
 _SMALLEST_SHARED = 1 << 16

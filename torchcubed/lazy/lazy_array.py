@@ -7,13 +7,12 @@ from html import escape
 from types import ModuleType
 from typing import Any
 
-import cubed
 import numpy as np
 import torch
-from cubed.utils import memory_repr
 
 from torchcubed import array_api, lazy
 from torchcubed.array_api.array import API_VERSIONS
+from torchcubed.compat.internals import CubedArray, memory_repr
 from torchcubed.devices.names import Device
 from torchcubed.lazy import placement
 from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
@@ -32,7 +31,7 @@ _SVG_SIZE = 120
 _ELEMENTS_AT_ONCE = 1 << 16
 
 
-class LazyArray(cubed.Array):
+class LazyArray(CubedArray):
     """A Cubed array that behaves like NumPy's, and stays lazy in NumPy's and torch's calls.
 
     >>> x = cubed.arange(4, chunks=2, spec=spec)

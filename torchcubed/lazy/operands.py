@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from cubed import config
-from cubed.array_api.creation_functions import asarray
-from cubed.core.array import CoreArray, check_array_specs
-from cubed.core.ops import from_array
-from cubed.spec import Spec, spec_from_config
 
 from torchcubed import array_api
 from torchcubed._task import running
 from torchcubed.array_api.array import Array
+from torchcubed.compat.internals import (
+    CoreArray,
+    Spec,
+    check_array_specs,
+    config,
+    cubed_asarray,
+    cubed_from_array,
+    spec_from_config,
+)
 from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
 from torchcubed.lazy.copies import kept
@@ -77,8 +81,8 @@ def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:
         chunks = default_chunks(values.shape, values.dtype, spec)
     chunks = fitted_chunks(chunks, values.shape)
     if values.nbytes <= _LARGEST_INLINE:
-        return asarray(kept(values, spec, in_memory=True), chunks=chunks, spec=spec)
-    return from_array(kept(values, spec), chunks=chunks, spec=spec)
+        return cubed_asarray(kept(values, spec, in_memory=True), chunks=chunks, spec=spec)
+    return cubed_from_array(kept(values, spec), chunks=chunks, spec=spec)
 
 
 def lazy_of(x: Any, *others: Any) -> Lazy:

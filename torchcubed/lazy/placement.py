@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from cubed.core.ops import map_blocks
-
 from torchcubed.compat.chains import whole_dag
 from torchcubed.compat.functions import Move
+from torchcubed.compat.internals import cubed_map_blocks, plan_of
 from torchcubed.devices.names import Device, parse_devices, resolve_devices
 from torchcubed.lazy.build import Lazy
 from torchcubed.plan.dataflow import array_devices
@@ -17,8 +16,8 @@ def device_of(x: Lazy) -> Device:
     assert options is not None
     names = options.device
     # Array API code asks at every operation, so the plan is read only where the answer is in it.
-    if getattr(x._plan, "has_moves", True):
-        names = array_devices(whole_dag([x._plan]), options)[x.name]
+    if getattr(plan_of(x), "has_moves", True):
+        names = array_devices(whole_dag([plan_of(x)]), options)[x.name]
     try:
         return Device(",".join(map(str, resolve_devices(names))))
     except ValueError:  # the workers may have it though this machine does not
@@ -30,7 +29,7 @@ def to_device(x: Lazy, device: Any, /, *, stream: Any = None) -> Lazy:
     if stream is not None:
         raise ValueError("to_device takes no stream: torchcubed chooses the streams of its tasks")
     move = Move(parse_devices(device))
-    return map_blocks(move, x, dtype=x.dtype, fusable_with_predecessors=False)
+    return cubed_map_blocks(move, x, dtype=x.dtype, fusable_with_predecessors=False)
 
 
 def placed(x: Lazy, device: Any) -> Lazy:

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from cubed.core.array import CoreArray
-
+from torchcubed.compat.internals import CoreArray, storage_of
 from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.sharing import snapshot as snapshot
 
@@ -28,7 +27,7 @@ def with_recipe(x: Lazy, rebuild: Rebuild, *sources: Lazy) -> Lazy:
     """Record how to rebuild `x`. `sources` are the snapshots that `rebuild` may rechunk."""
     depth = 1 + max(map(_depth, sources), default=0)
     if depth <= _DEEPEST:
-        _RECIPES[x._zarray] = _Recipe(rebuild, depth)
+        _RECIPES[storage_of(x)] = _Recipe(rebuild, depth)
     return x
 
 
@@ -37,10 +36,11 @@ def has_recipe(x: Any) -> bool:
 
 
 def rebuilt(x: Lazy, chunks: Shape) -> Lazy | None:
-    return _RECIPES[x._zarray].rebuild(chunks) if has_recipe(x) else None
+    return _RECIPES[storage_of(x)].rebuild(chunks) if has_recipe(x) else None
 
 
 def _depth(x: Lazy) -> int:
     # Zarr's arrays cannot be hashed, and have no recipe.
-    recipe = _RECIPES.get(x._zarray) if type(x._zarray).__hash__ is object.__hash__ else None
+    storage = storage_of(x)
+    recipe = _RECIPES.get(storage) if type(storage).__hash__ is object.__hash__ else None
     return recipe.depth if recipe else 0

@@ -4,9 +4,8 @@ import threading
 from typing import Any
 
 import numpy as np
-from cubed.core import ops
-from cubed.spec import Spec
 
+from torchcubed.compat.internals import Spec, cubed_from_array
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.copies import kept
 from torchcubed.lazy.lazy_array import MaskedLazyArray
@@ -39,7 +38,7 @@ def from_array(
         masked = x.is_masked
     if isinstance(x, np.ndarray):
         x = kept(x, spec)
-    result = ops.from_array(x, chunks, asarray, spec)
+    result = cubed_from_array(x, chunks, asarray, spec)
     if masked:
         result.__class__ = MaskedLazyArray
     return result

@@ -17,13 +17,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 import torch
-from cubed.core.array import CoreArray
-from cubed.spec import Spec
-from cubed.storage.zarr import LazyZarrArray
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from zarr.core.sync import sync
 
+from torchcubed.compat.internals import CoreArray, LazyZarrArray, Spec
 from torchcubed.compat.stores import work_array
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.transfers import move

@@ -8,15 +8,18 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import zarr
-from cubed import config
-from cubed.core.plan import intermediate_store
-from cubed.spec import Spec, spec_from_config
-from cubed.storage.virtual import VirtualArray
-from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed.chunks.layout import read_lengths
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.compat import functions
+from torchcubed.compat.internals import (
+    LazyZarrArray,
+    Spec,
+    VirtualArray,
+    config,
+    intermediate_store,
+    spec_from_config,
+)
 from torchcubed.compat.stores import SlottedArray, work_array
 from torchcubed.devices.dtypes import native
 from torchcubed.plan.grid import Grid

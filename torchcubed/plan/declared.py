@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
 from torchcubed import array_api
 from torchcubed._task import current_task
 from torchcubed.array_api.indexing import copy_part
 from torchcubed.chunks.regions import shape_of
+from torchcubed.compat.internals import ChunkKey, FunctionArgs
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.plan.grid import Coords, Grid, Region, relative_to
 from torchcubed.plan.reads import Axis, Form, Read

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import zarr
-from cubed.core.array import CoreArray
-from cubed.storage.virtual import VirtualInMemoryArray
 
+from torchcubed.compat.internals import CoreArray, VirtualInMemoryArray
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.grid import Grid
 from torchcubed.plan.reads import Table

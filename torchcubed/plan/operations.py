@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.primitive.blockwise import ChunkKeys
 
 from torchcubed.compat import functions
+from torchcubed.compat.internals import ChunkKeys
 from torchcubed.models.weights import weight_bytes
 from torchcubed.plan.declared import Declared, Traits
 from torchcubed.plan.grid import Coords, Grid

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
+from torchcubed.compat.internals import ChunkKey, FunctionArgs
 from torchcubed.plan.declared import Traits, positions_of
 from torchcubed.plan.grid import Coords, Grid
 from torchcubed.plan.options import Options

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from cubed.spec import Spec
-from cubed.utils import memory_repr
 
+from torchcubed.compat.internals import Spec, memory_repr
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.heap import LEAST_SLACK, MOST_SLACK
 from torchcubed.devices.limits import available_memory

@@ -15,11 +15,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import cloudpickle
-from cubed.runtime.backup import use_backups_default
-from cubed.runtime.types import CubedPipeline
-from cubed.runtime.utils import execute_with_stats
-from cubed.spec import Spec
 
+from torchcubed.compat.internals import CubedPipeline, Spec, execute_with_stats, use_backups_default
 from torchcubed.runtime.pools import Outcome, Pool, Submit, pickled_call
 
 _SECONDS_FOR_A_DASK_WORKER = 30

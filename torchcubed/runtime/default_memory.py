@@ -3,9 +3,7 @@
 import copy
 from collections.abc import Iterable
 
-from cubed.spec import Spec
-from cubed.utils import memory_repr
-
+from torchcubed.compat.internals import Spec, memory_repr
 from torchcubed.devices.limits import core_count, usable_memory
 from torchcubed.plan.steps import Step
 

@@ -9,11 +9,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import networkx as nx
-from cubed.core.plan import FinalizedPlan
-from cubed.runtime.types import Callback, ComputeStartEvent, TaskEndEvent
-from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed._task import TaskLog
+from torchcubed.compat.internals import (
+    Callback,
+    ComputeStartEvent,
+    FinalizedPlan,
+    LazyZarrArray,
+    TaskEndEvent,
+)
 from torchcubed.devices.cpu import BLAS_LIMIT
 from torchcubed.devices.precision import TORCH_DEFAULTS
 from torchcubed.devices.registry import driver

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
-from cubed.runtime.backup import use_backups_default
-from cubed.runtime.executors.local import (
+
+from torchcubed.compat.internals import (
     ProcessesExecutor,
     SingleThreadedExecutor,
+    Spec,
     ThreadsExecutor,
     check_runtime_memory,
+    memory_repr,
+    use_backups_default,
 )
-from cubed.spec import Spec
-from cubed.utils import memory_repr
-
 from torchcubed.devices.limits import core_count, total_memory
 from torchcubed.plan.options import parse_executor_options
 from torchcubed.plan.steps import Step

@@ -11,9 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cubed.runtime.types import CubedPipeline
-from cubed.spec import Spec
-
+from torchcubed.compat.internals import CubedPipeline, Spec
 from torchcubed.models.model import Models
 from torchcubed.models.shipping import Dispatch, receive
 from torchcubed.runtime import ray_gpus

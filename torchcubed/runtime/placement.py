@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 import torch
-from cubed.utils import memory_repr
 
 from torchcubed.chunks.resident import ResidentTable
+from torchcubed.compat.internals import memory_repr
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver

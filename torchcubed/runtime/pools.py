@@ -9,8 +9,13 @@ from types import MappingProxyType
 from typing import Any
 
 import cloudpickle
-from cubed.runtime.executors.local import run_func_processes, run_func_threads, unpickle_and_call
-from cubed.runtime.types import CubedPipeline
+
+from torchcubed.compat.internals import (
+    CubedPipeline,
+    run_func_processes,
+    run_func_threads,
+    unpickle_and_call,
+)
 
 # A task's result, and the times and memory that go into its event.
 Outcome = tuple[Any, dict[str, Any]]

@@ -4,10 +4,10 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 import zarr
-from cubed.storage.zarr import open_if_lazy_zarr_array
 
 from torchcubed.chunks.inventory import has_chunks
 from torchcubed.chunks.layout import stored_lengths
+from torchcubed.compat.internals import open_if_lazy_zarr_array
 from torchcubed.compat.stores import SlottedArray
 from torchcubed.plan.grid import Grid
 from torchcubed.plan.steps import Role, Step

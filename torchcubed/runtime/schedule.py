@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import networkx as nx
-from cubed.core.plan import FinalizedPlan, Plan
-from cubed.spec import Spec
 
+from torchcubed.compat.internals import FinalizedPlan, Plan, Spec
 from torchcubed.devices.cpu import core_count
 from torchcubed.devices.names import resolve_devices
 from torchcubed.plan.dataflow import Dataflow, array_devices, read_dataflow

@@ -13,10 +13,7 @@ from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from cubed.core.array import CoreArray
-from cubed.core.plan import intermediate_store
-from cubed.storage.zarr import LazyZarrArray
-
+from torchcubed.compat.internals import CoreArray, LazyZarrArray, intermediate_store, storage_of
 from torchcubed.plan.steps import Role, Step
 from torchcubed.runtime import work_dirs
 from torchcubed.runtime.event_loops import is_loop_running
@@ -42,9 +39,9 @@ _is_forked = False
 
 def keep_result(array: CoreArray) -> None:
     """Whatever a computation stores for `array` stays as long as that object does."""
-    if not isinstance(array._zarray, LazyZarrArray):
+    if not isinstance(storage_of(array), LazyZarrArray):
         return
-    place, before = _place_of(array._zarray), _results.get(id(array))
+    place, before = _place_of(storage_of(array)), _results.get(id(array))
     _hold(place, id(array))
     _results[id(array)] = place
     if before is None:

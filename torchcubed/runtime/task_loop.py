@@ -18,10 +18,16 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import networkx as nx
-from cubed.runtime.pipeline import visit_node_generations, visit_nodes
-from cubed.runtime.types import Callback, CubedPipeline, OperationEndEvent, OperationStartEvent
-from cubed.runtime.utils import handle_callbacks
 
+from torchcubed.compat.internals import (
+    Callback,
+    CubedPipeline,
+    OperationEndEvent,
+    OperationStartEvent,
+    handle_callbacks,
+    visit_node_generations,
+    visit_nodes,
+)
 from torchcubed.runtime.event_loops import is_loop_running
 from torchcubed.runtime.pools import Outcome, Pool, Processes, Submit, run_here
 

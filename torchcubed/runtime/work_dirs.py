@@ -15,7 +15,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import psutil
-from cubed.spec import Spec
+
+from torchcubed.compat.internals import Spec
 
 
 def work_dir_of(spec: Spec) -> str:

@@ -6,13 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.array_api.creation_functions import empty_virtual_array
-from cubed.core.array import CoreArray
-from cubed.vendor.dask.utils import has_keyword
 
 from torchcubed.array_api.declared_dtypes import returning
 from torchcubed.array_api.operands import any_dtype
 from torchcubed.compat.functions import is_cheap, is_pointwise, is_trusted
+from torchcubed.compat.internals import CoreArray, empty_virtual_array, has_keyword
 from torchcubed.lazy.algebra.fitting import as_operand
 from torchcubed.lazy.build import Block, Lazy, chunk_shape, grid_of, operation
 from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
 
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.algebra.fitting import as_operand, fitting_chunks, lengths_of
 from torchcubed.lazy.blockwise import Named, Names, blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape

@@ -5,9 +5,8 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
-from cubed.utils import memory_repr
 
+from torchcubed.compat.internals import CoreArray, memory_repr
 from torchcubed.lazy.blockwise import Lengths, Named, Names
 from torchcubed.lazy.build import chunk_bytes, chunk_shape, task_memory
 from torchcubed.lazy.operands import default_chunks, on_host

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import torchcubed.lazy as lazy
 from torchcubed.array_api.declared_dtypes import returning
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.algebra.blocks import split_options, traits_of
 from torchcubed.lazy.algebra.cores import along_cores
 from torchcubed.lazy.algebra.fitting import as_operand

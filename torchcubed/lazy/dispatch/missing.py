@@ -9,10 +9,10 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
 
 from torchcubed import lazy
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Call, Function, signature_of
 from torchcubed.lazy.dispatch.results import lazies_in, replaced

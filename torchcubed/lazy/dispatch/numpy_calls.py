@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from cubed.core.array import CoreArray
 
 from torchcubed import lazy
 from torchcubed.array_api.array import Array
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.dispatch.binding import Function, lazy_function, translated
 from torchcubed.lazy.dispatch.results import call_on_values, delivered, lazies_in
 from torchcubed.lazy.dispatch.viewing import shares_memory

@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from cubed.core.array import CoreArray
-
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Call, Function
 from torchcubed.lazy.dispatch.missing import call_with_missing, has_missing

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import cubed
 import numpy as np
-from cubed.core.array import CoreArray
-from cubed.utils import memory_repr
 
 from torchcubed import lazy
 from torchcubed.array_api.array import Array
+from torchcubed.compat.internals import CoreArray, cubed_compute, memory_repr
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
 from torchcubed.lazy.sharing import snapshot, view_of, write
@@ -45,7 +43,7 @@ def replaced(value: Any, convert: Callable[[Lazy], Any]) -> Any:
 def computed(value: Any, convert: Callable[[Any], Any] = lambda result: result) -> Any:
     """The same nest with its lazy arrays computed, all in one computation."""
     arrays = {x.name: x for x in lazies_in(value)}
-    results = cubed.compute(*arrays.values()) if arrays else ()
+    results = cubed_compute(*arrays.values()) if arrays else ()
     by_name = dict(zip(arrays, map(convert, results), strict=True))
     return replaced(value, lambda x: by_name[x.name])
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from cubed.core.array import CoreArray
 
 from torchcubed import array_api, lazy
 from torchcubed.array_api.array import Array
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.compat.internals import CoreArray
 from torchcubed.devices.dtypes import TORCH_DTYPES, native
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Function, bound

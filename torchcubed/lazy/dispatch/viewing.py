@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
 from numpy.lib.stride_tricks import as_strided
 
 from torchcubed import lazy
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
 from torchcubed.lazy.chunking import rechunked

@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
-from cubed.storage.virtual import VirtualInMemoryArray
 
+from torchcubed.compat.internals import CoreArray, VirtualInMemoryArray
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import as_lazy, is_unchosen, on_host, spec_of

@@ -9,14 +9,17 @@ import operator
 from typing import Any
 
 import numpy as np
-from cubed.array_api import creation_functions
-from cubed.core.array import CoreArray
-from cubed.core.ops import from_array
-from cubed.spec import Spec
-from cubed.utils import normalize_chunks, to_chunksize
 
 from torchcubed import array_api, lazy
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.compat.internals import (
+    CoreArray,
+    Spec,
+    cubed_from_array,
+    cubed_full,
+    normalize_chunks,
+    to_chunksize,
+)
 from torchcubed.lazy.blockwise import CHUNKS_IN_A_TASK
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, fitted_chunks
 from torchcubed.lazy.chunking import rechunked
@@ -71,7 +74,7 @@ def asarray(
     values = np.asarray(on_host(obj), dtype)
     lengths = chosen_chunks(chunks, values.shape, values.dtype, spec)
     if copy is False:
-        return placed(from_array(values, lengths, spec=spec), device)
+        return placed(cubed_from_array(values, lengths, spec=spec), device)
     return placed(as_lazy(values, spec, lengths), device)
 
 
@@ -162,7 +165,7 @@ def full(
         return placed(rechunked(filled, lengths), device)
     value = np.full((), on_host(fill_value), dtype)
     lengths = chosen_chunks(chunks, shape, value.dtype, spec)
-    made = creation_functions.full(shape, value[()], dtype=value.dtype, chunks=lengths, spec=spec)
+    made = cubed_full(shape, value[()], dtype=value.dtype, chunks=lengths, spec=spec)
     return placed(made, device)
 
 

@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.array_api import creation_functions
-from cubed.core.array import CoreArray
 
 from torchcubed.array_api import data_types
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.compat.internals import CoreArray, cubed_asarray
 from torchcubed.devices.dtypes import native
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.dispatch.results import call_on_values
@@ -68,7 +67,7 @@ def astype(
         result = copying.copy(x) if copy else x
     elif values is not None and values.size == 1:
         cast = _cast(values, dtype)
-        result = creation_functions.asarray(cast, chunks=chunk_shape(x), spec=x.spec)
+        result = cubed_asarray(cast, chunks=chunk_shape(x), spec=x.spec)
     else:
         result = mapped("astype", partial(_cast, dtype=dtype), [x], dtype)
     return placed(result, device)

@@ -7,12 +7,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.array_api.creation_functions import empty_virtual_array
-from cubed.core.array import CoreArray
-from cubed.spec import Spec
 
 from torchcubed import array_api, lazy
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.compat.internals import CoreArray, Spec, empty_virtual_array
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
 from torchcubed.lazy.elements.creation import asarray, chosen_chunks, lengths_of

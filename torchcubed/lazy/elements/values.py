@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
 
 from torchcubed import lazy
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.elements.dtypes import astype, result_type

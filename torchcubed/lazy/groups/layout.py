@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from cubed.utils import memory_repr
 
+from torchcubed.compat.internals import memory_repr
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, task_memory
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.operands import shrunk

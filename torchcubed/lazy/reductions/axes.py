@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import cubed
 import numpy as np
 
 from torchcubed.array_api.operands import Axis, axes_of
+from torchcubed.compat.internals import cubed_compute
 from torchcubed.devices.quiet import ignoring_warnings
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, task_memory
@@ -75,4 +75,4 @@ def chunk_size(x: Lazy) -> int:
 
 def computed_now(*arrays: Lazy) -> list[np.ndarray]:
     """Small results on which the shape of another depends."""
-    return [np.asarray(on_host(each)) for each in cubed.compute(*arrays)]
+    return [np.asarray(on_host(each)) for each in cubed_compute(*arrays)]

@@ -14,9 +14,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from cubed.utils import memory_repr
 
 from torchcubed import array_api
+from torchcubed.compat.internals import memory_repr
 from torchcubed.lazy.build import Block, Chunk, Lazy, Spans, chunk_ranges, operation, task_memory
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.reductions.axes import other_axes

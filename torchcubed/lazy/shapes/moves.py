@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
 
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
 from torchcubed.plan.declared import COPY

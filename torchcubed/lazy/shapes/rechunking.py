@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from cubed.spec import Spec
-from cubed.utils import convert_to_bytes
 from numpy.lib.array_utils import normalize_axis_index
 
+from torchcubed.compat.internals import Spec, convert_to_bytes
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, fitted_chunks
 from torchcubed.lazy.chunking import consolidated, rechunked
 from torchcubed.lazy.operands import default_chunks, shrunk

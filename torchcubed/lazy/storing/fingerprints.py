@@ -17,10 +17,8 @@ import networkx as nx
 import numpy as np
 import torch
 import zarr
-from cubed.core.array import CoreArray
-from cubed.spec import Spec
-from cubed.storage.zarr import LazyZarrArray
 
+from torchcubed.compat.internals import CoreArray, LazyZarrArray, Spec
 from torchcubed.compat.stores import address_of
 from torchcubed.compat.writes import contents_of, dag_of
 

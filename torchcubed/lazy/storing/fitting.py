@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed import array_api as cubeds
 
 from torchcubed.lazy.build import Chunk, Lazy, operation
 from torchcubed.lazy.storing.targets import REPLACE, name_of
@@ -56,7 +55,8 @@ def range_check(x: Lazy, target: Any) -> Lazy | None:
     if not (given.kind in "iu" and stored.kind in "iu") or _holds(stored, given):
         return None
     has, allows = np.iinfo(given), np.iinfo(stored)
-    fits = cubeds.all((x >= max(has.min, allows.min)) & (x <= min(has.max, allows.max)))
+    within = (x >= max(has.min, allows.min)) & (x <= min(has.max, allows.max))
+    fits = x.__array_namespace__().all(within)
     message = (
         f"{name_of(target)} holds {stored}, and some of the values lie outside {allows.min} to "
         f"{allows.max}. Store them in a wider dtype, or clip them first"

@@ -6,8 +6,7 @@ import threading
 import weakref
 from typing import Any
 
-from cubed.storage.zarr import LazyZarrArray
-
+from torchcubed.compat.internals import LazyZarrArray
 from torchcubed.compat.stores import is_local
 from torchcubed.lazy.storing.targets import name_of
 from torchcubed.runtime.event_loops import is_loop_running

@@ -5,12 +5,9 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-import cubed
-from cubed.core.array import CoreArray
-from cubed.storage.zarr import LazyZarrArray
-
 from torchcubed.chunks.objects import TEXT, from_text, to_text
 from torchcubed.chunks.regions import whole
+from torchcubed.compat.internals import CoreArray, LazyZarrArray, cubed_compute, cubed_from_array
 from torchcubed.compat.stores import is_local
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
@@ -54,7 +51,7 @@ def persisted(objects: Sequence[Any], **options: Any) -> tuple[Any, ...]:
             written(x, Write(target, whole(x.shape), needs_transaction=False))
             for x, target in pairs
         ]:
-            cubed.compute(*writes, _return_in_memory_array=False, **options)
+            cubed_compute(*writes, _return_in_memory_array=False, **options)
     except BaseException:
         for lease in leases:
             lease.end()
@@ -70,7 +67,7 @@ def _as_text(x: Lazy) -> Lazy:
 
 
 def _reader(target: Any, x: Lazy) -> Lazy:
-    stored = cubed.from_array(target, target.chunks, spec=x.spec)
+    stored = cubed_from_array(target, target.chunks, spec=x.spec)
     if x.dtype.kind != "O":
         return stored
     return pointwise("persist", from_text, stored, dtype=x.dtype, traits=PURE)

@@ -3,8 +3,8 @@
 from typing import Any
 
 import zarr
-from cubed.core.array import CoreArray
 
+from torchcubed.compat.internals import CoreArray
 from torchcubed.compat.stores import zarr_store
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.storing.fitting import check_dtype, is_whole, region_in

@@ -4,9 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cubed
 import zarr
-from cubed.spec import Spec
 from zarr.codecs import Crc32cCodec
 from zarr.core.sync import sync
 from zarr.storage import StorePath
@@ -14,6 +12,7 @@ from zarr.storage import StorePath
 from torchcubed.chunks.draft_store import DraftStore, placed
 from torchcubed.chunks.inventory import has_chunks
 from torchcubed.chunks.regions import shape_of
+from torchcubed.compat.internals import Spec, cubed_from_array
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
 from torchcubed.lazy.storing.journal import (
     APPLIED,
@@ -88,7 +87,7 @@ def copies_of(journal: Journal, spec: Spec, cubeds: dict[str, Any]) -> list[Lazy
     """The arrays whose computing copies the staged values that were not given in memory."""
     return [
         written(
-            cubed.from_array(staged, staged.chunks, spec=spec),
+            cubed_from_array(staged, staged.chunks, spec=spec),
             Write(target, entry.slices, needs_transaction=False),
             **cubeds,
         )

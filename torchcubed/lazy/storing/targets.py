@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 import zarr
-from cubed.storage.store import is_storage_array
-from cubed.storage.stores.zarr_python_v3 import ZarrV3ArrayGroup
-from cubed.storage.types import ArrayMetadata
-from cubed.storage.zarr import LazyZarrArray
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath
 from zarr.storage._common import make_store_path
 
 from torchcubed.chunks.draft_store import DraftStore, placed
 from torchcubed.chunks.layout import read_lengths, root_directory, stored_lengths
+from torchcubed.compat.internals import (
+    ArrayMetadata,
+    LazyZarrArray,
+    ZarrV3ArrayGroup,
+    is_storage_array,
+)
 from torchcubed.compat.stores import zarr_store
 from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
 

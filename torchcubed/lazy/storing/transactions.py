@@ -17,15 +17,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cubed
-from cubed.core.array import CoreArray
-from cubed.spec import Spec
-from cubed.storage.zarr import LazyZarrArray
 from zarr.storage import StorePath
 
 from torchcubed.chunks.draft_store import is_within, placed
 from torchcubed.chunks.layout import config_of, read_lengths
 from torchcubed.chunks.regions import whole
+from torchcubed.compat.internals import CoreArray, LazyZarrArray, Spec, cubed_compute, cubed_plan
 from torchcubed.compat.stores import may_share_storage
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
 from torchcubed.lazy.storing import stages
@@ -152,7 +149,7 @@ def perform(
             for part, write in _stage(change, journal, spec)
         }
         if copies := [x for journal in kept for x in stages.copies_of(journal, spec, cubeds or {})]:
-            cubed.plan(*copies).validate()
+            cubed_plan(*copies).validate()
         _store(pairs, staged, compute, run)
         for journal in kept:
             if journal.stored_state() is None:
@@ -218,7 +215,7 @@ def compute_all(arrays: Sequence[Lazy], **options: Any) -> None:
     while arrays:
         spec = arrays[0].spec
         alike, arrays = [x for x in arrays if x.spec == spec], [x for x in arrays if x.spec != spec]
-        cubed.compute(*alike, _return_in_memory_array=False, **options)
+        cubed_compute(*alike, _return_in_memory_array=False, **options)
 
 
 def take_back(journal: Journal, spec: Spec) -> None:

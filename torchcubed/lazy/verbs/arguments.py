@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-import cubed
 import numpy as np
 import torch
 import zarr
-from cubed.core.array import CoreArray
 
+from torchcubed.compat.internals import CoreArray, cubed_from_array
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import as_lazy, spec_of
@@ -65,7 +64,7 @@ def lazy_arrays(name: str, arrays: Sequence[Any]) -> list[Lazy]:
         raise TypeError(f"{name} needs at least one array")
     data = [_data_of(name, each) for each in arrays]
     spec = spec_of(*data)
-    stored = [cubed.from_array(x, x.chunks, spec=spec) if _is_zarr(x) else x for x in data]
+    stored = [cubed_from_array(x, x.chunks, spec=spec) if _is_zarr(x) else x for x in data]
     lazies = [snapshot(as_lazy(x, spec)) for x in stored]
     for x in lazies:
         if not (torch_holds(x.dtype) or is_text(x)):

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from cubed.utils import memory_repr
 
+from torchcubed.compat.internals import memory_repr
 from torchcubed.devices.buffers import host_array
 from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, task_memory
 from torchcubed.lazy.chunking import can_read_in, rechunked

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from cubed.primitive.memory import get_buffer_copies
-from cubed.utils import memory_repr
 
+from torchcubed.compat.internals import get_buffer_copies, memory_repr
 from torchcubed.lazy.build import Chunk, Lazy, chunk_bytes, chunk_shape, operation
 from torchcubed.lazy.chunking import chunk_room, rechunked
 from torchcubed.lazy.shapes.views import rearranged

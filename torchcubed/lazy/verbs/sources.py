@@ -5,16 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import cubed
 import networkx as nx
 import numpy as np
 import zarr
-from cubed.core.plan import Plan
-from cubed.runtime.create import create_executor
-from cubed.storage.virtual import VirtualArray
 
 from torchcubed.compat import functions
 from torchcubed.compat.chains import whole_dag
+from torchcubed.compat.internals import (
+    CubedArray,
+    Plan,
+    VirtualArray,
+    create_executor,
+    cubed_compute,
+    plan_of,
+    storage_of,
+)
 from torchcubed.devices.buffers import host_array
 from torchcubed.lazy.build import Chunk, Lazy, Shape, grid_of, operation
 from torchcubed.lazy.operands import on_host
@@ -33,10 +38,10 @@ _MOST_READS = 9
 
 def stored_form(x: Lazy) -> Any:
     """What holds the values of `x`, or None if they must be computed."""
-    dag = x._plan.dag if "dag" in vars(x._plan) else whole_dag([x._plan])
+    dag = plan_of(x).dag if "dag" in vars(plan_of(x)) else whole_dag([plan_of(x)])
     node = dag.nodes[next(iter(dag.pred[x.name]))]
     if "primitive_op" not in node:
-        return x._zarray
+        return storage_of(x)
     if functions.cubed_name(function := function_of(node)) == "_from_array":
         loaded = functions.loaded_array(function)
         return loaded if isinstance(loaded, np.ndarray | zarr.Array | VirtualArray) else None
@@ -45,7 +50,7 @@ def stored_form(x: Lazy) -> Any:
 
 def settled(arrays: Sequence[Lazy]) -> list[Lazy]:
     """The arrays, with whatever many of their chunks depend on, such as a mean, computed now."""
-    spec, dag = arrays[0].spec, whole_dag([x._plan for x in arrays])
+    spec, dag = arrays[0].spec, whole_dag([plan_of(x) for x in arrays])
     names = tuple(x.name for x in arrays)
     flow = read_dataflow(dag, names, spec, array_devices(dag, options_of(spec) or Options()))
     computed = {name: op for op in flow.ops if not op.loads for name in op.outputs}
@@ -75,7 +80,7 @@ def settled(arrays: Sequence[Lazy]) -> list[Lazy]:
     for name, x in zip(sorted(shared), kept, strict=True):
         # The array keeps its name, by which operations read it, and becomes a source.
         dag.remove_edges_from(list(dag.in_edges(name, keys=True)))
-        own = whole_dag([x._plan])
+        own = whole_dag([plan_of(x)])
         (source,) = own.pred[x.name]
         node = {k: v for k, v in own.nodes[source].items() if k not in ("pipeline", "primitive_op")}
         dag.add_node(source, **node)
@@ -96,7 +101,7 @@ def _is_costly(op: Any) -> bool:
 
 def _array(name: str, dag: nx.MultiDiGraph, spec: Any) -> Lazy:
     own = dag.subgraph({name, *nx.ancestors(dag, name)}).copy()
-    return cubed.Array(name, dag.nodes[name]["target"], spec, Plan(own, (name,)))
+    return CubedArray(name, dag.nodes[name]["target"], spec, Plan(own, (name,)))
 
 
 class Reader:
@@ -108,7 +113,7 @@ class Reader:
         self._storage = Storage(stored) if self.is_stored else None
         self._x = x
         if on_cpu and not self.is_stored and options_of(x.spec):
-            self._x = _array(x.name, whole_dag([x._plan]), _on_cpu(x.spec))
+            self._x = _array(x.name, whole_dag([plan_of(x)]), _on_cpu(x.spec))
 
     def hold(self, whole: np.ndarray) -> None:
         """Read the array into `whole`, and from now on read from that."""
@@ -143,7 +148,7 @@ class Reader:
             dtype=bool,
             block_id=True,
         )
-        cubed.compute(done, executor=create_executor("single-threaded"))
+        cubed_compute(done, executor=create_executor("single-threaded"))
 
 
 class _Sink:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.primitive.memory import get_buffer_copies
 
+from torchcubed.compat.internals import get_buffer_copies
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_bytes, chunk_shape, operation
 from torchcubed.lazy.chunking import can_read_in, rechunked
 from torchcubed.lazy.shapes.views import rearranged

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from cubed.utils import memory_repr
 
+from torchcubed.compat.internals import memory_repr
 from torchcubed.devices.dtypes import from_numpy, native, to_torch
 from torchcubed.devices.names import resolve_devices
 from torchcubed.lazy.build import Lazy, Shape, task_memory

@@ -10,10 +10,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from cubed.primitive.memory import get_buffer_copies
-from cubed.utils import memory_repr
 
 from torchcubed.compat.functions import unchanged
+from torchcubed.compat.internals import get_buffer_copies, memory_repr
 from torchcubed.lazy.build import (
     Block,
     Chunk,

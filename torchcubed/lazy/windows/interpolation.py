@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.core.array import CoreArray
 from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed import lazy
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.blockwise import blockwise, pointwise, steps_that_fit
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.chunking import with_whole_axes

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from cubed.vendor.dask.utils import has_keyword
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.compat.internals import has_keyword
 from torchcubed.lazy.blockwise import aligned
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
 from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info

@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from cubed.primitive.blockwise import FunctionArgs
 
 from torchcubed import array_api
 from torchcubed._task import current_task, note_fallback, note_mode, note_origin, running, span
@@ -18,6 +17,7 @@ from torchcubed.array_api.declared_dtypes import as_declared
 from torchcubed.array_api.interop import users_code
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
+from torchcubed.compat.internals import FunctionArgs
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node

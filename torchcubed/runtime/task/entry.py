@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from cubed.storage.zarr import LazyZarrArray
 
 from torchcubed._task import Chunk, Task, TaskLog, running, span
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
+from torchcubed.compat.internals import LazyZarrArray
 from torchcubed.devices.cpu import BLAS_LIMIT, use_threads
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.limits import peak_memory

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
 from torchcubed._task import current_task
 from torchcubed.array_api.array import Array, node_of, wrap
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.compat.functions import unchanged
+from torchcubed.compat.internals import ChunkKey, FunctionArgs
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.torch_internals import tree_leaves
 from torchcubed.kernels.evaluate import evaluate

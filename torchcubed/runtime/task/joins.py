@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from cubed.storage.virtual import VirtualInMemoryArray
 
 from torchcubed.chunks.regions import Shape
+from torchcubed.compat.internals import VirtualInMemoryArray
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.plan.grid import Coords
 from torchcubed.plan.reads import Form

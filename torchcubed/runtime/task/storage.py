@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 import zarr
-from cubed.storage.store import get_storage_name
-from cubed.storage.zarr import LazyZarrArray, open_if_lazy_zarr_array
 from zarr.core.sync import sync
 from zarr.errors import ContainsArrayError, UnstableSpecificationWarning
 
@@ -19,6 +17,7 @@ from torchcubed.chunks import objects
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.layout import SCRATCH, is_scratch
 from torchcubed.chunks.stored import StoredArray
+from torchcubed.compat.internals import LazyZarrArray, get_storage_name, open_if_lazy_zarr_array
 from torchcubed.compat.stores import SlottedArray, is_local
 from torchcubed.devices.buffers import host_array
 from torchcubed.devices.quiet import ignoring_warnings

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from cubed.storage.virtual import VirtualEmptyArray, VirtualFullArray, VirtualOffsetsArray
 
 from torchcubed.chunks import values
+from torchcubed.compat.internals import VirtualEmptyArray, VirtualFullArray, VirtualOffsetsArray
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.kernels import record
 from torchcubed.plan.grid import Coords
