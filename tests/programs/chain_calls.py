@@ -201,7 +201,9 @@ class Fields(dict):
         return self._rng.choice(["trim", "pad"])
 
     def label(self):
-        return "time." + self._rng.choice(["month", "season", "year", "dayofweek"])
+        parts = ["month", "season", "year", "dayofweek", "quarter"]
+        # xarray with flox fails, even in memory, on a label that has the name of a dimension.
+        return "time." + self._rng.choice([x for x in parts if x not in self._array.dims])
 
     def period(self):
         return self._rng.choice(["MS", "QS-DEC", "YS", "7D", "30D"])

@@ -52,7 +52,8 @@ class _Scope(dict):
         name, _, call = line.strip().partition(" = ")
         # In memory xarray has no fills without bottleneck, whose windows are less exact than NumPy.
         fills = bool(re.search(r"\.([bf]fill|interpolate_na)\(", call))
-        plainly = {"use_bottleneck": fills, "use_numbagg": False, "use_flox": False}
+        # Beside an empty bin, xarray counts a group of NaNs as NaN with flox, and as 0 without.
+        plainly = {"use_bottleneck": fills, "use_numbagg": False, "use_flox": ".count(" in call}
         with xr.set_options(**{} if self._spec else plainly), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self[name] = eval(call, dict(self))
@@ -135,7 +136,9 @@ def _is_worth_testing(result, is_last):
     values = np.asarray(result)
     has_room = is_last or (values.size > 3 and values.ndim <= 4)
     is_tame = values.size <= _MOST_ELEMENTS and not (abs(values) > 1e6).any()
-    return has_room and is_tame and np.isfinite(values).mean() > 0.2 if values.size else False
+    # NumPy's own functions compute a scalar at once, so it would test no plan of several outputs.
+    is_array = not np.isscalar(result) and values.size > 0
+    return is_array and has_room and is_tame and np.isfinite(values).mean() > 0.2
 
 
 def check(chain):
