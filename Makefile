@@ -67,7 +67,7 @@ test-cubed: setup ## Cubed's own tests, with torchcubed as the backend
 	$(BIN)/python -m tests.cubed_suite.run $(ARGS)
 
 test-xarray: setup ## xarray's own tests, which must end alike with and without torchcubed
-	$(BIN)/python -m tests.xarray_suite.run --numprocesses logical --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m tests.xarray_suite.run $(ARGS)
 
 conformance: setup ## the official Array API tests, from the checkout in ARRAY_API_TESTS_DIR
 	$(BIN)/python -m tests.conformance.run $(ARGS)

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -53,4 +54,7 @@ def compare(plain, imported):
 
 
 if __name__ == "__main__":
-    sys.exit(compare(outcomes(sys.argv[1:]), outcomes(["--import-torchcubed", *sys.argv[1:]])))
+    # One process for each side: under xdist, a warning given once would move between tests.
+    with ThreadPoolExecutor(2) as pool:
+        sides = pool.map(outcomes, [sys.argv[1:], ["--import-torchcubed", *sys.argv[1:]]])
+        sys.exit(compare(*sides))
