@@ -1,9 +1,7 @@
 """xarray's fills and interpolation, on lazy scans and indexing."""
 
 import inspect
-import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +15,8 @@ from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import arrays_in, holds_ours
 from torchcubed.hooks.xarray.windows import holding, is_ours_of
+from torchcubed.lazy.algebra.interpolation import on_grid
 from torchcubed.lazy.windows.fills import interpolate_gaps
-from torchcubed.lazy.windows.interpolation import interpolated_dtype, neighbours
 
 Original = Callable[..., Any]
 # Recent releases of xarray cast SciPy's result back, so that float32 stays float32.
@@ -92,45 +90,25 @@ def interp(
         return original(var, indexes_coords, method, **kw)
     for together in missing.decompose_interp(indexes_coords):
         olds, news = missing._floatize_x(*map(list, zip(*together.values(), strict=True)))
-        dims = [
-            new for dim in var.dims for new in (together[dim][1].dims if dim in together else [dim])
+        pointed = dict(zip(together, news, strict=True))
+        every = (
+            new for dim in var.dims for new in (pointed[dim].dims if dim in pointed else [dim])
+        )
+        dims = list(dict.fromkeys(every))
+        coordinates = [
+            (old.values, new.set_dims(dims).values) for old, new in zip(olds, news, strict=True)
         ]
-        coordinates = dict(zip(together, zip(olds, news, strict=True), strict=True))
-        result = _interpolated(var, coordinates, method, fill).transpose(*dict.fromkeys(dims))
+        data = on_grid(partial(_values_at, var, pointed, dims), var.data, coordinates, method, fill)
         if _KEEPS_FLOATS and var.dtype.kind in "fc":
-            result = result.astype(var.dtype, copy=False)
-        var = xr.Variable(result.dims, result.data, var.attrs)
+            data = data.astype(var.dtype, copy=False)
+        var = xr.Variable(dims, data, var.attrs)
     return var
 
 
-def _interpolated(var: xr.Variable, coordinates: Any, method: str, fill: Any) -> xr.Variable:
-    """The weighted sum of the corners of the cell around each new point."""
-    is_one_axis = len(coordinates) == 1
-    fill = np.nan if fill is None and is_one_axis else fill  # None extrapolates over several
-    dtype = interpolated_dtype(
-        var.dtype, method, *(c for pair in coordinates.values() for c in pair)
-    )
-    choices, is_outside = [], xr.Variable((), False)
-    for old, new in coordinates.values():
-        indices, share = neighbours(old.values, new.values, method)
-        pairs = zip(indices, (1 - share, share), strict=False)
-        choices.append([(xr.Variable(new.dims, i), xr.Variable(new.dims, w)) for i, w in pairs])
-        is_outside = is_outside | (new < old.values[0]) | (new > old.values[-1])
-    total: Any = None
-    for corner in itertools.product(*choices):
-        picks, weights = zip(*corner, strict=True)
-        values = var.isel(dict(zip(coordinates, picks, strict=True)))
-        term = values.astype(dtype) * math.prod(weights[1:], start=weights[0]).astype(dtype)
-        total = term if total is None else total + term
-    if is_one_axis and var.ndim == 1 and var.dtype in ("f8", "i8") and fill != "extrapolate":
-        # Here SciPy calls `np.interp`, which gives a point's own value even beside a NaN.
-        ((dim, (old, new)),) = coordinates.items()
-        (nearest,), _ = neighbours(old.values, new.values, "nearest")
-        exact = var.isel({dim: xr.Variable(new.dims, nearest)}).astype(dtype)
-        total = total.where(new != old.values[nearest], exact)
-    extrapolates = fill is None or fill == "extrapolate"
-    return (
-        total
-        if extrapolates or not is_outside.any()
-        else total.where(~is_outside, dtype.type(fill))
-    )
+def _values_at(var: xr.Variable, pointed: Any, dims: list[Any], indices: Sequence[Any]) -> Any:
+    """Index each dimension of `pointed`. The indices and the result have the dimensions `dims`."""
+    indexers = {
+        dim: xr.Variable(dims, index).squeeze([each for each in dims if each not in new.dims])
+        for (dim, new), index in zip(pointed.items(), indices, strict=True)
+    }
+    return var.isel(indexers).transpose(*dims).data

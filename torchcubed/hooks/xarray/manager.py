@@ -18,11 +18,12 @@ from xarray.namedarray.pycompat import is_chunked_array
 from torchcubed import lazy
 from torchcubed.array_api.result import Result
 from torchcubed.hooks.declaring import hook
-from torchcubed.hooks.xarray import folding, reading, sizing, writing
+from torchcubed.hooks.xarray import reading, sizing, writing
 from torchcubed.hooks.xarray.recognising import is_ours, spec_in
 from torchcubed.lazy.blockwise import aligned
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.reductions import custom
 from torchcubed.lazy.storing.persisting import persisted
 
 
@@ -93,8 +94,8 @@ class Manager(CubedManager):
     def apply_gufunc(self, func: Callable[..., Any], signature: str, *args: Any, **kw: Any) -> Any:
         return lazy.apply_gufunc(func, signature, *args, **kw)
 
-    reduction = staticmethod(folding.reduction)
-    scan = staticmethod(folding.scan)
+    reduction = staticmethod(custom.reduction)
+    scan = staticmethod(custom.scan)
 
 
 class _Namespace:

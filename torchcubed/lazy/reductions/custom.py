@@ -1,15 +1,12 @@
-"""The chunk manager's general reduction and scan, and the reductions that xarray builds on them."""
+"""Reductions and scans that are made of functions which the caller gives."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from torchcubed.hooks.declaring import hook
-from torchcubed.hooks.xarray.recognising import is_ours
 from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Block, Chunk, Lazy, Spans, chunk_ranges, chunk_shape, operation
 from torchcubed.plan.declared import USERS
@@ -97,35 +94,24 @@ def _carries(binop: Function, identity: Any, axis: int, ends: Any) -> Any:
     return np.concatenate(carries, axis)
 
 
-@hook("xarray.core.duck_array_ops:chunked_nanfirst", "darray, axis")
-def first_valid(original: Function, darray: Any, axis: Any) -> Any:
-    return _valid_end("first", darray, axis) if is_ours(darray) else original(darray, axis)
-
-
-@hook("xarray.core.duck_array_ops:chunked_nanlast", "darray, axis")
-def last_valid(original: Function, darray: Any, axis: Any) -> Any:
-    return _valid_end("last", darray, axis) if is_ours(darray) else original(darray, axis)
-
-
-def _valid_end(end: str, x: Lazy, axis: Any) -> Lazy:
+def valid_end(end: str, x: Lazy, axis: Any, is_missing: Function) -> Lazy:
+    """The "first" or the "last" value along an axis for which `is_missing` is false."""
     (axis,) = normalize_axis_tuple(axis, x.ndim)
-    steps = Reduction(partial(_end_of_chunk, end, axis), partial(_preferring, end))
+    steps = Reduction(
+        partial(_end_of_chunk, end, axis, is_missing), partial(_preferring, end, is_missing)
+    )
     kept = [index for index in range(x.ndim) if index != axis]
     extra = 3 * int(np.prod(chunk_shape(x)))
     return reduce(end, steps, kept, (x, range(x.ndim)), state_dtype=x.dtype, extra_bytes=extra)
 
 
-def _end_of_chunk(end: str, axis: int, chunk: Any) -> Any:
-    is_valid = ~_is_missing(chunk)
+def _end_of_chunk(end: str, axis: int, is_missing: Function, chunk: Any) -> Any:
+    is_valid = ~is_missing(chunk)
     index = np.argmax(is_valid if end == "first" else np.flip(is_valid, axis), axis, keepdims=True)
     index = index if end == "first" else chunk.shape[axis] - 1 - index
     return np.squeeze(np.take_along_axis(chunk, index, axis), axis)
 
 
-def _preferring(end: str, earlier: Any, later: Any) -> Any:
+def _preferring(end: str, is_missing: Function, earlier: Any, later: Any) -> Any:
     preferred, other = (earlier, later) if end == "first" else (later, earlier)
-    return np.where(_is_missing(preferred), other, preferred)
-
-
-def _is_missing(chunk: Any) -> Any:
-    return pd.isnull(chunk) if chunk.dtype.kind == "O" else chunk != chunk
+    return np.where(is_missing(preferred), other, preferred)

@@ -1,0 +1,91 @@
+"""Ranks and weighted quantiles. Both sort whole lanes, so each lane must fit in a task."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from torchcubed.lazy.blockwise import blockwise
+from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.chunking import whole_axes_chunks
+from torchcubed.lazy.operands import lazy_of
+
+# For each element: its value, and indices and float64 temporaries.
+_BYTES_PER_ELEMENT = 120
+
+
+def rank(x: Lazy, axis: int, as_fractions: bool) -> Lazy:
+    """The rank of each value in its lane, from one up, or that over the lane's number of values."""
+    names, chunks = range(x.ndim), whole_axes_chunks("rank", x, [axis], _BYTES_PER_ELEMENT)
+    return blockwise(
+        "rank",
+        partial(_ranks, axis=axis, as_fractions=as_fractions),
+        names,
+        (x, names),
+        dtype=np.float64,
+        chunks=dict(enumerate(chunks)),
+        extra_bytes=math.prod(chunks) * _BYTES_PER_ELEMENT // 2,
+    )
+
+
+def _ranks(chunk: Any, axis: int, as_fractions: bool) -> Any:
+    """Equal values share the mean of their ranks, from one up. NaN, which sorts last, has none."""
+    chunk = np.moveaxis(chunk, axis, -1)
+    length = chunk.shape[-1]
+    order = np.argsort(chunk, axis=-1)
+    ordered = np.take_along_axis(chunk, order, -1)
+    place = np.arange(length)
+    differs = ordered != np.roll(ordered, 1, -1)
+    first = np.maximum.accumulate(np.where(differs, place, 0), axis=-1)
+    ends = np.flip(np.where(np.roll(differs, -1, -1), place, length - 1), -1)
+    last = np.flip(np.minimum.accumulate(ends, axis=-1), -1)
+    ranks = np.take_along_axis((first + last) / 2 + 1, np.argsort(order, axis=-1), -1)
+    is_valid = chunk == chunk
+    if as_fractions:
+        ranks = ranks / np.sum(is_valid, axis=-1, keepdims=True)
+    return np.moveaxis(np.where(is_valid, ranks, np.nan), -1, axis)
+
+
+def weighted_quantile(x: Any, weights: Any, levels: np.ndarray, count: int, skips: bool) -> Lazy:
+    """Quantiles over the last `count` axes, along a new last axis. `skips` leaves out NaN."""
+    x, names = lazy_of(x, weights), range(x.ndim)
+    kept = names[: x.ndim - count]
+    chunks = whole_axes_chunks("quantile", x, names[len(kept) :], _BYTES_PER_ELEMENT)
+    return blockwise(
+        "quantile",
+        partial(_weighted_quantiles, levels=tuple(levels.tolist()), kept=len(kept), skips=skips),
+        [*kept, "quantile"],
+        (x, names),
+        (weights, names),
+        dtype=np.float64,
+        new_axes={"quantile": len(levels)},
+        chunks=dict(enumerate(chunks)),
+        extra_bytes=math.prod(chunks) * _BYTES_PER_ELEMENT // 2,
+    )
+
+
+def _weighted_quantiles(
+    values: Any, weights: Any, levels: tuple[float, ...], kept: int, skips: bool
+) -> Any:
+    """Akinshin's weighted form of the linear quantile, with Kish's effective sample size.
+
+    Each value counts by how much of its share of the weight lies in a window about the level.
+    """
+    shape = (*values.shape[:kept], math.prod(values.shape[kept:]))
+    values, weights = np.reshape(values, shape), np.reshape(weights, shape).astype(np.float64)
+    is_missing = values != values
+    order = np.argsort(values, axis=-1)
+    weights = np.take_along_axis(np.where(is_missing, 0.0, weights), order, -1)
+    values = np.where(weights != 0, np.take_along_axis(values, order, -1), 0)
+    total = np.sum(weights, axis=-1, keepdims=True)
+    size = total * total / np.sum(weights * weights, axis=-1, keepdims=True)
+    stops = np.cumsum(weights, axis=-1) / total * size
+    starts = stops - weights / total * size
+    results = []
+    for level in levels:
+        low = (size - 1) * level
+        shares = np.clip(stops - low, 0, 1) - np.clip(starts - low, 0, 1)
+        results.append(np.sum(values * shares, axis=-1))
+    result = np.stack(results, axis=-1)
+    return result if skips else np.where(np.any(is_missing, axis=-1, keepdims=True), np.nan, result)
