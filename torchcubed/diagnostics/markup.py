@@ -3,8 +3,9 @@
 Styles are inline and take the page's own colours, so they suit light and dark notebooks alike.
 """
 
-import html
 from collections.abc import Iterable, Sequence
+
+from markupsafe import Markup
 
 FAINT = "rgba(128,128,128,.16)"
 _CELL = (
@@ -13,17 +14,12 @@ _CELL = (
 )
 
 
-class Markup(str):
-    pass
-
-
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
-    given = "".join(
-        f' {key.strip("_").replace("_", "-")}="{html.escape(str(value))}"'
+    given = Markup().join(
+        Markup(' {}="{}"').format(key.strip("_").replace("_", "-"), str(value))
         for key, value in attributes.items()
     )
-    inner = "".join(each if isinstance(each, Markup) else html.escape(each) for each in children)
-    return Markup(f"<{name}{given}>{inner}</{name}>")
+    return Markup("<{0}{1}>{2}</{0}>").format(name, given, Markup().join(children))
 
 
 def page(title: str, *parts: str) -> str:
