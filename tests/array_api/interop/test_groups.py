@@ -1,4 +1,4 @@
-import flox.aggregations
+import flox
 import numpy as np
 import pytest
 
@@ -12,24 +12,22 @@ LABELS = {
     "random": np.random.default_rng(0).integers(0, 70, 40),
     "single": np.full(40, 3),
 }
-FILLS = dict(sum=0, nansum=0, nanprod=1, max=-np.inf, nanmin=np.inf, nanmax=np.nan, nanlen=0)
+FILLS = dict(sum=0, nansum=0, nanprod=1, max=-np.inf, nanmin=np.inf, nanmax=np.nan, count=0)
 FILLS |= dict(mean=np.nan, nanmean=np.nan, nanmedian=np.nan, any=False, all=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)
 @pytest.mark.parametrize("shape", [(40,), (40, 3, 2)])
-def test_grouped_reductions_match_floxs_own(labels, shape):
+@pytest.mark.parametrize("engine", ["numpy", "flox"])
+def test_flox_in_a_chunk_function_gives_its_own_answers(labels, shape, engine):
     rng = np.random.default_rng(1)
     values = np.where(rng.random(shape) < 0.3, np.nan, rng.random(shape))
     for func, fill_value in FILLS.items():
-        dtype = np.dtype({"nanlen": "int64", "any": "bool", "all": "bool"}.get(func, "float64"))
-        options = dict(engine="numpy", func=func, axis=-1, size=71, fill_value=fill_value)
-        data = values > 0.3 if dtype.kind == "b" else values
-        with users_code(), tier("eager") as task:
-            aggregate = flox.aggregations.generic_aggregate
-            result = aggregate(xp.asarray(labels), xp.asarray(data).T, dtype=dtype, **options)
-        assert type(result) is xp.Array
-        assert not task.log.fallbacks
-        expected = aggregate(labels, data.T, dtype=dtype, **options)
+        options = dict(engine=engine, func=func, fill_value=fill_value)
+        options["expected_groups"] = np.arange(71)
+        data = values > 0.3 if func in ("any", "all") else values
+        with users_code(), tier("eager"):
+            result, _ = flox.groupby_reduce(xp.asarray(data).T, xp.asarray(labels), **options)
+        expected, _ = flox.groupby_reduce(data.T, labels, **options)
         np.testing.assert_allclose(np.array(result), expected, 1e-12, err_msg=func, strict=True)

@@ -6,15 +6,14 @@ from contextlib import contextmanager
 
 from torchcubed.array_api.array import PASSING_FOR_NUMPY, Array
 from torchcubed.array_api.interop import functions as functions
-from torchcubed.array_api.interop import groups, torch_calls
 from torchcubed.array_api.interop import methods as methods
+from torchcubed.array_api.interop import torch_calls
 from torchcubed.array_api.interop import ufunc_calls as ufunc_calls
 
 
 @contextmanager
 def users_code() -> Iterator[None]:
     """The context for a chunk function that is not Cubed's own, and may call other libraries."""
-    groups.serve_flox()
     token = PASSING_FOR_NUMPY.set(True)
     try:
         with torch_calls.modules_taking_tensors():
