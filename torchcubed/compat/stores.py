@@ -2,7 +2,6 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Sequence
 from typing import Any
 
 import cubed
@@ -26,21 +25,45 @@ def is_local(target: LazyZarrArray) -> bool:
 
 
 class SlottedArray(LazyZarrArray):
-    """Holds chunks of uneven sizes, each at the start of a stored chunk that no other shares."""
+    """Holds chunks of uneven sizes, each in a slot: whole stored chunks that no other shares.
 
-    def __init__(self, like: LazyZarrArray, edges: Sequence[Sequence[int]]) -> None:
-        shape = tuple((len(axis) - 1) * n for axis, n in zip(edges, like.chunks, strict=True))
-        super().__init__(like.store, shape, like.dtype, like.chunks, like.path, **like.kwargs)
-        self.edges = edges
+    Its own `shape` and `chunks` are those in Zarr. The array that it stands for has `grid`.
+    """
+
+    grid: Any  # the planner's `Grid`
+    starts: tuple[tuple[int, ...], ...]  # of the slots along each axis, and where the last ends
+
+    @classmethod
+    def made_of(cls, target: LazyZarrArray, grid: Any) -> "SlottedArray":
+        """Changes `target` in place, as Cubed's plan refers to it from several places."""
+        target.__class__ = cls
+        assert isinstance(target, cls)
+        starts, units = [], []
+        for axis, largest in enumerate(grid.largest):
+            lengths = np.diff(grid.edges_along(axis))
+            # Stored chunks are about as long as the mean, so one long chunk pads no short ones.
+            unit = -(-largest // round(largest / lengths.mean())) if largest else 1
+            starts.append((0, *(np.cumsum(-(-lengths // unit)) * unit).tolist()))
+            units.append(unit)
+        target.grid, target.starts, target.chunks = grid, tuple(starts), tuple(units)
+        target.shape = tuple(each[-1] for each in starts)
+        return target
 
     def slot_of(self, region: tuple[slice, ...]) -> tuple[slice, ...]:
         """Where a region that lies within one of the uneven chunks is stored."""
         slot = []
-        for part, edges, length in zip(region, self.edges, self.chunks, strict=True):
+        for part, edges, starts in zip(region, self.grid.edges, self.starts, strict=True):
             index = bisect_right(edges, part.start) - 1
-            shift = index * length - edges[index]
+            shift = starts[index] - edges[index]
             slot.append(slice(part.start + shift, part.stop + shift))
         return tuple(slot)
+
+
+def show_slotted_grid(x: Any) -> None:
+    """Give a lazy array the shape and chunks that its slots hold, in place of those in Zarr."""
+    if isinstance(target := x._zarray, SlottedArray):
+        x._shape = tuple(edges[-1] for edges in target.grid.edges)
+        x._chunks = tuple(map(target.grid.lengths_along, range(len(x._shape))))
 
 
 def work_array(spec: Any, name: str, shape: Any, dtype: Any, chunks: Any) -> LazyZarrArray:

@@ -3,14 +3,23 @@
 A chunk function gets `torchcubed.Array`s, or NumPy's arrays for a dtype that torch lacks, or a dict
 of either for a structured dtype. The planner merges operations whose functions and operands are
 equal, so give it a module's function, with any parameters bound by `functools.partial`.
+
+An array may have any chunks. An operation that says so works by their edges. Any other may take
+its operands to be regular, in chunks of `chunk_shape`: it is given them so, and along the axes that
+it keeps, its result gets the operands' boundaries back. Both are copies that fuse.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from torchcubed.compat.functions import unchanged
 from torchcubed.compat.internals import (
     CoreArray,
     VirtualEmptyArray,
@@ -21,14 +30,21 @@ from torchcubed.compat.internals import (
     offsets_virtual_array,
     storage_of,
 )
-from torchcubed.plan.declared import PURE, Declared, Source, Traits
-from torchcubed.plan.grid import Grid
+from torchcubed.compat.stores import SlottedArray, show_slotted_grid
+from torchcubed.lazy.sharing import snapshot
+from torchcubed.plan.declared import COPY, PURE, Declared, Source, Traits
+from torchcubed.plan.grid import Cut, Grid
+from torchcubed.plan.options import options_of
 from torchcubed.plan.reads import Axis, Form, Read, Table, chunks_of_spans
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
 
 Lazy = Any  # an array of a torchcubed Spec
 Shape = tuple[int, ...]
+Cuts = tuple[Cut, ...]
+
+# By the storage of an array with uneven chunks: how to build its values in regular ones.
+_EVEN_FORMS: WeakKeyDictionary[SlottedArray, Callable[[], Lazy]] = WeakKeyDictionary()
 
 
 class Picks(NamedTuple):
@@ -88,6 +104,7 @@ def operation(
     operand_bytes: int | None = None,
     loops: Sequence[Picks] = (),
     split_every: int | None = None,
+    by_edges: bool = False,
     **cubeds: Any,
 ) -> Lazy:
     """The array whose every chunk is `function` of what that chunk reads from the operands.
@@ -96,22 +113,32 @@ def operation(
         label: The name under which the user knows it, for reports and errors.
         function: Or a `Reduction`, whose state the array then holds: see `blockwise.reduce`.
             Or a `Scan`, which makes the chunks along an axis in order.
-        shape, chunks, dtype: Of the result, with one chunk length for each axis. With a list for
+        shape, chunks, dtype: Of the result, with a `Cut` for each axis. With a list for
             each, the function returns a tuple and so does this. Their chunk counts must agree.
         block_id: Whether the function takes its position as `block_id=`: the coordinates of the
             output chunk, and then the index of each loop.
         extra_bytes: What the function holds at its peak beside its operands and its results.
         operand_bytes: What the operands hold together, where no task reads all of them.
         loops: For a reduction, the indices that it goes through for each output chunk.
+        by_edges: Whether the function and the reads suit the operands' own chunks, however uneven.
+            Otherwise that holds only for the axes whose `chunks` list every length.
         cubeds: For `general_blockwise`, such as `target_stores` or `target_chunks_`.
     """
     several = isinstance(chunks, list)
     shapes, chunkss, dtypes = (each if several else [each] for each in (shape, chunks, dtype))
     dtypes = list(map(np.dtype, dtypes))
-    chunkss = list(map(fitted_chunks, chunkss, shapes))
-    counts = Grid.of(chunkss[0], shapes[0]).counts
+    listed = {axis for each in chunkss for axis, cut in enumerate(each) if isinstance(cut, tuple)}
+    grids = list(map(fitted_grid, chunkss, shapes))
+    given = () if by_edges else operands
+    operands = operands if by_edges else tuple(_as_regular(each, listed) for each in operands)
+    counts, chunkss = grids[0].counts, [tuple(max(n, 1) for n in each.largest) for each in grids]
     arrays = [operand.array for operand in operands]
     spec = check_array_specs(arrays)
+    if not (options_of(spec) or all(each.is_regular for each in grids)):
+        raise ValueError(
+            f"{label} gives chunks of uneven lengths, which plain Cubed cannot store: make its "
+            "operands with Spec(array_namespace=torchcubed)"
+        )
     sources = tuple(Source(grid_of(x), np.dtype(x.dtype)) for x in arrays)
     reads = tuple(
         _read(operand, source.grid) for operand, source in zip(operands, sources, strict=True)
@@ -139,23 +166,135 @@ def operation(
     needed = operand_bytes + extra_bytes + sum(results) + copies.write * max(results)
     if offsets is not None:
         arrays.append(offsets)
-    counted = (1 + copies.read) * sum(map(chunk_bytes, arrays)) + (1 + copies.write) * max(results)
+    counted = (1 + copies.read) * sum(map(_as_cubed_counts, arrays)) + (1 + copies.write) * max(
+        results
+    )
     made = general_blockwise(
         declared,
         declared.keys,
         *arrays,
-        shapes=shapes,
+        shapes=list(map(_shown_to_cubed, grids, shapes)),
         dtypes=dtypes,
         chunkss=chunkss,
         extra_projected_mem=needed - counted,
         num_input_blocks=(*(max(read.fan_in, 1) for read in reads), 1)[: len(arrays)],
         **({"target_stores": [None] * len(shapes)} if len(shapes) > 1 else {}) | cubeds,
     )
-    return (made,) if several and len(shapes) == 1 else made
+    made = list(made) if len(shapes) > 1 else [made]
+    for x, grid in zip(made, grids, strict=True):
+        if not grid.is_regular:
+            SlottedArray.made_of(storage_of(x), grid)
+            show_slotted_grid(x)
+    if not (cubeds or isinstance(function, Reduction)):
+        made = [_with_boundaries_of(given, x) for x in made]
+    return tuple(made) if several else made[0]
 
 
 def grid_of(x: CoreArray) -> Grid:
-    return Grid.of(storage_of(x).chunks, x.shape)
+    storage = storage_of(x)
+    return storage.grid if isinstance(storage, SlottedArray) else Grid.of(storage.chunks, x.shape)
+
+
+def cuts_of(x: CoreArray) -> Cuts:
+    return grid_of(x).cuts
+
+
+def is_uneven(x: Any) -> bool:
+    return isinstance(x, CoreArray) and isinstance(storage_of(x), SlottedArray)
+
+
+def fitted_grid(cuts: Sequence[Cut], shape: Sequence[int]) -> Grid:
+    """The grid of these cuts, without any chunks that they list as empty."""
+    return Grid.of(
+        [
+            tuple(int(n) for n in cut if n) or 1
+            if isinstance(cut, tuple) and all(shape)
+            else max(1, min(int(max(cut) if isinstance(cut, tuple) else cut), length))
+            for cut, length in zip(cuts, shape, strict=True)
+        ],
+        shape,
+    )
+
+
+def reblocked(x: Lazy, cuts: Sequence[Cut]) -> Lazy:
+    """The same values in these chunks, each put together from those of `x` that hold it."""
+    old, new = grid_of(x), fitted_grid(cuts, x.shape)
+    if new == old:
+        return x
+    if is_uneven(x) and storage_of(x) in _EVEN_FORMS and new.cuts == old.largest:
+        return _EVEN_FORMS[storage_of(x)]()
+    axes = [
+        axis if ours == theirs else Spans(axis, *sliding_window_view(new.edges_along(axis), 2).T)
+        for axis, (ours, theirs) in enumerate(zip(old.edges, new.edges, strict=True))
+    ]
+    result = operation(
+        "rechunk",
+        unchanged,
+        Block(x, axes),
+        shape=x.shape,
+        chunks=new.cuts,
+        dtype=x.dtype,
+        traits=COPY,
+        # The block is the result.
+        operand_bytes=(1 + get_buffer_copies(x.spec).read) * chunk_bytes(x),
+        by_edges=True,
+    )
+    return (
+        with_even_form(result, partial(snapshot, snapshot(x)))
+        if old.cuts == new.largest
+        else result
+    )
+
+
+def evened(x: Lazy) -> Lazy:
+    """`x` in regular chunks of its `chunk_shape`."""
+    return reblocked(x, chunk_shape(x)) if is_uneven(x) else x
+
+
+def with_even_form(x: Lazy, build: Callable[[], Lazy]) -> Lazy:
+    """Record a way to what `evened` gives that costs less than a copy of `x`."""
+    if is_uneven(x):
+        _EVEN_FORMS[storage_of(x)] = build
+    return x
+
+
+def _as_regular(operand: Chunk, listed: set[int]) -> Chunk:
+    """With regular chunks along the axes on which the function may rely on them."""
+    x = operand.array
+    if not is_uneven(x):
+        return operand
+    if storage_of(x) in _EVEN_FORMS and not listed:
+        return operand._replace(array=evened(x))
+    cuts = []
+    for along, cut, largest in zip(operand.axes, cuts_of(x), chunk_shape(x), strict=True):
+        by_elements = isinstance(operand, Block) and isinstance(along, Spans | None)
+        cuts.append(cut if by_elements or (isinstance(along, int) and along in listed) else largest)
+    return operand._replace(array=reblocked(x, cuts))
+
+
+def _with_boundaries_of(operands: Sequence[Chunk], result: Lazy) -> Lazy:
+    """Cut as the operands were, along each axis that has kept their length and longest chunk."""
+    uneven = [each for each in operands if is_uneven(each.array)]
+    if not uneven:
+        return result
+    cuts = list(cuts_of(result))
+    for x, axes in uneven:
+        for along, cut in zip(axes, cuts_of(x), strict=True):
+            axis = along.axis if isinstance(along, Spans) else along
+            is_followed = isinstance(axis, int) and isinstance(cut, tuple)
+            if is_followed and (sum(cut), max(cut)) == (result.shape[axis], cuts[axis]):
+                cuts[axis] = cut
+    return reblocked(result, cuts)
+
+
+def _shown_to_cubed(grid: Grid, shape: Shape) -> Shape:
+    """Cubed accepts only regular chunks, so it is shown as many of the largest."""
+    return shape if grid.is_regular else tuple(map(operator.mul, grid.counts, grid.largest))
+
+
+def _as_cubed_counts(x: CoreArray) -> int:
+    """The bytes of one chunk by Cubed's reckoning, which goes by the chunks in Zarr."""
+    return math.prod(storage_of(x).chunks) * x.dtype.itemsize if is_uneven(x) else chunk_bytes(x)
 
 
 def chunk_shape(x: CoreArray) -> Shape:

@@ -40,9 +40,9 @@ _SMALLEST_PIECE = 256 << 10
 
 
 def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Lazy:
-    """The same values in chunks of these lengths."""
+    """The same values in chunks of at most these lengths: regular ones, if any must change."""
     chunks = fitted_chunks(chunks, x.shape)
-    if Grid.of(chunks, x.shape) == grid_of(x):
+    if chunks == fitted_chunks(chunk_shape(x), x.shape):
         return x
     if not x.size:
         return as_lazy(np.empty(x.shape, x.dtype), x.spec, chunks)
@@ -190,6 +190,7 @@ def _copied(x: Lazy, copied: Shape, stored: Shape) -> Lazy:
         traits=COPY,
         # The block is the result.
         operand_bytes=(1 + get_buffer_copies(x.spec).read) * chunk_bytes(x),
+        by_edges=True,
         op_name="rechunk",
         **(in_pieces if copied != stored else {}),
     )

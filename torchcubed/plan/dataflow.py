@@ -39,8 +39,8 @@ class Dataflow:
         """A new intermediate array, for a pass that puts an operation of its own in the plan."""
         shape = tuple(edges[-1] for edges in grid.edges)
         target = work_array(self.spec, name, shape, dtype, grid.largest)
-        if grid != Grid.of(grid.largest, shape):  # as when a region begins inside a chunk
-            target = SlottedArray(target, grid.edges)
+        if not grid.is_regular:  # as when a region begins inside a chunk
+            target = SlottedArray.made_of(target, grid)
         self.variables[name] = Variable(name, target, dtype, grid, Role.INTERMEDIATE)
         return self.variables[name]
 
@@ -51,15 +51,20 @@ def read_dataflow(
     spec: Spec,
     devices: dict[str, tuple[str, ...]],
 ) -> Dataflow:
-    grid = cache(Grid.of)
+    grid_of = cache(Grid.of)
+
+    def grid(target: Any, lengths: Any) -> Grid:
+        is_slotted = isinstance(target, SlottedArray)
+        return target.grid if is_slotted else grid_of(lengths, tuple(target.shape))
+
     nodes = [(name, dag.nodes[name]) for name in nx.topological_sort(dag)]
     targets = {name: node["target"] for name, node in nodes if node.get("type") == "array"}
-    grids = {name: grid(read_lengths(each), tuple(each.shape)) for name, each in targets.items()}
+    grids = {name: grid(each, read_lengths(each)) for name, each in targets.items()}
     ops = []
     for name, node in nodes:
         if "primitive_op" in node:
             blockwise = node["pipeline"].config
-            written = {n: grid(p.chunks, p.array.shape) for n, p in blockwise.writes_map.items()}
+            written = {n: grid(p.array, p.chunks) for n, p in blockwise.writes_map.items()}
             side_inputs = tuple(sorted(dag.pred[name].keys() - blockwise.reads_map.keys()))
             ops.append(read_op(node, written, grids, devices, side_inputs))
 

@@ -13,6 +13,8 @@ import numpy as np
 
 Coords = tuple[int, ...]
 Region = tuple[slice, ...]
+# The chunks along one axis: one length if they are regular, and otherwise the length of each.
+Cut = int | tuple[int, ...]
 
 
 # Up to this many chunks along an axis, its edges are listed, which is quicker to look up.
@@ -81,6 +83,22 @@ class Grid:
             axis.step if isinstance(axis, _EvenEdges) else max(map(operator.sub, axis[1:], axis))
             for axis in self.edges
         )
+
+    @cached_property
+    def cuts(self) -> tuple[Cut, ...]:
+        """The shortest spelling that `of` turns into this grid, such as `((31, 28, 31), 100)`."""
+        return tuple(
+            step if edges == _even_edges(edges[-1], step) else self.lengths_along(axis)
+            for axis, (edges, step) in enumerate(zip(self.edges, self.largest, strict=True))
+        )
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether along each axis all chunks have one length, but for a shorter last one."""
+        return self.cuts == self.largest
+
+    def lengths_along(self, axis: int) -> tuple[int, ...]:
+        return tuple(np.diff(self.edges_along(axis)).tolist())
 
     @property
     def size(self) -> int:

@@ -32,8 +32,6 @@ def unfinished_steps(schedule: Schedule, resident: Container[str]) -> dict[str, 
 
 def _is_complete(step: Step, name: str) -> bool:
     target = step.variables[name].target
-    if isinstance(target, SlottedArray):  # its keys don't follow the grid that tasks write
-        return False
     if np.dtype(target.dtype).kind == "O":  # stored as text, which Cubed cannot open as objects
         return False
     try:
@@ -41,8 +39,9 @@ def _is_complete(step: Step, name: str) -> bool:
     except (FileNotFoundError, KeyError):  # not created, or not all of its fields
         return False
     arrays = opened.values() if isinstance(opened, dict) else [opened]
+    blocks = Grid(target.starts) if isinstance(target, SlottedArray) else step.grid_of(name)
     return all(
-        isinstance(array, zarr.Array) and _is_written(array, step.grid_of(name), step.chunks)
+        isinstance(array, zarr.Array) and _is_written(array, blocks, step.chunks)
         for array in arrays
     )
 

@@ -227,6 +227,7 @@ def _copying(x: Lazy, copy: _Copy) -> Lazy:
         chunks=(1,) * len(chunk_shape(x)),
         dtype=bool,
         block_id=True,
+        by_edges=True,
         extra_bytes=chunk_bytes(x),
     )
 

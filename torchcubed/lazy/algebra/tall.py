@@ -18,6 +18,7 @@ from torchcubed.lazy.build import (
     Spans,
     chunk_ranges,
     chunk_shape,
+    evened,
     grid_of,
     operation,
 )
@@ -82,7 +83,7 @@ def _factorised(label: str, x: Lazy, *, keeps_q: bool) -> tuple[list[Lazy], Lazy
         label, [(x, "ij")], [("ij", x.dtype.itemsize)], whole="j", scratch=scratch
     )["i"]
     while True:
-        x = rechunked(x, (max(rows, 2 * width), width))
+        x = evened(rechunked(x, (max(rows, 2 * width), width)))
         rows, count = chunk_shape(x)[0], grid_of(x).counts[0]
         stacked = (count - 1) * width + min(x.shape[0] - (count - 1) * rows, width)
         *q, x = operation(

@@ -99,6 +99,7 @@ def written(x: Lazy, write: Write, **cubeds: Any) -> Lazy:
         dtype=target.dtype,
         traits=COPY._replace(pointwise=is_one_to_one),
         operand_bytes=None if is_one_to_one else 2 * chunk_bytes(x),  # the block is the result
+        by_edges=True,
         target_stores=[target],
         fusable_with_successors=False,
         **cubeds,

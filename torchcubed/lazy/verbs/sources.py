@@ -20,6 +20,7 @@ from torchcubed.compat.internals import (
     plan_of,
     storage_of,
 )
+from torchcubed.compat.stores import show_slotted_grid
 from torchcubed.devices.buffers import host_array
 from torchcubed.lazy.build import Chunk, Lazy, Shape, grid_of, operation
 from torchcubed.lazy.operands import on_host
@@ -101,7 +102,9 @@ def _is_costly(op: Any) -> bool:
 
 def _array(name: str, dag: nx.MultiDiGraph, spec: Any) -> Lazy:
     own = dag.subgraph({name, *nx.ancestors(dag, name)}).copy()
-    return CubedArray(name, dag.nodes[name]["target"], spec, Plan(own, (name,)))
+    x = CubedArray(name, dag.nodes[name]["target"], spec, Plan(own, (name,)))
+    show_slotted_grid(x)
+    return x
 
 
 class Reader:
@@ -147,6 +150,7 @@ class Reader:
             chunks=(1,) * part.ndim,
             dtype=bool,
             block_id=True,
+            by_edges=True,
         )
         cubed_compute(done, executor=create_executor("single-threaded"))
 

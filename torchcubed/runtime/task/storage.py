@@ -16,12 +16,14 @@ from zarr.errors import ContainsArrayError, UnstableSpecificationWarning
 from torchcubed.chunks import objects
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.layout import SCRATCH, is_scratch
+from torchcubed.chunks.regions import shape_of
 from torchcubed.chunks.stored import StoredArray
+from torchcubed.chunks.values import map_fields
 from torchcubed.compat.internals import LazyZarrArray, get_storage_name, open_if_lazy_zarr_array
 from torchcubed.compat.stores import SlottedArray, is_local
 from torchcubed.devices.buffers import host_array
 from torchcubed.devices.quiet import ignoring_warnings
-from torchcubed.plan.grid import Region
+from torchcubed.plan.grid import Coords, Region
 
 
 class Storage:
@@ -30,7 +32,8 @@ class Storage:
     def __init__(self, target: Any) -> None:
         opening: Any = _Objects if _holds_objects(target) else open_if_lazy_zarr_array
         self.array = opening(target)
-        self._slots = target if isinstance(target, SlottedArray) else None
+        has_slots = isinstance(target, SlottedArray) and opening is not _Objects
+        self._slots = target if has_slots else None
         self.is_group = isinstance(self.array, dict)
         arrays = dict(self.array.items()) if self.is_group else {None: self.array}
         self.fields: dict[Any, Any] = {
@@ -41,6 +44,8 @@ class Storage:
         self.compressed = any(each.compressed for each in self.fields.values())
 
     def read(self, region: Region, allocate: Allocate = host_array) -> Any:
+        if self._slots is not None and len(chunks := self._slots.grid.within(region)) > 1:
+            return self._read_slots(region, chunks, allocate)
         region = self._placed(region)
         parts = {field: each.read(region, allocate) for field, each in self.fields.items()}
         return parts if self.is_group else parts[None]
@@ -52,7 +57,8 @@ class Storage:
         return parts if self.is_group else parts[None]
 
     def write(self, region: Region, data: Any) -> None:
-        region = self._placed(region)
+        if self._slots is not None:
+            region, data = _filling(self._placed(region), data, self._slots.chunks)
         if self.is_group:
             for field, each in self.fields.items():
                 each.write(region, data[field])
@@ -64,8 +70,32 @@ class Storage:
             data = records
         self.fields[None].write(region, data)
 
+    def _read_slots(self, region: Region, chunks: dict[Coords, Region], allocate: Allocate) -> Any:
+        """A region that is several whole chunks of an array with uneven ones."""
+        assert self._slots is not None
+        parts = {}
+        for field, each in self.fields.items():
+            for coords, place in chunks.items():
+                chunk = each.read(self._placed(self._slots.grid.region(coords)), host_array)
+                if field not in parts:
+                    parts[field] = allocate(shape_of(region), chunk.dtype)
+                parts[field][place] = chunk
+        return parts if self.is_group else parts[None]
+
     def _placed(self, region: Region) -> Region:
         return region if self._slots is None else self._slots.slot_of(region)
+
+
+def _filling(region: Region, data: Any, units: tuple[int, ...]) -> tuple[Region, Any]:
+    """A chunk padded to fill its slot, since writing a part of a stored chunk reads it first."""
+    slot = tuple(slice(r.start, -(-r.stop // n) * n) for r, n in zip(region, units, strict=True))
+
+    def padded(part: np.ndarray) -> np.ndarray:
+        filled = np.zeros(shape_of(slot), part.dtype)
+        filled[tuple(map(slice, part.shape))] = part
+        return filled
+
+    return slot, data if slot == region else map_fields(padded, data)
 
 
 class _Foreign:
@@ -97,7 +127,7 @@ class _Objects:
 
 
 def _holds_objects(target: Any) -> bool:
-    return type(target) is LazyZarrArray and np.dtype(target.dtype).kind == "O"
+    return type(target) in (LazyZarrArray, SlottedArray) and np.dtype(target.dtype).kind == "O"
 
 
 def _for_text(target: LazyZarrArray) -> LazyZarrArray:
