@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import s3fs
 import torch
+import xarray as xr
 import zarr
 from cubed.runtime.create import create_executor
 from torch import nn
@@ -115,6 +116,24 @@ def test_an_object_store_as_input_output_and_work_dir(bucket, executor):
 
 def test_an_object_store_on_threads(bucket):
     assert_runs_in_store(f"{bucket}/threads", create_executor("threads"))
+
+
+@pytest.mark.parametrize("executor", ["dask"], indirect=True)
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_dataset_in_an_object_store_is_appended_to_updated_and_replaced(bucket, executor):
+    url = f"{bucket}/updated"
+    spec = cubed.Spec(
+        f"{url}-work", allowed_mem="500MB", array_namespace=torchcubed, executor=executor
+    )
+    ours = {"from_array_kwargs": {"spec": spec}}
+    part = xr.Dataset({"a": ("t", [1.0, 2, 3])}).chunk(2, **ours)
+    part.to_zarr(url)
+    part.to_zarr(url, append_dim="t")
+    for mode in ("r+", "w"):
+        (xr.open_zarr(url, **ours) * 2).to_zarr(url, mode=mode)
+    assert xr.open_zarr(url, chunks=None).a.values.tolist() == [4, 8, 12] * 2
+    keys = s3fs.S3FileSystem(skip_instance_cache=True).find(bucket)
+    assert not [key for key in keys if ".torchcubed" in key or "staged-" in key]
 
 
 def assert_runs_in_store(url, executor):
