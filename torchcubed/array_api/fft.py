@@ -1,20 +1,17 @@
 """The Fourier transform extension."""
 
-import operator
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_index
 
+import torchcubed.array_api as api
 from torchcubed.array_api.array import Array, wrap
 from torchcubed.array_api.data_types import astype
-from torchcubed.array_api.manipulation import roll
 from torchcubed.array_api.operands import (
     Axis,
     as_array,
-    axes_of,
     cast,
     computed,
     numpy_fallback,
@@ -23,6 +20,14 @@ from torchcubed.array_api.operands import (
     scalar,
 )
 from torchcubed.array_api.ranges import arange
+from torchcubed.array_api.rules.fft import (
+    FROM_REAL,
+    TO_REAL,
+    Lengths,
+    passes,
+    shifted,
+    transform_lengths,
+)
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 
@@ -43,46 +48,23 @@ __all__ = [
     "rfftn",
 ]
 
-Lengths = Sequence[int] | None
-_FROM_REAL = ("rfft", "ihfft")
-_TO_REAL = ("irfft", "hfft")
-
 
 def _along(name: str, node: Node, n: int | None, axis: int, norm: str | None) -> Node:
     """One of torch's transforms along one axis."""
     if norm not in (None, "backward", "ortho", "forward"):
         raise ValueError(f"Invalid norm value {norm!r}; should be 'backward', 'ortho' or 'forward'")
-    if name in _FROM_REAL and node.dtype.kind == "c":
+    if name in FROM_REAL and node.dtype.kind == "c":
         raise TypeError(f"{name} takes real values, not {node.dtype}")
     axis = normalize_axis_index(axis, len(node.shape))
-    if n is None:
-        n = 2 * (node.shape[axis] - 1) if name in _TO_REAL else node.shape[axis]
-    if operator.index(n) < 1:
-        raise ValueError(f"Invalid number of FFT data points ({n}) specified.")
+    n, length = transform_lengths(name, node.shape[axis], n)
     as_complex = promoted(node.dtype, complex)
     as_real = np.finfo(as_complex).dtype
-    dtype = as_real if name in _TO_REAL else as_complex
+    dtype = as_real if name in TO_REAL else as_complex
     if 0 in node.shape:  # MKL refuses these
-        shape = (*node.shape[:axis], n // 2 + 1 if name in _FROM_REAL else n)
-        return record.broadcast(scalar(0, dtype, node.device), shape + node.shape[axis + 1 :])
-    node = cast(node, as_real if name in _FROM_REAL else as_complex)
+        shape = (*node.shape[:axis], length, *node.shape[axis + 1 :])
+        return record.broadcast(scalar(0, dtype, node.device), shape)
+    node = cast(node, as_real if name in FROM_REAL else as_complex)
     return computed(name, lambda t: getattr(torch.fft, name)(t, n, axis, norm), [node], dtype)
-
-
-def passes(
-    name: str, shape: Sequence[int], s: Lengths, axes: Lengths
-) -> Iterator[tuple[str, int | None, int]]:
-    """A transform over several axes as transforms along one: the name, length and axis of each.
-
-    `name` is along the last of the axes, and the complex transform along the others.
-    """
-    if axes is None:
-        axes = range(-len(shape if s is None else s), 0)
-    if s is not None and len(s) != len(axes):
-        raise ValueError("Shape and axes have different lengths.")
-    for i in range(len(axes)) if name in _TO_REAL else reversed(range(len(axes))):
-        length = None if s is None else shape[axes[i]] if s[i] == -1 else s[i]
-        yield name if i == len(axes) - 1 else name.replace("r", ""), length, axes[i]
 
 
 def _across(name: str, x: Any, s: Lengths, axes: Lengths, norm: str | None) -> Array:
@@ -152,14 +134,9 @@ def rfftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: Any = None
 
 @numpy_fallback
 def fftshift(x: Any, /, *, axes: Axis = None) -> Array:
-    return _shifted(as_array(x), axes, 1)
+    return shifted(api, as_array(x), axes, 1)
 
 
 @numpy_fallback
 def ifftshift(x: Any, /, *, axes: Axis = None) -> Array:
-    return _shifted(as_array(x), axes, -1)
-
-
-def _shifted(x: Array, axes: Axis, direction: int) -> Array:
-    axes = axes_of(axes, x.ndim)
-    return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axis=axes)
+    return shifted(api, as_array(x), axes, -1)

@@ -1,25 +1,23 @@
 """The linear algebra extension. As in NumPy, factorisations run in double precision."""
 
-import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.linalg import LinAlgError
 
+import torchcubed.array_api as api
 from torchcubed._task import note_fallback
 from torchcubed.array_api import statistical
 from torchcubed.array_api.array import Array, node_of, view, wrap
 from torchcubed.array_api.creation import asarray, clamped_diagonal
-from torchcubed.array_api.data_types import astype
-from torchcubed.array_api.elementwise import conj, isfinite
+from torchcubed.array_api.elementwise import isfinite
 from torchcubed.array_api.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from torchcubed.array_api.manipulation import broadcast_to, stack, unstack
 from torchcubed.array_api.operands import (
     Axis,
-    DType,
     as_array,
     axes_of,
     cast,
@@ -28,8 +26,9 @@ from torchcubed.array_api.operands import (
     result_node,
 )
 from torchcubed.array_api.ranges import eye
-from torchcubed.array_api.reduce import working_dtype
-from torchcubed.array_api.searching import count_nonzero, where
+from torchcubed.array_api.rules import linalg as rules
+from torchcubed.array_api.rules.linalg import EigResult, QRResult, SlogdetResult, SVDResult
+from torchcubed.array_api.searching import count_nonzero
 from torchcubed.array_api.utility import all as all_true
 from torchcubed.array_api.views import Diagonal
 from torchcubed.devices.driver import CPU
@@ -65,39 +64,9 @@ __all__ = [
 ]
 
 
-class EigResult(NamedTuple):
-    eigenvalues: Array
-    eigenvectors: Array
-
-
-class QRResult(NamedTuple):
-    Q: Array
-    R: Array
-
-
-class SlogdetResult(NamedTuple):
-    sign: Array
-    logabsdet: Array
-
-
-class SVDResult(NamedTuple):
-    U: Array
-    S: Array
-    Vh: Array
-
-
-def _floating(dtype: DType) -> DType:
-    return np.dtype("float64") if dtype.kind in "biu" else dtype
-
-
 def _matrices(x: Any, *, square: bool = False, finite: bool = False) -> Array:
     x = as_array(x)
-    if x.ndim < 2:
-        raise LinAlgError(
-            f"{x.ndim}-dimensional array given. Array must be at least two-dimensional"
-        )
-    if square and x.shape[-1] != x.shape[-2]:
-        raise LinAlgError("Last 2 dimensions of the array must be square")
+    rules.check_matrices(x.shape, square)
     if finite and not all_true(isfinite(x)):
         raise LinAlgError("Array must not contain infs or NaNs")
     return x
@@ -105,7 +74,7 @@ def _matrices(x: Any, *, square: bool = False, finite: bool = False) -> Array:
 
 def _lapack(name: str, *arrays: Array, **options: Any) -> list[Array]:
     """The results of a function of `torch.linalg`, at the precision of its arguments."""
-    dtype = promoted(*(_floating(x.dtype) for x in arrays))
+    dtype = promoted(*(rules.floating_dtype(x.dtype) for x in arrays))
     nodes = [cast(node_of(x), promoted(dtype, np.dtype("float64"))) for x in arrays]
     if any(node.device.type == "xla" for node in nodes):  # its float64 SVD fails when it is run
         note_fallback(name, "xla devices are not trusted with factorisations, so it ran on the CPU")
@@ -197,23 +166,16 @@ def solve(x1: Any, x2: Any, /) -> Array:
     return solution[..., 0] if b.ndim == 1 else solution
 
 
-def _significant(x: Array, singular_values: Array, rtol: Any) -> Array:
-    if rtol is None:
-        rtol = max(x.shape[-2:]) * float(np.finfo(working_dtype(_floating(x.dtype))).eps)
-    return singular_values > singular_values[..., :1] * as_array(rtol)[..., None]
-
-
 @numpy_fallback
 def matrix_rank(x: Any, /, *, rtol: Any = None) -> Array:
     x = _matrices(x)
-    return count_nonzero(_significant(x, svdvals(x), rtol), axis=-1)
+    return count_nonzero(rules.significant(svdvals(x), as_array(rules.rank_rtol(x, rtol))), axis=-1)
 
 
 @numpy_fallback
 def pinv(x: Any, /, *, rtol: Any = None) -> Array:
     x = _matrices(x)
-    u, s, vh = svd(conj(x), full_matrices=False)
-    return vh.mT @ (where(_significant(x, s, rtol), 1 / s, 0)[..., None] * u.mT)
+    return rules.pinv(api, x, as_array(rules.rank_rtol(x, rtol)))
 
 
 @numpy_fallback
@@ -222,10 +184,7 @@ def matrix_power(x: Any, n: int, /) -> Array:
     if n == 0:
         identity = eye(x.shape[-1], dtype=x.dtype, device=x.device)
         return asarray(broadcast_to(identity, x.shape), copy=True)
-    base = result = inv(x) if n < 0 else asarray(x, copy=True)
-    for bit in f"{abs(n):b}"[1:]:
-        result = result @ result @ base if bit == "1" else result @ result
-    return result
+    return rules.matrix_power(api, asarray(x, copy=True), n)
 
 
 @numpy_fallback
@@ -233,7 +192,7 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
     a, b = (unstack(as_array(x), axis=axis) for x in (x1, x2))
     if len(a) != 3 or len(b) != 3:
         raise ValueError(f"cross takes vectors of length 3, not {len(a)} and {len(b)}")
-    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis=axis)
+    return stack(rules.cross_components(a, b), axis=axis)
 
 
 @numpy_fallback
@@ -260,31 +219,10 @@ def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Array:
 
 @numpy_fallback
 def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Array:
-    if isinstance(ord, str):
-        raise ValueError(f"Invalid norm order {ord!r} for vectors")
     x = as_array(x)
-    sizes = abs(astype(x, _floating(x.dtype)))
-    over: dict[str, Any] = {"axis": axes_of(axis, x.ndim), "keepdims": keepdims}
-    if ord == math.inf:
-        return (statistical.max if x.size else statistical.sum)(sizes, **over)
-    if ord == -math.inf:
-        return statistical.min(sizes, **over)
-    if ord == 0:
-        return statistical.sum(sizes != 0, dtype=sizes.dtype, **over)
-    return statistical.sum(sizes ** float(ord), **over) ** (1 / float(ord))
+    return rules.vector_norm(api, x, axes_of(axis, x.ndim), keepdims, ord)
 
 
 @numpy_fallback
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str | None = "fro") -> Array:
-    x = _matrices(x)
-    if ord is None or ord == "fro":
-        result = vector_norm(x, axis=(-2, -1))
-    elif ord == "nuc":
-        result = statistical.sum(svdvals(x), axis=-1)
-    elif isinstance(ord, str) or abs(ord) not in (1, 2, math.inf):
-        raise ValueError(f"Invalid norm order {ord!r} for matrices")
-    else:
-        summed = -2 if abs(ord) == 1 else -1
-        sizes = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=summed, ord=1)
-        result = vector_norm(sizes, axis=-1, ord=math.copysign(math.inf, ord))
-    return result[..., None, None] if keepdims else result
+    return rules.matrix_norm(api, _matrices(x), keepdims, ord)

@@ -1,12 +1,10 @@
 """The linear algebra functions of the main namespace."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from torchcubed.array_api import statistical
 from torchcubed.array_api.array import Array, node_of, wrap
@@ -22,6 +20,7 @@ from torchcubed.array_api.operands import (
 )
 from torchcubed.array_api.products import matrix_product
 from torchcubed.array_api.reduce import finished, working_dtype
+from torchcubed.array_api.rules.axes import paired_axes
 from torchcubed.array_api.ufuncs import ufunc
 from torchcubed.kernels import record
 
@@ -52,12 +51,8 @@ def matrix_transpose(x: Any, /) -> Array:
 @numpy_fallback
 def tensordot(x1: Any, x2: Any, /, *, axes: int | Sequence[Any] = 2) -> Array:
     a, b = as_array(x1), as_array(x2)
-    if not isinstance(axes, Sequence):
-        axes = range(-operator.index(axes), 0), range(axes)
-    inner_a, inner_b = normalize_axis_tuple(axes[0], a.ndim), normalize_axis_tuple(axes[1], b.ndim)
+    inner_a, inner_b = paired_axes("tensordot", a.shape, b.shape, axes)
     lengths = [a.shape[axis] for axis in inner_a]
-    if lengths != [b.shape[axis] for axis in inner_b]:
-        raise ValueError(f"shape-mismatch for sum: axes {axes} of shapes {a.shape} and {b.shape}")
     outer_a = [axis for axis in range(a.ndim) if axis not in inner_a]
     outer_b = [axis for axis in range(b.ndim) if axis not in inner_b]
     rows, columns = [a.shape[axis] for axis in outer_a], [b.shape[axis] for axis in outer_b]

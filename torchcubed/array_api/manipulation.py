@@ -21,6 +21,7 @@ from torchcubed.array_api.operands import (
     operand,
     promoted,
 )
+from torchcubed.array_api.rules.axes import expanded_axes, moved_axes, permuted_axes, squeezed_axes
 from torchcubed.array_api.views import Broadcast, Rearrange, Reshape, Shape
 from torchcubed.kernels import record
 
@@ -96,40 +97,25 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
 @numpy_fallback
 def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Array:
     x = as_array(x)
-    ndim = x.ndim + len(shape_from(axis))
-    new, old = axes_of(axis, ndim), iter(range(x.ndim))
-    return _rearranged(x, [None if each in new else next(old) for each in range(ndim)])
+    return _rearranged(x, expanded_axes(x.ndim, axis))
 
 
 @numpy_fallback
 def squeeze(x: Any, /, axis: Axis = None) -> Array:
     x = as_array(x)
-    if axis is None:
-        axis = [each for each, n in enumerate(x.shape) if n == 1]
-    dropped = axes_of(axis, x.ndim)
-    if any(x.shape[each] != 1 for each in dropped):
-        raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
-    return _rearranged(x, [each for each in range(x.ndim) if each not in dropped])
+    return _rearranged(x, squeezed_axes(x.shape, axis))
 
 
 @numpy_fallback
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Array:
     x = as_array(x)
-    if len(axes) != x.ndim:
-        raise ValueError("axes don't match array")
-    return _rearranged(x, normalize_axis_tuple(axes, x.ndim))
+    return _rearranged(x, permuted_axes(x.ndim, axes))
 
 
 @numpy_fallback
 def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int], /) -> Array:
     x = as_array(x)
-    sources = normalize_axis_tuple(source, x.ndim, "source")
-    destinations = normalize_axis_tuple(destination, x.ndim, "destination")
-    if len(sources) != len(destinations):
-        raise ValueError("`source` and `destination` must have the same number of elements")
-    moved = dict(zip(destinations, sources, strict=True))
-    rest = (axis for axis in range(x.ndim) if axis not in sources)
-    return _rearranged(x, [moved[axis] if axis in moved else next(rest) for axis in range(x.ndim)])
+    return _rearranged(x, moved_axes(x.ndim, source, destination))
 
 
 @numpy_fallback

@@ -104,7 +104,8 @@ ON_DTYPES = {"can_cast", "finfo", "iinfo", "isdtype", "result_type", "__array_na
 def test_every_function_has_a_case():
     values = {name: getattr(elements, name) for name in elements.__all__}
     functions = {name for name, f in values.items() if callable(f) and not isinstance(f, type)}
-    assert functions == set(CASES) | ON_DTYPES
+    # These two are reductions of elementwise functions, and take the same operands.
+    assert functions | {"allclose", "array_equal"} == set(CASES) | ON_DTYPES
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*fix.*:DeprecationWarning")

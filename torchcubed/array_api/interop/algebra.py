@@ -12,8 +12,9 @@ import torch
 import torchcubed.array_api as api
 from torchcubed.array_api import fft, linalg
 from torchcubed.array_api.array import Array, view, wrap
-from torchcubed.array_api.operands import Axis, NeedsNumpy, as_array, cast, common, computed
+from torchcubed.array_api.operands import NeedsNumpy, as_array, cast, common, computed
 from torchcubed.array_api.reduce import working_dtype
+from torchcubed.array_api.rules import linalg as rules
 from torchcubed.array_api.views import Strided
 from torchcubed.devices.driver import CPU
 
@@ -79,18 +80,6 @@ def _cross(a: Any, b: Any, *, axis: int = -1) -> Array:
     return linalg.cross(a, b, axis=axis)
 
 
-def _norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Array:
-    if axis is None and ord is None:
-        return linalg.vector_norm(x, keepdims=keepdims)
-    axes = tuple(range(x.ndim)) if axis is None else tuple(np.atleast_1d(axis).tolist())
-    if len(axes) == 1:
-        return linalg.vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
-    if len(axes) != 2:
-        raise ValueError("Improper number of dimensions to norm.")
-    norms = linalg.matrix_norm(api.moveaxis(x, axes, (-2, -1)), ord=ord)
-    return api.expand_dims(norms, axes) if keepdims else norms
-
-
 def _qr(a: Any, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise NeedsNumpy(f"torchcubed lacks the mode {mode!r}")
@@ -99,12 +88,6 @@ def _qr(a: Any, mode: str = "reduced") -> Any:
 
 def _svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     return linalg.svd(a, full_matrices=full_matrices) if compute_uv else linalg.svdvals(a)
-
-
-def _pinv(a: Any, rcond: Any = None, **options: Any) -> Array:
-    if options and rcond is not None:
-        raise NeedsNumpy("both rcond and other options were given")
-    return linalg.pinv(a, **(options or {"rtol": 1e-15 if rcond is None else rcond}))
 
 
 def _transform(name: str) -> Function:
@@ -139,8 +122,12 @@ FUNCTIONS: dict[Function, Function] = {
     ),
     np.vdot: lambda a, b, /: api.vecdot(_flat(a), _flat(b)),
     **{getattr(np.linalg, name): getattr(linalg, name) for name in _AS_IN_THE_STANDARD.split()},
-    np.linalg.norm: _norm,
-    np.linalg.pinv: _pinv,
+    np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: rules.norm(
+        api, x, ord, axis, keepdims
+    ),
+    np.linalg.pinv: lambda a, rcond=None, *, rtol=...: linalg.pinv(
+        a, rtol=rules.pinv_rtol(rcond, rtol)
+    ),
     np.linalg.qr: _qr,
     np.linalg.svd: _svd,
     **{getattr(np.fft, name): _transform(name) for name in (*_KINDS, "hfft", "ihfft")},

@@ -6,7 +6,7 @@ with any other argument goes to NumPy. So does one that an entry refuses, with t
 
 import inspect
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,16 +21,12 @@ from torchcubed.array_api.interop.fallback import (
     reason_for,
 )
 from torchcubed.array_api.operands import NeedsNumpy
+from torchcubed.array_api.rules.calls import GENERIC_FUNCTIONS, is_default, signature_of, takes
 
 Function = Callable[..., Any]
 
-# NumPy's own code for these looks only at attributes, or calls other functions of the table.
-_GENERIC = (
-    "array_split common_type dsplit hsplit iscomplexobj isrealobj ndim rollaxis shape size split "
-    "vsplit"
-)
 IMPLEMENTATIONS: dict[Function, Function] = {
-    **{getattr(np, name): getattr(np, name).__wrapped__ for name in _GENERIC.split()},
+    **{getattr(np, name): getattr(np, name).__wrapped__ for name in GENERIC_FUNCTIONS.split()},
     **algebra.FUNCTIONS,
     **numerics.FUNCTIONS,
     **ordering.FUNCTIONS,
@@ -45,7 +41,7 @@ def call_function(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         given = dict(kwargs and _without_defaults(function, kwargs))
         out = given.pop("out", None)
         try:
-            if not _takes(implementation, len(args), tuple(given)):
+            if not takes(implementation, len(args), tuple(given)):
                 reason = "torchcubed lacks these arguments"
             elif out is None:
                 return implementation(*args, **given)
@@ -58,15 +54,6 @@ def call_function(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     return fall_back(_name(function), reason, plain, args, kwargs)
 
 
-@lru_cache(maxsize=4096)
-def _takes(implementation: Function, positional: int, keywords: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(implementation).bind(*range(positional), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True
-
-
 def _name(function: Function) -> str:
     return f"{function.__module__}.{function.__name__}"
 
@@ -76,17 +63,13 @@ def _without_defaults(function: Function, kwargs: dict[str, Any]) -> dict[str, A
     return {
         name: value
         for name, value in kwargs.items()
-        if value is not (default := defaults.get(name, kwargs))
-        and not (type(value) is str and value == default)
+        if not is_default(value, defaults.get(name, inspect.Parameter.empty))
     }
 
 
 @cache
 def _defaults(function: Function) -> dict[str, Any]:
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # before NumPy 2.4, its C functions have none
-        parameters = {}  # type: ignore[assignment]
+    parameters = signature_of(function).parameters
     return {"out": None} | {name: each.default for name, each in parameters.items()}
 
 

@@ -15,15 +15,12 @@ from torchcubed.array_api.interop.functions import call_function
 from torchcubed.array_api.interop.shapes import layout_of
 from torchcubed.array_api.interop.torch_calls import call_torch
 from torchcubed.array_api.operands import any_dtype, held_dtype
+from torchcubed.array_api.rules.calls import METHODS_LIKE_FUNCTIONS, rearranging_methods
 from torchcubed.array_api.views import Edit
 from torchcubed.devices.dtypes import STORAGE_DTYPES, torch_holds
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 
-_LIKE_FUNCTIONS = (
-    "all any argmax argmin argsort cumprod cumsum diagonal dot max mean min nonzero prod ravel "
-    "repeat round searchsorted squeeze std sum swapaxes take trace var"
-)
 _LEFT_TO_NUMPY = "argpartition byteswap choose dump dumps getfield partition put setfield tofile"
 
 
@@ -107,12 +104,6 @@ class _Methods:
         result = api.astype(self, target, copy=copy)
         return wrap(node_of(result)) if self._is_scalar else result
 
-    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
-        return call_function(np.clip, (self, min, max), {"out": out, **options})
-
-    def compress(self: Any, condition: Any, axis: int | None = None, out: Any = None) -> Any:
-        return call_function(np.compress, (condition, self, axis), {"out": out})
-
     def conjugate(self: Any) -> Array:
         return api.conj(self) if self.dtype.kind == "c" else self
 
@@ -134,9 +125,6 @@ class _Methods:
             return on_host(self).item(*position)
         return self._item()
 
-    def reshape(self: Any, *shape: Any, **options: Any) -> Array:
-        return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
-
     def sort(self: Any, axis: int = -1, *args: Any, **options: Any) -> None:
         ordered = call_function(np.sort, (self, operator.index(axis), *args), options)
         overwrite(self, node_of(ordered))
@@ -146,10 +134,6 @@ class _Methods:
 
     def tolist(self: Any) -> Any:
         return all_on_host("tolist", self).tolist()
-
-    def transpose(self: Any, *axes: Any) -> Array:
-        one_sequence = len(axes) == 1 and not isinstance(axes[0], int | np.integer)
-        return call_function(np.transpose, (self, axes[0] if one_sequence else axes or None), {})
 
     def view(self: Any, *args: Any, **kwargs: Any) -> Any:
         asked = args[0] if args else kwargs.get("dtype", self.dtype)
@@ -181,7 +165,9 @@ class _Methods:
         return hash(self._item())
 
 
-for _name in _LIKE_FUNCTIONS.split():
+for _name in METHODS_LIKE_FUNCTIONS.split():
     setattr(Array, _name, _like_function(_name))
+for _name, _method in rearranging_methods(call_function).items():
+    setattr(Array, _name, _method)
 for _name in _LEFT_TO_NUMPY.split():
     setattr(Array, _name, _left_to_numpy(_name))

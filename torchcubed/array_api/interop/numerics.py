@@ -8,14 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 
 import torchcubed.array_api as api
 from torchcubed.array_api.array import Array, node_of, overwrite, wrap
 from torchcubed.array_api.interop.fallback import on_host
 from torchcubed.array_api.interop.reductions import has_nan
-from torchcubed.array_api.interop.shapes import along
 from torchcubed.array_api.operands import WEAK_TYPES, Axis, NeedsNumpy, as_array
+from torchcubed.array_api.rules.keys import along
+from torchcubed.array_api.rules.numerics import same_elements, trapezoid
 
 Function = Callable[..., Any]
 
@@ -76,9 +77,7 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     x, y = as_array(a1), as_array(a2)
-    if x.shape != y.shape:
-        return False
-    return bool(api.all((x == y) | ((x != x) & (y != y)) if equal_nan else x == y))
+    return x.shape == y.shape and bool(api.all(same_elements(x, y, equal_nan)))
 
 
 def _angle(z: Any, deg: bool = False) -> Array:
@@ -124,15 +123,7 @@ def _slope(f: Array, axis: int, step: Any, edge_order: int) -> Array:
 
 
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
-    y = as_array(y)
-    if x is not None:
-        x = as_array(x)
-        dx = api.diff(x, axis=axis if x.ndim > 1 else 0)
-    index = normalize_axis_index(axis, y.ndim)
-    if x is not None and x.ndim == 1:
-        dx = api.reshape(dx, (dx.size, *[1] * (y.ndim - 1 - index)))
-    heights = y[along(index, slice(1, None))] + y[along(index, slice(-1))]
-    return api.sum(heights * dx / 2.0, axis=axis)
+    return trapezoid(api, as_array(y), None if x is None else as_array(x), dx, axis)
 
 
 FUNCTIONS: dict[Function, Function] = {

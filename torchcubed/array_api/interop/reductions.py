@@ -14,6 +14,7 @@ import torchcubed.array_api as api
 from torchcubed.array_api.array import Array
 from torchcubed.array_api.operands import Axis, DType, NeedsNumpy, as_array, held_dtype
 from torchcubed.array_api.reduce import working_dtype
+from torchcubed.array_api.rules.numerics import normalised, weights_along
 
 Function = Callable[..., Any]
 
@@ -191,16 +192,10 @@ def _average(
     if weights is None:
         mean = api.mean(a, axis=axis, keepdims=keepdims)
         return (mean, api.full_like(mean, a.size / mean.size)) if returned else mean
-    weights = as_array(weights)
-    if weights.shape != a.shape:
-        if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
-            raise NeedsNumpy("the weights span several axes")
-        weights = api.moveaxis(api.reshape(weights, (-1, *[1] * (a.ndim - 1))), 0, axis)
+    weights = weights_along(api, as_array(weights), a.shape, axis)
     dtype = api.result_type(a, weights, *([] if has_nan(a) else ["float64"]))
     scale = api.sum(weights, axis=axis, dtype=dtype, keepdims=keepdims)
-    if api.any(scale == 0):
-        raise ZeroDivisionError("Weights sum to zero, can't be normalized")
-    mean = api.sum(api.astype(a, dtype) * weights, axis=axis, keepdims=keepdims) / scale
+    mean = normalised(api.sum(api.astype(a, dtype) * weights, axis=axis, keepdims=keepdims), scale)
     return (mean, api.full_like(mean, scale)) if returned else mean
 
 

@@ -24,11 +24,6 @@ def layout_of(x: Array) -> np.ndarray:
     return numpy_through(x._steps, np.empty(x._memory.shape, x._memory.dtype))
 
 
-def along(axis: int, *key: Any) -> tuple[Any, ...]:
-    """An index that applies `key` from a non-negative axis on."""
-    return (*[slice(None)] * axis, *key)
-
-
 def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
     a, shape = as_array(a), on_host(shape)
     if order == "A":

@@ -19,7 +19,6 @@ from torchcubed.array_api.interop.fallback import (
     reason_for,
 )
 from torchcubed.array_api.interop.functions import IMPLEMENTATIONS
-from torchcubed.array_api.interop.shapes import along
 from torchcubed.array_api.operands import (
     Axis,
     NeedsNumpy,
@@ -30,6 +29,7 @@ from torchcubed.array_api.operands import (
     held_dtype,
     operand,
 )
+from torchcubed.array_api.rules.keys import along
 from torchcubed.array_api.ufuncs import ufunc
 from torchcubed.kernels.operations import POINTWISE_NAMES
 

@@ -2,39 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.linalg import LinAlgError
 
 import torchcubed.lazy as lazy
 from torchcubed.array_api import linalg as on_chunks
+from torchcubed.array_api.rules.linalg import (
+    EigResult,
+    QRResult,
+    SlogdetResult,
+    SVDResult,
+    check_matrices,
+)
 from torchcubed.lazy.algebra import tall
 from torchcubed.lazy.algebra.cores import along_cores
 from torchcubed.lazy.algebra.products import conjugated, matmul
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import lazy_of
-
-
-class EigResult(NamedTuple):
-    eigenvalues: Lazy
-    eigenvectors: Lazy
-
-
-class QRResult(NamedTuple):
-    Q: Lazy
-    R: Lazy
-
-
-class SlogdetResult(NamedTuple):
-    sign: Lazy
-    logabsdet: Lazy
-
-
-class SVDResult(NamedTuple):
-    U: Lazy
-    S: Lazy
-    Vh: Lazy
 
 
 def floating(x: Lazy) -> Lazy:
@@ -43,12 +28,7 @@ def floating(x: Lazy) -> Lazy:
 
 def matrices(x: Any, *others: Any, square: bool = False) -> Lazy:
     x = lazy_of(x, *others)
-    if x.ndim < 2:
-        raise LinAlgError(
-            f"{x.ndim}-dimensional array given. Array must be at least two-dimensional"
-        )
-    if square and x.shape[-1] != x.shape[-2]:
-        raise LinAlgError("Last 2 dimensions of the array must be square")
+    check_matrices(x.shape, square)
     return x
 
 

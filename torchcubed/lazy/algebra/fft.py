@@ -6,16 +6,16 @@
 """
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 import torchcubed.lazy as lazy
 from torchcubed.array_api import fft as on_chunks
+from torchcubed.array_api.rules.fft import Lengths, passes, shifted, transform_lengths
 from torchcubed.lazy.algebra.fitting import fitting_chunks
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy
@@ -42,20 +42,14 @@ __all__ = [
     "rfftn",
 ]
 
-_FROM_REAL, _TO_REAL = ("rfft", "ihfft"), ("irfft", "hfft")
-Lengths = Sequence[int] | None
-
 
 def _along(name: str, x: Lazy, n: int | None, axis: int, norm: str | None) -> Lazy:
     axis = normalize_axis_index(axis, x.ndim)
-    if n is None:
-        n = 2 * (x.shape[axis] - 1) if name in _TO_REAL else x.shape[axis]
-    if operator.index(n) < 1:
-        raise ValueError(f"Invalid number of FFT data points ({n}) specified.")
+    n, length = transform_lengths(name, x.shape[axis], n)
     dtype = getattr(np.fft, name)(np.ones(2, x.dtype), norm=norm).dtype  # it checks both, too
     names = range(x.ndim)
     out = ["transformed" if each == axis else each for each in names]
-    new_axes = {"transformed": n // 2 + 1 if name in _FROM_REAL else n}
+    new_axes = {"transformed": length}
     scratch = np.promote_types(dtype, "complex64").itemsize
     chunks = fitting_chunks(
         name,
@@ -100,7 +94,7 @@ def _of_axes(name: str, default_axes: Lengths) -> Callable[..., Lazy]:
         a: Any, s: Lengths = None, axes: Lengths = default_axes, norm: str | None = None
     ) -> Lazy:
         x = lazy_of(a)
-        for kind, length, axis in on_chunks.passes(name, x.shape, s, axes):
+        for kind, length, axis in passes(name, x.shape, s, axes):
             x = _along(kind, x, length, axis, norm)
         return x
 
@@ -144,7 +138,7 @@ def fftshift(x: Any, axes: Any = None) -> Lazy:
     >>> np.fft.fftshift(cubed.asarray([0, 1, -1], spec=spec)).tolist()
     [-1, 0, 1]
     """
-    return _shifted(lazy_of(x), axes, 1)
+    return shifted(lazy, lazy_of(x), axes, 1)
 
 
 def ifftshift(x: Any, axes: Any = None) -> Lazy:
@@ -153,10 +147,4 @@ def ifftshift(x: Any, axes: Any = None) -> Lazy:
     >>> np.fft.ifftshift(cubed.asarray([-1, 0, 1], spec=spec)).tolist()
     [0, 1, -1]
     """
-    return _shifted(lazy_of(x), axes, -1)
-
-
-def _shifted(x: Lazy, axes: Any, direction: int) -> Lazy:
-    axes = normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim)
-    shifts = tuple(direction * (x.shape[axis] // 2) for axis in axes)
-    return lazy.roll(x, shifts, axis=axes) if axes else x
+    return shifted(lazy, lazy_of(x), axes, -1)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import torchcubed.lazy as lazy
+from torchcubed.array_api.rules import linalg as rules
 from torchcubed.lazy.algebra import products
 from torchcubed.lazy.algebra.contraction import contract
 from torchcubed.lazy.algebra.factorisations import (
@@ -29,7 +30,6 @@ from torchcubed.lazy.algebra.factorisations import (
     svdvals,
 )
 from torchcubed.lazy.algebra.fitting import as_operand
-from torchcubed.lazy.algebra.norms import matrix_norm, norm, vector_norm
 from torchcubed.lazy.algebra.products import matmul, tensordot, vecdot
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import lazy_of
@@ -68,8 +68,6 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
-
-_UNSET: Any = object()
 
 
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Lazy:
@@ -146,17 +144,42 @@ def matrix_power(a: Any, n: int) -> Lazy:
     x, n = matrices(a, square=True), operator.index(n)
     if n == 0:
         return lazy.broadcast_to(lazy.eye(x.shape[-1], dtype=x.dtype, spec=x.spec), x.shape)
-    base = result = inv(x) if n < 0 else x
-    for bit in f"{abs(n):b}"[1:]:
-        result = matmul(result, result)
-        result = matmul(result, base) if bit == "1" else result
-    return result
+    return rules.matrix_power(lazy, x, n)
+
+
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Lazy:
+    """The norms of the vectors along some axes, or of all the elements.
+
+    >>> x = cubed.from_array(np.array([3, 4]), chunks=1, spec=spec)
+    >>> float(torchcubed.lazy.linalg.vector_norm(x).compute())
+    5.0
+    """
+    # The squares of large float32 values would overflow in their own dtype.
+    return rules.vector_norm(lazy, lazy_of(x), axis, keepdims, ord, wide=np.float64)
+
+
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Lazy:
+    """The norms of the matrices in the last two axes.
+
+    >>> x = cubed.from_array(np.array([[1, -2], [3, 4]]), chunks=1, spec=spec)
+    >>> float(torchcubed.lazy.linalg.matrix_norm(x, ord=1).compute())
+    6.0
+    """
+    return rules.matrix_norm(lazy, matrices(x), keepdims, ord)
+
+
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Lazy:
+    """A vector's norm along one axis, or a matrix's along two.
+
+    >>> x = cubed.from_array(np.array([[3, 4], [0, 1]]), chunks=1, spec=spec)
+    >>> np.linalg.norm(x, axis=1).compute().tolist()
+    [5.0, 1.0]
+    """
+    return rules.norm(lazy, lazy_of(x), ord, axis, keepdims)
 
 
 def _significant(x: Lazy, values: Lazy, rtol: Any) -> Lazy:
-    if rtol is None:
-        rtol = max(x.shape[-2:]) * float(np.finfo(values.dtype).eps)
-    return values > values[..., :1] * as_operand(rtol)[..., None]
+    return rules.significant(values, as_operand(rules.rank_rtol(x, rtol)))
 
 
 def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Lazy:
@@ -176,21 +199,15 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     return lazy.sum(large, axis=-1)
 
 
-def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNSET) -> Lazy:
+def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Lazy:
     """The pseudo-inverse of each matrix, or of a tall or a wide one.
 
     >>> a = cubed.asarray([[1.0], [1.0]], chunks=1, spec=spec)
     >>> np.linalg.pinv(a).round(6).tolist()
     [[0.5, 0.5]]
     """
-    if rcond is not None and rtol is not _UNSET:
-        raise ValueError("`rtol` and `rcond` can't be both set.")
-    if rtol is _UNSET:
-        rtol = 1e-15 if rcond is None else rcond
-    x = matrices(a)
-    u, values, vh = svd(x, full_matrices=False)
-    inverses = lazy.where(_significant(x, values, rtol), 1 / values, 0)
-    return matmul(adjoint(vh) * inverses[..., None, :], adjoint(u))
+    x, rtol = matrices(a), rules.pinv_rtol(rcond, rtol)
+    return rules.pinv(lazy, x, as_operand(rules.rank_rtol(x, rtol)))
 
 
 def cond(x: Any, p: Any = None) -> Lazy:
@@ -224,7 +241,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Lazy, Lazy, Lazy,
     real, wide = np.finfo(dtype).dtype, lazy.astype(a, np.promote_types(dtype, "float64"))
     columns = b[:, None] if b.ndim == 1 else b
     u, values, vh = svd(wide, full_matrices=False)
-    large = _significant(a, values, np.finfo(float).eps if rcond and rcond < 0 else rcond)
+    large = _significant(wide, values, np.finfo(float).eps if rcond and rcond < 0 else rcond)
     x = matmul(adjoint(vh) * lazy.where(large, 1 / values, 0), matmul(adjoint(u), columns))
     residuals = lazy.sum(lazy.abs(columns - matmul(wide, x)) ** 2, axis=0)
     return (

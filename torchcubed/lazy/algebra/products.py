@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 import torchcubed.lazy as lazy
+from torchcubed.array_api.rules.axes import paired_axes
+from torchcubed.array_api.rules.linalg import cross_components
 from torchcubed.lazy.algebra.contraction import contract
 from torchcubed.lazy.algebra.cores import along_cores
 from torchcubed.lazy.algebra.fitting import as_operand
@@ -110,18 +112,11 @@ def tensordot(a: Any, b: Any, /, axes: Any = 2, *, split_every: int | None = Non
     >>> torchcubed.lazy.tensordot(x, x, axes=([0], [0])).compute().tolist()
     [[4, 6], [6, 10]]
     """
-    if not np.iterable(axes):
-        axes = range(-operator.index(axes), 0), range(axes)
-    of_a, of_b = axes
-    return _paired("tensordot", as_operand(a), as_operand(b), of_a, of_b, split_every)
+    return _paired("tensordot", as_operand(a), as_operand(b), axes, split_every)
 
 
-def _paired(label: str, a: Any, b: Any, of_a: Any, of_b: Any, split_every: Any = None) -> Lazy:
-    of_a, of_b = normalize_axis_tuple(of_a, a.ndim), normalize_axis_tuple(of_b, b.ndim)
-    if [a.shape[axis] for axis in of_a] != [b.shape[axis] for axis in of_b]:
-        raise ValueError(
-            f"{label}: shape-mismatch for sum: axes {of_a} of {a.shape} and {of_b} of {b.shape}"
-        )
+def _paired(label: str, a: Any, b: Any, axes: Any, split_every: Any = None) -> Lazy:
+    of_a, of_b = paired_axes(label, a.shape, b.shape, axes)
     names = [of_a[of_b.index(i)] if i in of_b else a.ndim + i for i in range(b.ndim)]
     out = [name for name in (*range(a.ndim), *names) if name not in of_a]
     return contract(label, out, (a, range(a.ndim)), (b, names), split_every=split_every)
@@ -135,7 +130,7 @@ def dot(a: Any, b: Any) -> Lazy:
     14
     """
     a, b = as_operand(a), as_operand(b)
-    return _paired("dot", a, b, *((-1, -min(b.ndim, 2)) if a.ndim and b.ndim else ((), ())))
+    return _paired("dot", a, b, (-1, -min(b.ndim, 2)) if a.ndim and b.ndim else 0)
 
 
 def inner(a: Any, b: Any, /) -> Lazy:
@@ -146,7 +141,7 @@ def inner(a: Any, b: Any, /) -> Lazy:
     [10, 32]
     """
     a, b = as_operand(a), as_operand(b)
-    return _paired("inner", a, b, *((-1, -1) if a.ndim and b.ndim else ((), ())))
+    return _paired("inner", a, b, (-1, -1) if a.ndim and b.ndim else 0)
 
 
 def outer(a: Any, b: Any) -> Lazy:
@@ -156,7 +151,7 @@ def outer(a: Any, b: Any) -> Lazy:
     >>> torchcubed.lazy.outer(x, x).compute().tolist()
     [[1, 2], [2, 4]]
     """
-    return _paired("outer", _flat(a), _flat(b), (), ())
+    return _paired("outer", _flat(a), _flat(b), 0)
 
 
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1, split_every: int | None = None) -> Lazy:
@@ -187,7 +182,7 @@ def vdot(a: Any, b: Any, /) -> Lazy:
     a, b = as_operand(a), as_operand(b)
     if a.shape != b.shape:
         a, b = _flat(a), _flat(b)
-    return _paired("vdot", conjugated(a), b, range(a.ndim), range(a.ndim))
+    return _paired("vdot", conjugated(a), b, a.ndim)
 
 
 def kron(a: Any, b: Any) -> Lazy:
@@ -233,7 +228,7 @@ def cross(
 
 def _cross(is_flat: bool, *vectors: Any) -> Any:
     a, b = ([x[..., i] if i < x.shape[-1] else 0 for i in range(3)] for x in vectors)
-    parts = [a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)]
+    parts = cross_components(a, b)
     return parts[2] if is_flat else np.stack(parts, axis=-1)
 
 

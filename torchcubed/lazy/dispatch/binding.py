@@ -1,8 +1,6 @@
 """Deciding by signatures alone whether a lazy function can take a call meant for another."""
 
-import inspect
 from collections.abc import Callable
-from functools import cache
 from inspect import Parameter
 from typing import Any, NamedTuple
 
@@ -11,6 +9,7 @@ import torch
 
 from torchcubed import lazy
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.array_api.rules.calls import is_default, signature_of, takes
 
 Function = Callable[..., Any]
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -37,21 +36,9 @@ def lazy_function(name: str, chapter: str = "") -> Function | None:
     return found if callable(found) and not isinstance(found, type) else None
 
 
-@cache
-def signature_of(function: Function) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # before NumPy 2.4, its C functions have none
-        return inspect.signature(lambda *args, out=None, **kwargs: None)
-
-
 def bound(function: Function | None, args: Any, kwargs: dict[str, Any]) -> Call | None:
     """The call, if the function has parameters for these very arguments."""
-    if function is None:
-        return None
-    try:
-        signature_of(function).bind(*args, **kwargs)
-    except TypeError:
+    if function is None or not takes(function, len(args), tuple(kwargs)):
         return None
     if isinstance(kwargs.get("dtype"), torch.dtype):
         kwargs = kwargs | {"dtype": any_dtype(kwargs["dtype"])}
@@ -84,11 +71,11 @@ def translated(theirs: Function, ours: Function, args: Any, kwargs: dict[str, An
             positional.append(value)
         elif name not in given:
             # NumPy's default counts where the standard has another, as for the axis of `cumsum`.
-            if has_name and not _is_default(value, own.default) and _is_plain(value):  # type: ignore[union-attr]
+            if has_name and not is_default(value, own.default) and _is_plain(value):  # type: ignore[union-attr]
                 named[name] = value
         elif in_line and parameter.kind is Parameter.POSITIONAL_ONLY:
             positional.append(value)
-        elif has_name or not (name in _HINTS or _is_default(value, parameter.default)):
+        elif has_name or not (name in _HINTS or is_default(value, parameter.default)):
             named[name] = value
     call = bound(ours, positional, named)
     return call and call._replace(out=out)
@@ -96,9 +83,3 @@ def translated(theirs: Function, ours: Function, args: Any, kwargs: dict[str, An
 
 def _is_plain(value: Any) -> bool:
     return isinstance(value, int | float | str | tuple)
-
-
-def _is_default(value: Any, default: Any) -> bool:
-    return value is default or (
-        type(value) is type(default) and isinstance(value, int | float | str) and value == default
-    )

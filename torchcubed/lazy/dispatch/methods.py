@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from torchcubed import lazy
+from torchcubed.array_api.rules.calls import METHODS_LIKE_FUNCTIONS, rearranging_methods
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import bound, lazy_function
 from torchcubed.lazy.dispatch.missing import with_nan
@@ -30,11 +31,7 @@ _ARITHMETIC = {
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
     **{"lshift": np.left_shift, "rshift": np.right_shift},
 }
-# `x.name(...)` is `np.name(x, ...)`.
-_LIKE_FUNCTIONS = """
-    all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min
-    nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
-"""
+_LIKE_FUNCTIONS = (*METHODS_LIKE_FUNCTIONS.split(), "argpartition", "choose", "put")
 # These need the values in memory.
 _ON_VALUES = "dump dumps getfield tobytes tofile"
 
@@ -137,14 +134,6 @@ def _astype(self: Lazy, dtype: Any, *args: Any, **kwargs: Any) -> Lazy:
     return lazy.astype(self, dtype, *args, **kwargs)
 
 
-def _clip(self: Lazy, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
-    return call_function(np.clip, (self, min, max, out), options)
-
-
-def _compress(self: Lazy, condition: Any, axis: int | None = None, out: Any = None) -> Any:
-    return call_function(np.compress, (condition, self, axis, out), {})
-
-
 def _conjugate(self: Lazy) -> Lazy:
     return lazy.conj(self) if self.dtype.kind == "c" else copy.copy(self)
 
@@ -177,15 +166,6 @@ def _tolist(self: Lazy) -> Any:
     return np.asarray(self).tolist()
 
 
-def _reshape(self: Lazy, *shape: Any, **options: Any) -> Any:
-    return call_function(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
-
-
-def _transpose(self: Lazy, *axes: Any) -> Any:
-    is_one_sequence = len(axes) == 1 and not isinstance(axes[0], int | np.integer)
-    return call_function(np.transpose, (self, axes[0] if is_one_sequence else axes or None), {})
-
-
 def _view(self: Lazy, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     is_class = isinstance(dtype, type) and issubclass(dtype, np.ndarray)
     if not (is_class or args or kwargs):
@@ -213,24 +193,21 @@ METHODS: dict[str, Method] = {
     **{f"__{name}__": _binary(ufunc) for name, ufunc in (_COMPARISONS | _ARITHMETIC).items()},
     **{f"__r{name}__": _binary(ufunc, reflected=True) for name, ufunc in _ARITHMETIC.items()},
     **{f"__i{name}__": _augmented(ufunc) for name, ufunc in _ARITHMETIC.items()},
-    **{name: _like_function(name) for name in _LIKE_FUNCTIONS.split()},
+    **{name: _like_function(name) for name in _LIKE_FUNCTIONS},
     **{name: _on_values(name) for name in _ON_VALUES.split()},
     **{name: _in_place(name) for name in ("partition", "sort")},
+    **rearranging_methods(call_function),
     "__divmod__": _binary(np.divmod),
     "__rdivmod__": _binary(np.divmod, reflected=True),
     "__eq__": _equality(np.equal),
     "__ne__": _equality(np.not_equal),
     "astype": _astype,
-    "clip": _clip,
-    "compress": _compress,
     "conj": _conjugate,
     "conjugate": _conjugate,
     "copy": _copy,
     "fill": _fill,
     "flatten": _flatten,
     "item": _item,
-    "reshape": _reshape,
     "tolist": _tolist,
-    "transpose": _transpose,
     "view": _view,
 }

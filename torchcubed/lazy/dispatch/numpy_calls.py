@@ -8,6 +8,7 @@ import torch
 
 from torchcubed import lazy
 from torchcubed.array_api.array import Array
+from torchcubed.array_api.rules.calls import GENERIC_FUNCTIONS
 from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.dispatch.binding import Function, lazy_function, translated
 from torchcubed.lazy.dispatch.results import call_on_values, delivered, lazies_in
@@ -15,11 +16,7 @@ from torchcubed.lazy.dispatch.viewing import shares_memory
 
 _CHAPTERS = {"numpy": "", "numpy.fft": "fft", "numpy.linalg": "linalg"}
 _CHAPTERS["numpy.lib.stride_tricks"] = ""
-# NumPy's own code for these reads only attributes, or only slices and calls lazy functions.
-_GENERIC = """
-    array_split common_type dsplit hsplit iscomplexobj isrealobj ndim rollaxis shape size split
-    tril_indices_from triu_indices_from vsplit
-"""
+_GENERIC = (*GENERIC_FUNCTIONS.split(), "tril_indices_from", "triu_indices_from")
 _OTHER_NAMES = {"amax": "max", "amin": "min"}
 # These change their first argument.
 _WRITERS: set[Function] = {np.copyto, np.fill_diagonal, np.nan_to_num, np.place, np.put}
@@ -37,7 +34,7 @@ def call_function(function: Function, args: Any, kwargs: dict[str, Any], plain: 
     if call := ours and translated(function, ours, args, kwargs):
         result = call()
         return result if call.out is None else delivered(result, call.out, casting="unsafe")
-    if function.__module__ == "numpy" and function.__name__ in _GENERIC.split():
+    if function.__module__ == "numpy" and function.__name__ in _GENERIC:
         return function.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
     written = [*args, *kwargs.values()][0] if function in _WRITERS else ()
     name = f"{function.__module__}.{function.__name__}"

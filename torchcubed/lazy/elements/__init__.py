@@ -41,10 +41,8 @@ from torchcubed.lazy.elements.dtypes import astype, can_cast, finfo, iinfo, isdt
 from torchcubed.lazy.elements.ranges import arange, eye, linspace, meshgrid, tril, triu
 from torchcubed.lazy.elements.ufuncs import FUNCTIONS as _UFUNCS
 from torchcubed.lazy.elements.values import (
-    allclose,
     angle,
     around,
-    array_equal,
     clip,
     fix,
     imag,
@@ -64,12 +62,10 @@ from torchcubed.lazy.elements.values import (
 __all__ = [
     "__array_api_version__",
     "__array_namespace_info__",
-    "allclose",
     "angle",
     "arange",
     "around",
     "array",
-    "array_equal",
     "asarray",
     "astype",
     "bool",

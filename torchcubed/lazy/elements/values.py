@@ -12,7 +12,6 @@ from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.elements.dtypes import astype, result_type
-from torchcubed.lazy.operands import as_lazy, spec_of
 
 _UNSET: Any = object()
 
@@ -110,32 +109,6 @@ def isclose(
     [True, False]
     """
     return elementwise("isclose", np.isclose, a, b, rtol, atol, equal_nan=equal_nan)
-
-
-def allclose(
-    a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: builtins.bool = False
-) -> Lazy:
-    """Whether `isclose` holds everywhere.
-
-    >>> bool(torchcubed.lazy.allclose(cubed.ones(3, spec=spec), 1))
-    True
-    """
-    return lazy.all(isclose(a, b, rtol, atol, equal_nan))
-
-
-def array_equal(a1: Any, a2: Any, equal_nan: builtins.bool = False) -> Lazy:
-    """Whether two arrays have the same shape and the same values.
-
-    >>> bool(torchcubed.lazy.array_equal(cubed.arange(2, spec=spec), [0, 1]))
-    True
-    """
-    if np.shape(a1) != np.shape(a2):
-        return as_lazy(False, spec_of(a1, a2))
-    return lazy.all(elementwise("array_equal", _same if equal_nan else np.equal, a1, a2))
-
-
-def _same(a: Any, b: Any) -> Any:
-    return (a == b) | ((a != a) & (b != b))
 
 
 def angle(z: Any, deg: builtins.bool = False) -> Lazy:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Block, Chunk, Lazy, Shape, Spans, chunk_shape
 from torchcubed.lazy.chunking import rechunked
@@ -16,7 +17,7 @@ from torchcubed.lazy.shapes.broadcasting import broadcast_to
 from torchcubed.lazy.shapes.indexing import split_for_lookup, unlisted_mask, without_masks
 from torchcubed.lazy.shapes.keys import Dim, Key, independent_points, index_shape, parse
 from torchcubed.lazy.shapes.masks import MASK_BYTES, flattened, recounted
-from torchcubed.lazy.shapes.moves import along, array_of, cast, lazy, moved, replaced
+from torchcubed.lazy.shapes.moves import array_of, cast, lazy, moved, replaced
 from torchcubed.lazy.shapes.placing import placed
 from torchcubed.lazy.shapes.reshaping import reshape
 from torchcubed.lazy.shapes.scattering import scattered

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from torchcubed.array_api.rules.axes import expanded_axes, moved_axes, permuted_axes, squeezed_axes
 from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.shapes.moves import array_of, lazy, stand_in
 from torchcubed.lazy.shapes.views import rearranged, viewed
@@ -47,10 +48,7 @@ def transpose(a: Any, axes: Axes | None = None) -> Lazy:
     (3, 2)
     """
     a = lazy(a)
-    order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
-    if len(order) != a.ndim:
-        raise ValueError("axes don't match array")
-    return rearranged("transpose", a, order)
+    return rearranged("transpose", a, permuted_axes(a.ndim, axes))
 
 
 permute_dims = transpose
@@ -73,7 +71,7 @@ def moveaxis(a: Any, source: Axes, destination: Axes) -> Lazy:
     >>> np.moveaxis(cubed.ones((4, 2, 3), spec=spec), 0, -1).shape
     (2, 3, 4)
     """
-    return transpose(a, np.moveaxis(_numbered(a), source, destination).shape)
+    return transpose(a, moved_axes(ndim(a), source, destination))
 
 
 def swapaxes(a: Any, axis1: int, axis2: int) -> Lazy:
@@ -106,9 +104,7 @@ def expand_dims(a: Any, axis: Axes = 0) -> Lazy:
     (1, 3, 1)
     """
     a = lazy(a)
-    total = a.ndim + np.size(axis)
-    new, old = normalize_axis_tuple(axis, total), iter(range(a.ndim))
-    return rearranged("expand_dims", a, [None if i in new else next(old) for i in range(total)])
+    return rearranged("expand_dims", a, expanded_axes(a.ndim, axis))
 
 
 def squeeze(a: Any, axis: Axes | None = None) -> Lazy:
@@ -118,12 +114,7 @@ def squeeze(a: Any, axis: Axes | None = None) -> Lazy:
     (3,)
     """
     a = lazy(a)
-    if axis is None or (not a.ndim and axis in (0, -1)):
-        axis = [each for each, n in enumerate(a.shape) if n == 1]
-    dropped = normalize_axis_tuple(axis, a.ndim)
-    if any(a.shape[each] != 1 for each in dropped):
-        raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
-    return rearranged("squeeze", a, [each for each in range(a.ndim) if each not in dropped])
+    return rearranged("squeeze", a, squeezed_axes(a.shape, axis))
 
 
 def with_ndim(x: Lazy, count: int) -> Lazy:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.operands import as_lazy
 from torchcubed.lazy.shapes.axes import moveaxis, with_ndim
@@ -13,7 +14,7 @@ from torchcubed.lazy.shapes.broadcasting import broadcast_to
 from torchcubed.lazy.shapes.indexing import get_item
 from torchcubed.lazy.shapes.joining import concatenated
 from torchcubed.lazy.shapes.keys import from_zero
-from torchcubed.lazy.shapes.moves import INDEX, along, cast, in_memory, lazy, replaced
+from torchcubed.lazy.shapes.moves import INDEX, cast, in_memory, lazy, replaced
 from torchcubed.lazy.shapes.selecting import with_axis
 
 # Up to this many places are edited by joining slices, which needs no index as long as the axis.

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import (
     Along,
     Chunk,
@@ -24,7 +25,7 @@ from torchcubed.lazy.build import (
 )
 from torchcubed.lazy.chunking import chunk_room, grown_room, rechunked
 from torchcubed.lazy.recipes import snapshot, with_recipe
-from torchcubed.lazy.shapes.moves import ALL, across, along, moved, replaced
+from torchcubed.lazy.shapes.moves import ALL, across, moved, replaced
 from torchcubed.plan.reads import Table
 
 # A stage of a shuffle reads its input twice and writes it, so this many reads are no worse.

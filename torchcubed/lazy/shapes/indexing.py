@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed.array_api.keys import check_bounds
+from torchcubed.array_api.rules.keys import check_bounds
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.shapes.gathering import gathered

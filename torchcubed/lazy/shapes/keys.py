@@ -1,4 +1,4 @@
-"""From an index, as NumPy reads it, to what it selects along each axis."""
+"""From an index of a lazy array to the names of its result's axes, and to sets of points."""
 
 import operator
 from collections.abc import Hashable
@@ -6,14 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchcubed.array_api.keys import check_bounds
+from torchcubed.array_api.rules import keys
 from torchcubed.lazy.build import Shape
 from torchcubed.lazy.shapes.moves import INDEX, array_of, is_lazy
-
-_INVALID = (
-    "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or boolean "
-    "arrays are valid indices"
-)
 
 
 class Dim(NamedTuple):
@@ -22,13 +17,8 @@ class Dim(NamedTuple):
     number: int
 
 
-class Key(NamedTuple):
-    ranges: list[range]  # for each axis; all of one that an array indexes
-    arrays: dict[int, Any]  # integers and masks, lazy or NumPy's, by the first axis that they index
-    # The result's axes: an axis of the source, None for a new one, and ... for the broadcast ones.
-    layout: list[Any]
-    # True and False index no axis, but are broadcast with the arrays as shapes (1,) and (0,).
-    flags: list[Shape]
+class Key(keys.Key):
+    """Its arrays are lazy or NumPy's, and its flags are NumPy's."""
 
     @property
     def sole_mask(self) -> tuple[int, Any] | None:
@@ -50,50 +40,7 @@ class Key(NamedTuple):
 
 def parse(index: Any, shape: Shape) -> Key:
     items = [_item(each) for each in (index if isinstance(index, tuple) else (index,))]
-    ellipses, used = sum(item is ... for item in items), sum(map(_axes_used, items))
-    if ellipses > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
-    if used > len(shape):
-        raise IndexError(
-            f"too many indices for array: array is {len(shape)}-dimensional, "
-            f"but {used} were indexed"
-        )
-    key, axis = Key([range(n) for n in shape], {}, [], []), 0
-    advanced = []  # for each integer or array, its place in the index and in the layout
-    for place, item in enumerate(items if ellipses else [*items, ...]):
-        count = len(shape) - used if item is ... else _axes_used(item)
-        if item is None:
-            key.layout.append(None)
-        elif item is ...:
-            key.layout.extend(range(axis, axis + count))
-        elif isinstance(item, slice):
-            key.ranges[axis] = key.ranges[axis][item]
-            key.layout.append(axis)
-        else:
-            advanced.append((place, len(key.layout)))
-            _add(key, item, axis, shape[axis : axis + count])
-        axis += count
-    if key.arrays or key.flags:
-        are_adjacent = advanced[-1][0] - advanced[0][0] < len(advanced)
-        key.layout.insert(advanced[0][1] if are_adjacent else 0, ...)
-    return key
-
-
-def _add(key: Key, item: Any, axis: int, lengths: Shape) -> None:
-    if isinstance(item, int):
-        check_bounds(item, item, axis, lengths[0])
-        key.ranges[axis] = range(item % lengths[0], item % lengths[0] + 1)
-    elif not lengths:
-        key.flags.append((int(bool(item)),))
-    else:
-        for offset, length in enumerate(lengths if item.dtype == bool else ()):
-            if item.shape[offset] not in (length, 0):
-                raise IndexError(
-                    f"boolean index did not match indexed array along axis {axis + offset}; size "
-                    f"of axis is {length} but size of corresponding boolean axis is "
-                    f"{item.shape[offset]}"
-                )
-        key.arrays[axis] = item
+    return Key(*keys.parse_key(items, shape))
 
 
 def _item(item: Any) -> Any:
@@ -105,34 +52,23 @@ def _item(item: Any) -> Any:
     if not array.size and not hasattr(item, "dtype"):
         return array.astype(INDEX)
     if array.dtype.kind not in "biu":
-        raise IndexError(_INVALID)
-    is_integer = not array.ndim and array.dtype != bool and not is_lazy(array)
-    return int(array) if is_integer else array
-
-
-def _axes_used(item: Any) -> int:
-    if item is None or item is ...:
-        return 0
-    return 1 if isinstance(item, int | slice) or item.dtype != bool else int(item.ndim)
+        raise IndexError(keys.INVALID_INDEX)
+    if not array.ndim and array.dtype == bool:
+        return np.asarray(bool(array))
+    return array if array.ndim or is_lazy(array) else int(array)
 
 
 def from_zero(index: Any, axis: int, length: int) -> Any:
     """A checked copy of an index array, in which none counts from the end."""
     index = index.astype(INDEX)
-    check_bounds(int(index.min()), int(index.max()), axis, length)
+    keys.check_bounds(int(index.min()), int(index.max()), axis, length)
     return np.where(index < 0, index + length, index)
 
 
 def index_shape(key: Key) -> Shape:
     """The shape that the key's arrays broadcast to. None of them is a mask."""
-    shapes = [*(array.shape for array in key.arrays.values()), *key.flags]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise IndexError(
-            "shape mismatch: indexing arrays could not be broadcast together with shapes "
-            + " ".join(map(str, shapes))
-        ) from None
+    flags = ((int(flag),) for flag in key.flags)
+    return keys.broadcast_indices([*(array.shape for array in key.arrays.values()), *flags])
 
 
 def dims_of(array: Any, count: int) -> list[Dim]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import (
     Chunk,
     Lazy,
@@ -27,7 +28,6 @@ from torchcubed.lazy.operands import as_lazy
 from torchcubed.lazy.shapes.moves import (
     INDEX,
     across,
-    along,
     extent,
     in_memory,
     is_lazy,

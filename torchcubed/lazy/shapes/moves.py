@@ -56,11 +56,6 @@ def replaced(items: Sequence[Any], axis: int, *new: Any, count: int = 1) -> tupl
     return (*items[:axis], *new, *items[axis + count :])
 
 
-def along(axis: int, *key: Any) -> tuple[Any, ...]:
-    """An index that applies `key` from a non-negative axis on."""
-    return (*[ALL] * axis, *key)
-
-
 def across(x: Lazy, *axes: int) -> int:
     """How many elements of a chunk share each position along `axes`."""
     return max(1, math.prod(n for axis, n in enumerate(chunk_shape(x)) if axis not in axes))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import (
     Along,
     Block,
@@ -20,7 +21,7 @@ from torchcubed.lazy.build import (
 from torchcubed.lazy.chunking import can_read_in, chunk_room, rechunked
 from torchcubed.lazy.shapes.gathering import INDEX_BYTES, gathered, most_positions
 from torchcubed.lazy.shapes.keys import Points
-from torchcubed.lazy.shapes.moves import across, along, moved, replaced
+from torchcubed.lazy.shapes.moves import across, moved, replaced
 from torchcubed.lazy.shapes.views import viewed
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import Block, Chunk, Lazy, Shape, Spans, chunk_ranges, chunk_shape
 from torchcubed.lazy.chunking import grown_room
 from torchcubed.lazy.recipes import snapshot
@@ -19,7 +20,6 @@ from torchcubed.lazy.shapes.joining import Part, joined
 from torchcubed.lazy.shapes.moves import (
     INDEX,
     across,
-    along,
     extent,
     in_memory,
     lazy,

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import Block, Lazy, Shape, Spans, chunk_ranges, chunk_shape
 from torchcubed.lazy.chunking import chunk_room, rechunked
 from torchcubed.lazy.shapes.axes import expand_dims, transpose
 from torchcubed.lazy.shapes.joining import concatenated
 from torchcubed.lazy.shapes.moves import (
     across,
-    along,
     extent,
     lazy,
     moved,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.shapes.assignment import set_item
@@ -14,7 +15,7 @@ from torchcubed.lazy.shapes.indexing import get_item, positions_of
 from torchcubed.lazy.shapes.keys import Dim
 from torchcubed.lazy.shapes.lookups import counted
 from torchcubed.lazy.shapes.masks import true_positions
-from torchcubed.lazy.shapes.moves import INDEX, along, array_of, cast, is_lazy, lazy
+from torchcubed.lazy.shapes.moves import INDEX, array_of, cast, is_lazy, lazy
 from torchcubed.lazy.shapes.reshaping import ravel, reshape
 from torchcubed.lazy.shapes.stacking import stack
 from torchcubed.plan.declared import PURE
