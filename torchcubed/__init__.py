@@ -4,6 +4,8 @@
 """
 
 # ruff: noqa: E402
+import sys as _sys
+
 from torchcubed.kernels.orders import resume as _resume_building
 
 _resume_building()  # before the slow imports, beside which the builder can work
@@ -31,5 +33,6 @@ __version__ = "0.1.0"
 __all__ = ["Report", "array", "explain", "lazy", "persist", "precompile"]
 __all__ += ["ArrayDataset", "map_batches", "map_tiles", "tensor_function"]
 __all__ += _standard
+_sys.modules.update({f"{__name__}.{name}": globals()[name] for name in ("fft", "linalg")})
 
 _install()

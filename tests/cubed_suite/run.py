@@ -1,6 +1,7 @@
 """Run the tests in Cubed's wheel with torchcubed as the backend. Arguments go to pytest."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,6 @@ FILES = [
 def run(arguments, files=FILES, **options):
     import cubed
 
-    folder = Path(cubed.__file__).parent / "tests"
     environment = os.environ | {
         "CUBED_BACKEND_ARRAY_API_MODULE": "torchcubed",
         "CUBED_SPEC__ALLOWED_MEM": "2GB",  # Cubed's default, which its tests expect
@@ -35,6 +35,8 @@ def run(arguments, files=FILES, **options):
     }
     # Some of the tests write to the current directory.
     with tempfile.TemporaryDirectory() as scratch:
+        # Under another name than "cubed.tests", their functions count as a user's and not Cubed's.
+        folder = shutil.copytree(Path(cubed.__file__).parent / "tests", Path(scratch, "suite"))
         command = [sys.executable, "-m", "pytest", "-p", "tests.cubed_suite.plugin"]
         command += ["-c", os.devnull, "--rootdir", str(folder), "-p", "no:cacheprovider"]
         command += [*arguments, *(str(folder / name) for name in files)]

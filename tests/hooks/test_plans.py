@@ -66,13 +66,27 @@ def test_the_dag_is_the_one_that_cubed_builds(x, tmp_path):
     assert nx.is_isomorphic(build(x)._plan.dag, build(plain)._plan.dag)
 
 
-def test_the_users_line_and_names_are_recorded_under_xarray(x):
+def test_the_users_line_is_recorded_under_xarray(x):
     da = xr.DataArray(x, dims="t")
     result, line = da.where(da > 1).fillna(0), sys._getframe().f_lineno
     node = operation(result.data)
     user = node["stack_summaries"][0]
     assert (node["func_name"], user.filename, user.lineno) == ("where", __file__, line)
-    assert user.array_names_to_variable_names[x.name] in ("x", "da")
+
+
+def test_a_scripts_names_are_recorded_under_xarray(x):
+    script = {"da": xr.DataArray(x, dims="t")}
+    exec("result = da.fillna(0)", script)
+    user = operation(script["result"].data)["stack_summaries"][0]
+    assert user.array_names_to_variable_names[x.name] == "da"
+
+
+@pytest.mark.parametrize("caller", ["cubed.core.ops", "torchcubed.lazy", "xarray.core", "script"])
+def test_the_callers_module_and_variables_change_nothing(x, caller):
+    names = {"__name__": caller, "cubed": cubed, "np": np, "x": x, "spec": "not a Spec"}
+    with cubed.raise_if_computes():
+        share, mean = eval("cubed.mean(x > 2), np.mean(x)", names)
+    assert (float(share), float(mean)) == (0.25, 1.5)
 
 
 def test_recording_names_keeps_no_array_alive(x):

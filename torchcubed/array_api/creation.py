@@ -16,6 +16,7 @@ from torchcubed.array_api.operands import (
     computed,
     held_dtype,
     host_values,
+    is_lazy,
     numpy_fallback,
     operand,
     operand_as,
@@ -42,6 +43,8 @@ def asarray(
 ) -> Array:
     """Outside a task, the result shares the memory of a tensor or a writable NumPy array."""
     dtype = None if dtype is None else held_dtype(dtype)
+    if is_lazy(obj):
+        obj = np.asarray(obj, copy=False if copy is False else None)
     if isinstance(obj, Array | torch.Tensor) and device is None:
         target = device_of(obj) if isinstance(obj, Array) else obj.device
     else:

@@ -27,6 +27,7 @@ from torchcubed.array_api.operands import (
     cast,
     check_broadcast,
     computed,
+    is_lazy,
     numpy_fallback,
     on_numpy,
     operand,
@@ -71,7 +72,7 @@ def _rows(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
 def set_item(x: Array, key: Any, value: Any) -> None:
     device = device_of(x)
     items = index_items(key, device)
-    node = _as_dtype(value, x)
+    node = _as_dtype(np.asarray(value) if is_lazy(value) else value, x)
     if _is_mask(items, x.shape) and math.prod(node.shape) == 1 and len(node.shape) <= 1:
         spread = (*range(len(items[0].shape)), *[None] * (x.ndim - len(items[0].shape)))
         mask = record.rearrange(items[0], spread)

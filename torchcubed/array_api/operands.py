@@ -66,10 +66,19 @@ def target_device(device: Any) -> torch.device:
     return record.default_device() if device is None else resolve_device(device)
 
 
+def is_lazy(value: Any) -> bool:
+    return hasattr(type(value), "_is_torchcubed_lazy")
+
+
 def host_values(value: Any, dtype: DType | None = None) -> np.ndarray:
     """`np.asarray`, for what torch can hold without losing anything."""
     if is_numpy(value) and not is_plain_numpy(type(value)):
         raise NeedsNumpy(f"torch has no {type(value).__name__}")
+    if is_lazy(value) and value.ndim and current_task() is None:
+        raise TypeError(
+            "this function of torchcubed works on arrays in memory, and would load the whole lazy "
+            "array. Call its namesake in torchcubed.lazy, or compute() the array first"
+        )
     values = np.asarray(value, dtype)
     held_dtype(values.dtype)
     return values

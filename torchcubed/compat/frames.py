@@ -1,4 +1,7 @@
-"""The user's own frame among those of the libraries, and the names that it uses."""
+"""The user's own frame among those of the libraries, and the names that it uses.
+
+These serve reports, warnings and errors. No result or plan may depend on who is calling.
+"""
 
 import inspect
 import sys
@@ -9,7 +12,7 @@ from typing import Any
 from cubed.core.array import CoreArray
 
 _LIBRARIES = {"cubed", "cubed_xarray", "flox", "numpy", "torchcubed", "xarray"}
-_LIBRARIES |= {"contextlib", "copy", "functools", "opt_einsum", "scipy", "toolz", "torch"}
+_LIBRARIES |= {"contextlib", "copy", "functools", "opt_einsum", "pint", "scipy", "toolz", "torch"}
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -23,8 +26,17 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    module = module_of(frame)
-    return module.partition(".")[0] not in _LIBRARIES or module.startswith("cubed.tests")
+    return is_users_module(module_of(frame))
+
+
+def is_users_module(module: str) -> bool:
+    return module.partition(".")[0] not in _LIBRARIES
+
+
+def users_stacklevel() -> int:
+    """The `stacklevel` with which the caller's warning names the user's line."""
+    frames = enumerate(outwards(sys._getframe(1)), start=1)
+    return next((level for level, frame in frames if is_users(frame)), 1)
 
 
 def users_call() -> str | None:
@@ -40,18 +52,26 @@ def users_call() -> str | None:
     return None
 
 
+def users_array_names() -> dict[str, str]:
+    """The names that the user's running code has for arrays, by Cubed's names for them."""
+    frame = next(filter(is_users, outwards(sys._getframe())), None)
+    return array_names(frame) if frame else {}
+
+
+def copies_variables(frame: FrameType) -> bool:
+    """Whether reading its variables leaves a copy, which keeps an array alive after `del`."""
+    return sys.version_info < (3, 13) and _is_function(frame)
+
+
+def _is_function(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
 def array_names(frame: FrameType) -> dict[str, str]:
     """The user's names for arrays. Of a notebook's variables, only the cell's own are looked at."""
     code, variables = frame.f_code, frame.f_locals
-    is_function = code.co_flags & inspect.CO_OPTIMIZED
-    names = (*code.co_varnames, *code.co_cellvars) if is_function else code.co_names
+    names = (*code.co_varnames, *code.co_cellvars) if _is_function(frame) else code.co_names
     used = {name: variables[name] for name in names if name in variables}
-    # Before Python 3.13 the frame keeps this copy of its variables, and so arrays that it deletes.
-    # The three references are the frame's, ours and the argument: any more are the user's.
-    is_copy = is_function and type(variables) is dict
-    if is_copy and sys.getrefcount(variables) == 3 and sys.gettrace() is None:
-        for name in used:
-            del variables[name]
     # Through `vars`, because asking a view for its name may add operations to a plan.
     return {
         vars(array)["name"]: label

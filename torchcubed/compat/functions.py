@@ -120,7 +120,7 @@ def loaded_array(function: Any) -> Any:
 
 def _is_cubeds(function: Any) -> bool:
     module = function.__module__ or "" if isinstance(function, FunctionType) else ""
-    return module.startswith("cubed.") and not module.startswith("cubed.tests")
+    return module.startswith("cubed.")
 
 
 def _is_library(function: Any) -> bool:

@@ -83,6 +83,12 @@ def public_names() -> dict[str, Any]:
     return {name: getattr(module, name) for module in modules for name in module.__all__}
 
 
+def source_array(label: str, storage: Any, spec: Spec) -> Any:
+    """A lazy array that is read from `storage`, and needs no computing."""
+    name = gensym()
+    return CubedArray(name, storage, spec, Plan._new(name, label, storage))
+
+
 def storage_of(x: Any) -> Any:
     """What holds a lazy array's values, or will: a Zarr array, a planned one or a virtual one."""
     return x._zarray

@@ -1,9 +1,8 @@
 """The user's own names for the arrays and steps of a plan: paths, variables and calls."""
 
-import sys
 from typing import Any
 
-from torchcubed.compat.frames import array_names, is_users, outwards
+from torchcubed.compat.frames import users_array_names
 from torchcubed.compat.functions import loaded_array
 from torchcubed.compat.internals import extract_array_names_from_stack_summaries
 from torchcubed.compat.stores import address_of
@@ -25,8 +24,7 @@ class Names:
         }
         stacks = [stack for _, stack in self._built.nodes(data="stack_summaries") if stack]
         self._given = extract_array_names_from_stack_summaries(stacks)
-        if caller := next(filter(is_users, outwards(sys._getframe())), None):
-            self._given |= array_names(caller)
+        self._given |= users_array_names()
         stored = {v.name: v.target for v in schedule.variables.values() if v.role is Role.EXTERNAL}
         stored |= {
             name: loaded_array(op.function) for name, op in self._producers.items() if op.loads

@@ -3,7 +3,6 @@
 from torchcubed.hooks import optional, warning_lines, zarr
 from torchcubed.hooks.cubed import (
     arrays,
-    eager,
     mends,
     namespace,
     plans,
@@ -20,9 +19,8 @@ _INSTALLERS = (
     plans.install,
     mends.install,
     namespace.install,
-    routing.install,  # after the hooks of the same functions, as it looks at its caller's frame
+    routing.install,
     targets.install,
-    eager.install,
     zarr.install,
     optional.install,
     warning_lines.install,

@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from torchcubed.compat.internals import function_copy
+
 Callback = Callable[[Any], None]
 
 # On one line, so that a traceback shows only the first line of the function that this stands for.
@@ -25,9 +27,7 @@ def replace_method(owner: Any, name: str, replacement: Callable[..., Any]) -> No
 
 def replace_function(function: Any, replacement: Callable[..., Any]) -> None:
     """In place, for the sake of every module that has already imported the function by name."""
-    original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    original.__qualname__ = function.__qualname__
+    original = function_copy(function)
     function.__signature__ = inspect.signature(function)
     function.__code__ = _forwarding_code(function.__code__)
     function.__kwdefaults__ = (function.__kwdefaults__ or {}) | {

@@ -1,7 +1,6 @@
 """The class of every array that has a torchcubed Spec."""
 
 import operator
-import sys
 from collections.abc import Iterator
 from html import escape
 from types import ModuleType
@@ -21,14 +20,13 @@ from torchcubed.lazy.dispatch.methods import METHODS, all_plain, is_foreign
 from torchcubed.lazy.dispatch.missing import filled, mask_of, unmasked
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
 from torchcubed.lazy.dispatch.publishing import result_of
-from torchcubed.lazy.dispatch.results import as_numpy, as_numpy_gives
+from torchcubed.lazy.dispatch.results import as_numpy
 from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
 from torchcubed.lazy.dispatch.viewing import is_written_back
 from torchcubed.lazy.sharing import is_stale, refresh, snapshot, state_of, write
 
 _SVG_SIZE = 120
-_ELEMENTS_AT_ONCE = 1 << 16
 
 
 class LazyArray(CubedArray):
@@ -40,6 +38,7 @@ class LazyArray(CubedArray):
     """
 
     __hash__ = None  # type: ignore[assignment]
+    _is_torchcubed_lazy = True  # for `array_api`, which does not know Cubed
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in API_VERSIONS:
@@ -50,18 +49,14 @@ class LazyArray(CubedArray):
         operands = (*args, *kwargs.get("out", ()))
         if any(map(is_foreign, operands)):
             return NotImplemented
-        result = call_ufunc(ufunc, method, args, kwargs, all_plain(operands))
-        return result if "out" in kwargs else as_numpy_gives(result, args, sys._getframe(1))
+        return call_ufunc(ufunc, method, args, kwargs, all_plain(operands))
 
     def __array_function__(
         self, function: Function, types: Any, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         if not all(is_plain(kind) or issubclass(kind, np.ndarray) for kind in types):
             return NotImplemented
-        result = call_function(function, args, kwargs, all(map(is_plain, types)))
-        if result is kwargs.get("out"):
-            return result
-        return as_numpy_gives(result, (args, kwargs), sys._getframe(1))
+        return call_function(function, args, kwargs, all(map(is_plain, types)))
 
     @classmethod
     def __torch_function__(
@@ -145,7 +140,7 @@ class LazyArray(CubedArray):
     def __iter__(self) -> Iterator[Lazy]:
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
-        return _elements(self) if self.ndim == 1 else (self[i] for i in range(len(self)))
+        return (self[i] for i in range(len(self)))
 
     # What follows computes the array.
 
@@ -271,42 +266,3 @@ class MaskedLazyArray(LazyArray):
         values = np.asarray(super()._read_stored())
         mask = np.asarray(self._mask) if hasattr(self, "_mask") else np.not_equal(values, values)
         return np.ma.masked_array(values, mask)
-
-
-class Element(LazyArray):
-    """What a loop over a vector gets: a lazy array that can be a key, as NumPy's scalar can.
-
-    Once one is asked for its value, its neighbours' are computed with it.
-    """
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if "_among" not in vars(self):  # it has been assigned to
-            return super().__array__(dtype, copy)
-        part, index = self._among
-        if "_values" not in vars(part):
-            part._values = np.asarray(part)
-        return np.array(part._values[index], dtype or self.dtype)
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(np.asarray(self)[()])
-
-    def __eq__(self, other: Any) -> Any:
-        if isinstance(other, Element) or np.isscalar(other):
-            return np.asarray(self)[()] == np.asarray(other)[()]
-        return super().__eq__(other)
-
-    def __str__(self) -> str:
-        return str(np.asarray(self)[()])
-
-
-def _elements(vector: Lazy) -> Iterator[Lazy]:
-    position = 0
-    while position < len(vector):
-        name, part = vector.name, snapshot(vector[position : position + _ELEMENTS_AT_ONCE])
-        for index in range(len(part)):
-            element = part[index]
-            element.__class__, element._among = Element, (part, index)
-            yield element
-            position += 1
-            if vector.name != name:  # the loop has written to the vector
-                break

@@ -6,12 +6,10 @@ import numpy as np
 
 from torchcubed.compat.functions import cubed_name, loaded_array
 from torchcubed.compat.internals import (
-    CubedArray,
-    Plan,
     VirtualArray,
     cubed_from_array,
-    gensym,
     plan_of,
+    source_array,
     storage_of,
 )
 from torchcubed.lazy.build import Lazy, Shape
@@ -20,11 +18,11 @@ from torchcubed.lazy.copies import CopyOnDisk
 
 def rewrapped(x: Lazy, chunks: Shape, any_source: bool) -> Lazy | None:
     """The source of `x` in other chunks, if it is constant, in memory, or may be `any_source`."""
-    spec = x.spec  # the hook on Plan._new looks for it here
+    spec = x.spec
     if isinstance(storage_of(x), VirtualArray):
-        name, target = gensym(), copy.copy(storage_of(x))
+        target = copy.copy(storage_of(x))
         target.chunks = chunks
-        return CubedArray(name, target, spec, Plan._new(name, "rechunk", target))
+        return source_array("rechunk", target, spec)
     if cubed_name(getattr(plan_of(x), "function", None)) != "_from_array":
         return None
     function = plan_of(x).operation["pipeline"].config.function

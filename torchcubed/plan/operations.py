@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchcubed.compat import functions
+from torchcubed.compat.frames import is_users_module
 from torchcubed.compat.internals import ChunkKeys
 from torchcubed.models.weights import weight_bytes
 from torchcubed.plan.declared import Declared, Traits
@@ -14,8 +15,6 @@ from torchcubed.plan.grid import Coords, Grid
 from torchcubed.plan.reads import Axis, Read, Table
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.steps import Op, Opaque, Tasks
-
-_LIBRARIES = {"cubed", "cubed_xarray", "flox", "numpy", "torch", "torchcubed", "xarray"}
 
 
 def function_of(node: dict[str, Any]) -> Any:
@@ -138,8 +137,7 @@ def _label(node: dict[str, Any]) -> str:
 
 def _users_line(node: dict[str, Any]) -> str:
     for frame in reversed(node.get("stack_summaries") or []):
-        module = frame.module or ""
-        if module.partition(".")[0] not in _LIBRARIES or module.startswith("cubed.tests"):
+        if is_users_module(frame.module or ""):
             text = linecache.getline(frame.filename, frame.lineno).strip()
             return f"{frame.filename}, line {frame.lineno}" + (f": `{text}`" if text else "")
     return ""

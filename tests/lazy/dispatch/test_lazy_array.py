@@ -194,12 +194,11 @@ def test_the_lines_that_need_values(x):
     assert np.from_dlpack(x).tolist() == V.tolist()
 
 
-def test_a_loop_over_a_vector_gives_keys_from_one_computation(x, monkeypatch):
-    labels, computations, read = x[0] * 2, [], LazyArray._read_stored
-    monkeypatch.setattr(LazyArray, "_read_stored", lambda x: computations.append(x) or read(x))
-    named = {label: str(label) for label in labels}
-    assert (named[4], set(named), len(computations)) == ("4.0", {1, -2, 4}, 1)
-    check(next(iter(named)) + x, V + 1)
+def test_a_loop_over_a_vector_gives_lazy_elements(x):
+    with cubed.raise_if_computes():
+        elements = list(x[0] * 2)
+    assert [type(each) for each in elements] == [LazyArray] * 3
+    assert list(map(float, elements)) == (V[0] * 2).tolist()
 
 
 def test_a_cast_whose_dtype_depends_on_the_values(x):
@@ -212,21 +211,44 @@ def test_what_is_built_from_torchs_and_scipys_functions_can_go_to_a_worker(x):
     check(cloudpickle.loads(cloudpickle.dumps(built)), F.gelu(torch.ones(4, 3)))
 
 
-def test_what_released_programs_got_at_once_still_is(x):
-    for result, expected in ((np.mean(x), V.mean()), (np.add.reduce(x[0]), V[0].sum())):
-        assert type(result) is np.float32
-        assert result == pytest.approx(expected)
-    assert np.allclose(x, V) is np.True_
-    results = torchcubed.mean(x, axis=0), torchcubed.linalg.vector_norm(x, axis=0)
-    assert all(isinstance(each, torchcubed.Array) for each in results)
-    np.testing.assert_allclose(results, [V.mean(0), np.linalg.norm(V, axis=0)], 1e-6)
+def test_numpys_reductions_to_one_value_are_lazy_for_every_caller(x):
+    da = xr.DataArray(x, dims=("t", "y"))
+    with cubed.raise_if_computes():
+        inside_a_lambda = da.reduce(lambda values, axis=None: np.mean(values, axis)).data
+        mean, total, close = np.mean(x), np.add.reduce(x[0]), np.allclose(x, V)
+    check((mean, inside_a_lambda, total), (V.mean(), V.mean(), V[0].sum()))
+    assert (bool(close), round(mean), f"{mean:.2f}") == (True, 1, "1.35")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        torchcubed.mean,
+        torchcubed.sqrt,
+        torchcubed.linalg.vector_norm,
+        torchcubed.fft.rfft,
+        lambda x: torchcubed.add(torchcubed.ones(3), x),
+        lambda x: torchcubed.concat([x, x]),
+        lambda x: torchcubed.reshape(x, (-1,)),
+        lambda x: torchcubed.matmul(x, V.T),
+    ],
+)
+def test_the_namespace_of_chunks_refuses_to_load_a_lazy_array(x, call):
+    with cubed.raise_if_computes(), pytest.raises(TypeError, match=r"torchcubed\.lazy"):
+        call(x)
+
+
+def test_asarray_and_assignment_load_a_lazy_array(x):
+    held = torchcubed.zeros(V.shape)
+    held[...] = x
+    assert torchcubed.asarray(x).tolist() == held.tolist() == V.tolist()
 
 
 def test_a_reduction_of_more_than_fits_is_within_the_bound(lazy_spec, monkeypatch):
     x = cubed.ones((400, 1000), chunks=(20, 1000), spec=lazy_spec(allowed_mem="2MB")) + 1
     sizes, read = [], LazyArray._read_stored
     monkeypatch.setattr(LazyArray, "_read_stored", lambda x: sizes.append(x.size) or read(x))
-    assert (float(torchcubed.mean(x)), np.max(x)) == (2, 2)
+    assert (float(np.mean(x)), int(np.max(x))) == (2, 2)
     assert sizes == [1, 1]
 
 

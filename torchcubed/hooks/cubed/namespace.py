@@ -23,8 +23,7 @@ def install() -> None:
     outside = ops.nxp
     namespace = TaskNamespace(outside)
     for name, module in list(sys.modules.items()):
-        is_cubeds = name.startswith("cubed.") and not name.startswith("cubed.tests")
-        if is_cubeds and getattr(module, "nxp", None) is outside:
+        if name.startswith("cubed.") and getattr(module, "nxp", None) is outside:
             module.nxp = namespace  # type: ignore[attr-defined]
 
 

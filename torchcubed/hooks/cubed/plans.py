@@ -1,10 +1,9 @@
 """Building plans in linear time, and handing them to torchcubed's planner and runtime."""
 
-import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from cubed import utils
+from cubed import Array, utils
 from cubed.core import plan as cubed_plan
 from cubed.core.array import CoreArray, check_array_specs
 from cubed.core.plan import FinalizedPlan, Plan
@@ -13,8 +12,11 @@ from cubed.spec import Spec
 from torchcubed._task import running
 from torchcubed.compat.chains import LinkedPlan, whole_dag
 from torchcubed.compat.frames import users_call
+from torchcubed.compat.writes import noted_writes
 from torchcubed.hooks.cubed import processes, stacks
 from torchcubed.hooks.replacing import replace_function, replace_method
+from torchcubed.lazy.operands import configured_spec
+from torchcubed.lazy.storing.preparing import execute_writes
 from torchcubed.plan.declared import Declared
 from torchcubed.plan.options import options_of
 from torchcubed.runtime import clusters, default_memory, execution, executors, scratch
@@ -23,6 +25,7 @@ from torchcubed.runtime.schedule import finalize, fitted_to, schedule_of
 
 def install() -> None:
     replace_function(Plan._new.__func__, _new)  # type: ignore[attr-defined]
+    replace_method(Array, "__init__", _init)
     replace_function(cubed_plan.arrays_to_dag, _arrays_to_dag)
     replace_function(utils.extract_stack_summaries, stacks.summaries)
     replace_function(Plan.arrays_to_plan.__func__, _arrays_to_plan)  # type: ignore[attr-defined]
@@ -30,15 +33,38 @@ def install() -> None:
     replace_method(FinalizedPlan, "execute", _execute)
 
 
-def _new(original: Callable[..., Plan], cls: type[Plan], *args: Any, **kwargs: Any) -> Plan:
+def _new(original: Callable[..., Plan], cls: type[Plan], *args: Any, **kwargs: Any) -> Any:
     sources = [each for each in args if isinstance(each, CoreArray)]
-    # Cubed plans an array that reads nothing before it makes it, so only the caller has its Spec.
-    spec = check_array_specs(sources) if sources else sys._getframe(2).f_locals.get("spec")
+    if not sources:  # Cubed hands the Spec only to the array, which it makes next
+        return _AwaitingSpec(original, cls, args, kwargs)
+    return _plan(check_array_specs(sources), original, cls, args, kwargs)
+
+
+class _AwaitingSpec(NamedTuple):
+    """The call that plans an array which reads no other, such as a constant or a store."""
+
+    new: Callable[..., Plan]
+    cls: type[Plan]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def _init(
+    original: Callable[..., None], array: Array, name: str, zarray: Any, spec: Any, plan: Any
+) -> None:
+    if isinstance(plan, _AwaitingSpec):
+        plan = _plan(spec or configured_spec(), *plan)
+    original(array, name, zarray, spec, plan)
+
+
+def _plan(
+    spec: Spec, original: Callable[..., Plan], cls: type[Plan], args: Any, kwargs: dict[str, Any]
+) -> Plan:
     if options_of(spec) is None:
         return original(cls, *args, **kwargs)
     with stacks.briefly():
         own = original(cls, *(each for each in args if not isinstance(each, CoreArray)), **kwargs)
-    plan = LinkedPlan(own, sources)
+    plan = LinkedPlan(own, [each for each in args if isinstance(each, CoreArray)])
     plan.operation["users_call"] = users_call()
     if isinstance(plan.function, Declared):
         plan.operation["func_name"] = plan.function.label
@@ -75,7 +101,10 @@ def _finalize(
     if (spec := getattr(plan, "_torchcubed", None)) is None:
         return original(plan, *choices)
     # Past Cubed's cache, which would keep the last 128 plans and the arrays in them alive.
-    return finalize(plan, spec, original.__wrapped__, *choices)
+    finalized = finalize(plan, spec, original.__wrapped__, *choices)
+    if noted_writes(plan.dag):  # a transaction may have to plan parts of it anew
+        finalized._torchcubed_writes = plan, choices  # type: ignore[attr-defined]
+    return finalized
 
 
 def _execute(
@@ -87,17 +116,44 @@ def _execute(
     spec: Spec | None = None,
     **options: Any,
 ) -> None:
+    def run(finalized: FinalizedPlan, resumes: bool | None) -> None:
+        _run(original, finalized, executor, callbacks, resumes, options)
+
+    def run_part(part: Plan | None, resumes: bool) -> None:
+        run(plan if part is None else part._finalize(*choices), resumes)
+
+    def again(part: Plan) -> None:
+        part._finalize(*choices).execute(executor, callbacks, resume, spec, **options)
+
     with running(None):  # a chunk function may start a computation of its own
-        if (schedule := schedule_of(plan)) is None:
+        if schedule_of(plan) is None:
             original(plan, executor, callbacks, resume, spec, **options)
-            return
-        chosen = executors.chosen_options(executor, options)
-        local = executors.local_workers(executor, options, schedule.spec)
-        spec = default_memory.refitted(schedule.spec, local, schedule.steps.values())
-        with clusters.connected(executor, chosen, spec) as cluster:
-            workers = cluster.workers if cluster else local
-            plan = fitted_to(plan, schedule, workers, executors.is_in_process(executor))
-            schedule = schedule_of(plan) or schedule
-            execution.execute(
-                plan, schedule, original, executor, cluster, callbacks, resume, options
-            )
+        elif hasattr(plan, "_torchcubed_writes"):
+            built, choices = plan._torchcubed_writes
+            in_process = executors.is_in_process(executor)
+            execute_writes(built, run_part, again, in_process=in_process, resume=bool(resume))
+        else:
+            run(plan, resume)
+
+
+def _run(
+    cubed_execute: Callable[..., None],
+    plan: FinalizedPlan,
+    executor: Any,
+    callbacks: Any,
+    resume: bool | None,
+    options: dict[str, Any],
+) -> None:
+    """Fit one of torchcubed's plans to the executor's workers, and run its tasks."""
+    schedule = schedule_of(plan)
+    assert schedule is not None
+    chosen = executors.chosen_options(executor, options)
+    local = executors.local_workers(executor, options, schedule.spec)
+    spec = default_memory.refitted(schedule.spec, local, schedule.steps.values())
+    with clusters.connected(executor, chosen, spec) as cluster:
+        workers = cluster.workers if cluster else local
+        plan = fitted_to(plan, schedule, workers, executors.is_in_process(executor))
+        schedule = schedule_of(plan) or schedule
+        execution.execute(
+            plan, schedule, cubed_execute, executor, cluster, callbacks, resume, dict(options)
+        )

@@ -1,7 +1,10 @@
-"""On torchcubed's Specs, each of Cubed's functions is its namesake in `torchcubed.lazy`."""
+"""On torchcubed's Specs, each of Cubed's functions is its namesake in `torchcubed.lazy`.
+
+Only the arguments decide, so Cubed's own calls go there too. Where `torchcubed.lazy` is built on
+one of Cubed's functions, it calls the copy in `compat.internals`.
+"""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,14 +14,12 @@ from cubed.array_api import linalg
 from cubed.core import indexing
 
 from torchcubed import lazy
+from torchcubed.compat.functions import cubed_name
 from torchcubed.hooks.replacing import replace_function
 from torchcubed.lazy.dispatch.binding import Function, bound, lazy_function
 from torchcubed.lazy.dispatch.results import lazies_in
 from torchcubed.lazy.operands import configured_spec
 from torchcubed.plan.options import options_of
-
-# Cubed's own functions get these from torchcubed too. For the rest they rely on each other's ways.
-_FOR_CUBED_TOO = ("index", "rechunk")
 
 
 def install() -> None:
@@ -34,7 +35,8 @@ def namesakes() -> Iterator[tuple[Function, Function]]:
         for name, theirs in vars(module).items():
             ours = lazy_function(name, chapter)
             is_cubeds = inspect.isfunction(theirs) and theirs.__module__.startswith("cubed.")
-            if is_cubeds and ours is not None and ours is not theirs:
+            has_own_hook = theirs is cubed.to_zarr  # in `targets`
+            if is_cubeds and ours is not None and ours is not theirs and not has_own_hook:
                 yield theirs, ours
 
 
@@ -47,10 +49,9 @@ def _route(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    caller = sys._getframe(2).f_globals.get("__name__") or ""
-    is_cubed = caller.startswith("cubed.") and not caller.startswith("cubed.tests")
-    is_inner = caller.startswith("torchcubed.") or (is_cubed and name not in _FOR_CUBED_TOO)
-    is_served = not is_inner and _is_ours(args, kwargs, makes_arrays)
+    # The planner recognises Cubed's own chunk functions, such as its reader, as Cubed wraps them.
+    maps_cubeds = name == "map_blocks" and args and cubed_name(args[0])
+    is_served = not maps_cubeds and _is_ours(args, kwargs, makes_arrays)
     if (call := bound(ours, args, kwargs) if is_served else None) is None:
         return original(*args, **kwargs)
     if name == "repeat" and len(args) < 3:  # Cubed repeats along the first axis, and NumPy flattens

@@ -11,10 +11,12 @@ from types import FrameType
 
 from cubed.utils import StackSummary
 
-from torchcubed.compat.frames import array_names, is_users, module_of, outwards
+from torchcubed.compat.frames import array_names, copies_variables, is_users, module_of, outwards
 from torchcubed.hooks import replacing
 
 _is_brief = ContextVar("is_brief", default=False)
+# Cubed wants one of its own frames in every summary, even where torchcubed built the operation.
+_NO_FUNCTION = StackSummary("", 0, "_new", "cubed.core.plan", {})
 
 
 @contextmanager
@@ -49,12 +51,11 @@ def _brief(innermost: FrameType | None) -> list[StackSummary]:
     cubeds = None
     for frame in outwards(innermost):
         if is_users(frame):
-            found.append(_summary(frame, array_names(frame)))
+            found.append(_summary(frame, {} if copies_variables(frame) else array_names(frame)))
             break
         if module_of(frame).startswith(("cubed.", "cubed_xarray.")):
             cubeds = frame
-    assert cubeds is not None
-    return [*found, _summary(cubeds, {})]
+    return [*found, _summary(cubeds, {}) if cubeds else _NO_FUNCTION]
 
 
 def _summary(frame: FrameType, names: dict[str, str]) -> StackSummary:

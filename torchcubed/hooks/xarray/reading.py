@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import cubed
 import numpy as np
 import zarr
 from cubed.spec import Spec
@@ -31,6 +30,7 @@ from xarray.core.indexing import (
 )
 
 from torchcubed import array_api, lazy
+from torchcubed.compat.internals import cubed_from_array
 from torchcubed.devices.dtypes import native, torch_holds
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
@@ -105,9 +105,9 @@ def _unwrapped(array: Any, chunks: Shape, spec: Spec) -> Lazy:
     if _selects_all(array) and type(inner) is ZarrArrayWrapper and torch_holds(native(inner.dtype)):
         stored = inner.get_array()
         if isinstance(stored, zarr.Array) and stored.shape == array.shape:
-            return rechunked(cubed.from_array(stored, chunks=stored.chunks, spec=spec), chunks)
+            return rechunked(cubed_from_array(stored, chunks=stored.chunks, spec=spec), chunks)
     wrapped = ImplicitToExplicitIndexingAdapter(array, OuterIndexer)
-    return cubed.from_array(wrapped, chunks=chunks, spec=spec)
+    return cubed_from_array(wrapped, chunks=chunks, spec=spec)
 
 
 def _selects_all(array: Any) -> bool:

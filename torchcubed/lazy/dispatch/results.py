@@ -1,22 +1,18 @@
 """What a call on lazy arrays gives back, and what happens to one that has no lazy form."""
 
-import sys
 import warnings
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from torchcubed import lazy
 from torchcubed.array_api.array import Array
+from torchcubed.compat.frames import users_stacklevel
 from torchcubed.compat.internals import CoreArray, cubed_compute, memory_repr
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
 from torchcubed.lazy.sharing import snapshot, view_of, write
-
-# These call NumPy's functions on an array that they hold, and expect another of its kind.
-_WRAPPERS = {"cubed", "cubed_xarray", "flox", "opt_einsum", "pint", "torchcubed", "xarray"}
 
 
 def lazies_in(value: Any) -> Iterator[Lazy]:
@@ -64,14 +60,11 @@ def warn_if_large(name: str, arguments: Any) -> None:
     arrays = list({x.name: x for x in lazies_in(arguments)}.values())
     nbytes, allowed = sum(x.nbytes for x in arrays), spec_of(*arrays).allowed_mem
     if nbytes > allowed:
-        level, frame = 1, sys._getframe()
-        while frame.f_back and _package(frame) in _WRAPPERS:
-            level, frame = level + 1, frame.f_back
         warnings.warn(
             f"{name} has no lazy form for these arguments, so it loads {memory_repr(nbytes)} into "
             f"memory, which exceeds allowed_mem ({memory_repr(allowed)}). Select less, use "
             "map_blocks or a function of torchcubed.lazy, or call compute() first if that is meant",
-            stacklevel=level,
+            stacklevel=users_stacklevel(),
         )
 
 
@@ -119,17 +112,3 @@ def delivered(result: Lazy, out: Any, where: Any = True, casting: Any = "same_ki
     else:
         out[...] = np.asarray(result)
     return out
-
-
-def as_numpy_gives(result: Any, arguments: Any, caller: FrameType) -> Any:
-    """NumPy's scalar where a user's call has reduced arrays to one value, and else the result."""
-    if not isinstance(result, CoreArray) or result.ndim or view_of(result) is not None:
-        return result
-    if _package(caller) in _WRAPPERS or not any(x.ndim for x in lazies_in(arguments)):
-        return result
-    return np.asarray(result)[()]
-
-
-def _package(frame: FrameType) -> str:
-    module = frame.f_globals.get("__name__") or ""
-    return "" if module.startswith("cubed.tests") else module.partition(".")[0]
