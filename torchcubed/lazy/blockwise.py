@@ -12,11 +12,24 @@ from typing import Any
 import numpy as np
 
 from torchcubed.compat.internals import CoreArray, Spec, get_buffer_copies
-from torchcubed.lazy.build import Chunk, Lazy, Picks, chunk_shape, memory_of_task, operation
-from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.build import (
+    Chunk,
+    Cuts,
+    Lazy,
+    Picks,
+    chunk_shape,
+    cuts_of,
+    fitted_grid,
+    memory_of_task,
+    operation,
+    reblocked,
+)
+from torchcubed.lazy.chunking import rechunked, recut
+from torchcubed.lazy.grids import common_cut, keeping
 from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, shrunk, spec_of
 from torchcubed.lazy.recipes import has_recipe
 from torchcubed.plan.declared import POINTWISE, PURE, Traits
+from torchcubed.plan.grid import Cut
 from torchcubed.plan.reads import Table
 from torchcubed.plan.reduction import Reduction
 
@@ -33,7 +46,7 @@ _FEWEST_ELEMENTS = 16
 def aligned(
     operands: Sequence[Named], chunks: Lengths | None = None
 ) -> tuple[list[Named], dict[Hashable, int], dict[Hashable, int]]:
-    """Lazy operands whose chunks agree, and each name's length and chunk length.
+    """Lazy operands whose `chunk_shape`s agree, and each name's length and chunk length.
 
     A name that `chunks` leaves open takes the chunks of the largest lazy operand that cuts it.
     Of equal ones, one that can be rebuilt in other chunks gives way.
@@ -45,6 +58,28 @@ def aligned(
         wanted = [steps[name] for name in names]
         lazies.append((rechunked(as_lazy(x, spec, wanted), wanted), names))
     return lazies, lengths, steps
+
+
+def unified(
+    operands: Sequence[Named], chunks: Lengths | None = None
+) -> tuple[list[Named], dict[Hashable, int], dict[Hashable, Cut]]:
+    """`aligned`, for an operation that works by edges: uneven operands keep their boundaries."""
+    spec, given = spec_of(*(x for x, _ in operands)), _as_arrays(operands)
+    lengths, steps = _lengths_and_steps(given, chunks, spec)
+    own: dict[Hashable, list[Cut]] = {name: [] for name in lengths}
+    for x, names in given:
+        for name, length, cut in zip(names, x.shape, _cuts_if_lazy(x), strict=False):
+            own[name] += [cut] * (length == lengths[name])
+    cuts = {name: common_cut(own[name], lengths[name], steps[name]) for name in lengths}
+    lazies: list[Named] = []
+    for x, names in given:
+        wanted = [cuts[name] if n > 1 else 1 for name, n in zip(names, x.shape, strict=True)]
+        lazies.append((recut(as_lazy(x, spec, [steps[name] for name in names]), wanted), names))
+    return lazies, lengths, cuts
+
+
+def _cuts_if_lazy(x: Any) -> Cuts:
+    return cuts_of(x) if isinstance(x, CoreArray) else ()
 
 
 def _as_arrays(operands: Sequence[Named]) -> list[Named]:
@@ -128,8 +163,10 @@ def blockwise(
 
     An axis that `out` lacks must have one chunk: see `chunking.whole_axes_chunks`, and `chunks`.
     `new_axes` gives the length of each that no operand has. A list of dtypes gives several results.
+    The chunks may be uneven, unless the function takes `block_id`.
     """
-    lazies, lengths, steps = aligned(operands, chunks)
+    by_edges = not options.get("block_id")
+    lazies, lengths, steps = (unified if by_edges else aligned)(operands, chunks)
     shape, chunk = (
         tuple((dict(new_axes or {}) | each)[n] for n in out) for each in (lengths, steps)
     )
@@ -142,6 +179,7 @@ def blockwise(
         shape=[shape] * count if count else shape,
         chunks=[chunk] * count if count else chunk,
         dtype=dtype,
+        by_edges=by_edges,
         **options,
     )
 
@@ -210,15 +248,18 @@ def reduce(
     `block_id=True` the reduction gets the chunk's index along each of `out`, and then along each
     reduced axis in the order in which the operands name them. Reductions whose operands have the
     same chunks and whose states have the same axes share one pass over their input.
+    A reduction that takes `block_id` gets regular chunks.
     """
-    lazies, lengths, steps = aligned(operands, chunks)
+    by_edges = not options.get("block_id")
+    lazies, lengths, steps = (unified if by_edges else aligned)(operands, chunks)
     shape, chunk = (
         tuple((dict(new_axes or {}) | each)[n] for n in out) for each in (lengths, steps)
     )
     reduced = [name for name in lengths if name not in out]
     place = {name: index for index, name in enumerate(out)}
     place |= {name: index - len(reduced) for index, name in enumerate(reduced)}
-    counts = [max(1, -(-lengths[name] // steps[name])) for name in reduced]
+    counts = fitted_grid([steps[name] for name in reduced], [lengths[n] for n in reduced]).counts
+    state_bytes = math.prod(fitted_grid(chunk, shape).largest) * np.dtype(state_dtype).itemsize
     state = operation(
         label,
         reduction,
@@ -228,11 +269,16 @@ def reduce(
         dtype=np.dtype(state_dtype),
         traits=traits,
         # A chunk's own state exists beside the running one until they are merged.
-        extra_bytes=extra_bytes + math.prod(chunk) * np.dtype(state_dtype).itemsize,
+        extra_bytes=extra_bytes + state_bytes,
+        by_edges=by_edges,
         loops=[Picks(None, Table.of_ranges([0], [count])) for count in counts],
         **options,
     )
     if reduction.finish is None:
         return state
     finishing = traits._replace(cheap=traits.pure)
-    return blockwise(label, reduction.finish, out, (state, out), dtype=dtype, traits=finishing)
+    result = blockwise(label, reduction.finish, out, (state, out), dtype=dtype, traits=finishing)
+    own = {
+        n: cut for x, names in lazies for n, cut in zip(names, cuts_of(x), strict=True) if cut != 1
+    }
+    return reblocked(result, keeping([own.get(name) for name in out], chunk_shape(result)))

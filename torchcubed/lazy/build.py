@@ -208,8 +208,8 @@ def fitted_grid(cuts: Sequence[Cut], shape: Sequence[int]) -> Grid:
     return Grid.of(
         [
             tuple(int(n) for n in cut if n) or 1
-            if isinstance(cut, tuple) and all(shape)
-            else max(1, min(int(max(cut) if isinstance(cut, tuple) else cut), length))
+            if isinstance(cut, tuple)
+            else max(1, min(int(cut), length))
             for cut, length in zip(cuts, shape, strict=True)
         ],
         shape,

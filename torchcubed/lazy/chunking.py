@@ -17,16 +17,20 @@ from torchcubed.lazy.build import (
     chunk_bytes,
     chunk_ranges,
     chunk_shape,
+    cuts_of,
     fitted_chunks,
+    fitted_grid,
     grid_of,
     operation,
+    reblocked,
     task_memory,
 )
+from torchcubed.lazy.grids import keeping
 from torchcubed.lazy.operands import as_lazy, shrunk
 from torchcubed.lazy.recipes import rebuilt, snapshot, with_recipe
 from torchcubed.lazy.rewrapping import rewrapped
 from torchcubed.plan.declared import COPY
-from torchcubed.plan.grid import Grid
+from torchcubed.plan.grid import Cut, Grid
 
 # New chunks are read straight from the old while that reads each at most this often on average.
 _MOST_REREADS = 2.5
@@ -60,6 +64,17 @@ def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Laz
         return snapshot(rechunked(source, wanted)) if can_read_in(source, wanted) else None
 
     return with_recipe(result, rebuild, source)
+
+
+def recut(x: Lazy, cuts: Sequence[Cut], min_mem: int | None = None) -> Lazy:
+    """The same values in just these chunks, however uneven."""
+    grid = fitted_grid(cuts, x.shape)
+    if grid == grid_of(x):
+        return x
+    fits = _COPIES_IN_A_TASK * chunk_bytes(x) <= task_memory(x)
+    if grid.is_regular or not (fits and can_read_in(x, grid.largest)):
+        x = rechunked(x, grid.largest, min_mem)
+    return reblocked(x, grid.cuts)
 
 
 def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape]]:
@@ -150,7 +165,7 @@ def whole_axes_chunks(
 def with_whole_axes(
     label: str, x: Lazy, axes: Sequence[int], bytes_per_element: float | None = None
 ) -> Lazy:
-    return rechunked(x, whole_axes_chunks(label, x, axes, bytes_per_element))
+    return recut(x, keeping(cuts_of(x), whole_axes_chunks(label, x, axes, bytes_per_element)))
 
 
 def can_read_in(x: Lazy, chunks: Sequence[int]) -> bool:

@@ -1,13 +1,15 @@
 """Lazy arrays that read another library's array: one in memory, a masked one, or a file's."""
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from torchcubed.compat.internals import Spec, cubed_from_array
+from torchcubed.compat.internals import Spec, cubed_from_array, normalize_chunks
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.copies import kept
+from torchcubed.lazy.grids import cut_as_asked, is_listed
 from torchcubed.lazy.lazy_array import MaskedLazyArray
 from torchcubed.lazy.operands import on_host, unchosen_spec
 
@@ -38,7 +40,10 @@ def from_array(
         masked = x.is_masked
     if isinstance(x, np.ndarray):
         x = kept(x, spec)
-    result = cubed_from_array(x, chunks, asarray, spec)
+    if is_listed(chunks) or isinstance(chunks, Mapping):
+        chunks = normalize_chunks(chunks, x.shape, dtype=x.dtype)
+    longest = tuple(max(*each, 1) for each in chunks) if is_listed(chunks) else chunks
+    result = cut_as_asked(cubed_from_array(x, longest, asarray, spec), chunks)
     if masked:
         result.__class__ = MaskedLazyArray
     return result

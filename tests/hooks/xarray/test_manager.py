@@ -42,13 +42,14 @@ def test_showing_an_object_computes_nothing(ds):
     assert not showing.count
 
 
-def test_chunks_of_unequal_lengths_are_made_regular_with_a_warning(ds):
-    with pytest.warns(UserWarning, match="Each is 12 long"):
-        assert ds.chunk(time=(4, 12, 7)).chunks["time"] == (12, 11)
+def test_chunks_of_unequal_lengths_are_kept(ds):
+    uneven = ds.chunk(time=(4, 12, 7))
+    assert uneven.chunks["time"] == uneven.chunk(x=-1).chunks["time"] == (4, 12, 7)
+    assert uneven.chunk(time=12).chunks["time"] == (12, 11)
 
 
 def test_a_shuffle_keeps_each_group_in_one_chunk(ds):
-    for labels, chunks in ([np.arange(23) % 4, (12, 11)], [np.arange(23) // 10, (10, 10, 3)]):
+    for labels, chunks in ([np.arange(23) % 4, (6, 6, 6, 5)], [np.arange(23) // 10, (10, 10, 3)]):
         shuffled = ds.a.assign_coords(g=("time", labels)).groupby("g").shuffle_to_chunks()
         assert shuffled.chunksizes["time"] == chunks
 

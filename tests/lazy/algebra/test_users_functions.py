@@ -72,7 +72,7 @@ def test_map_blocks_serves_any_chunks(x):
 
 def test_map_blocks_names_the_right_chunks(x):
     halved = lazy.map_blocks(lambda b: b[::2], x, dtype="f8", chunks=(2, 4))
-    with pytest.raises(ValueError, match=r"give that axis as \(2,\) \* 1 \+ \(1,\)"):
+    with pytest.raises(ValueError, match="length 1 along axis 0 for the short chunk 1, not 2"):
         halved.compute()
 
 

@@ -20,9 +20,10 @@ from torchcubed.array_api.result import Result
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray import reading, sizing, writing
 from torchcubed.hooks.xarray.recognising import is_ours, spec_in
-from torchcubed.lazy.blockwise import aligned
-from torchcubed.lazy.build import Lazy, chunk_shape
-from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.blockwise import unified
+from torchcubed.lazy.build import Lazy, chunk_shape, cuts_of
+from torchcubed.lazy.chunking import recut
+from torchcubed.lazy.grids import as_asked
 from torchcubed.lazy.reductions import custom
 from torchcubed.lazy.storing.persisting import persisted
 
@@ -51,27 +52,28 @@ class Manager(CubedManager):
 
     def from_array(self, data: Any, chunks: Any, **dasks_options: Any) -> Lazy:
         lengths = sizing.chunk_lengths(chunks, data.shape, data.dtype, self.spec)
-        return reading.lazily(data, lengths, self.spec)
+        return recut(reading.lazily(data, lengths, self.spec), as_asked(chunks, lengths))
 
     def rechunk(self, data: Lazy, chunks: Any, **options: Any) -> Lazy:
         lengths = sizing.chunk_lengths(chunks, data.shape, data.dtype, self.spec, chunk_shape(data))
-        return copy.copy(rechunked(data, lengths, **options))  # an assignment changes only one
+        cuts = as_asked(chunks, lengths, cuts_of(data))
+        return copy.copy(recut(data, cuts, **options))  # an assignment changes only one
 
     def unify_chunks(self, *args: Any, **_: Any) -> tuple[dict[Any, Any], list[Lazy]]:
         pairs = list(zip(args[::2], args[1::2], strict=True))
-        unified, lengths, _steps = aligned([pair for pair in pairs if pair[1] is not None])
+        lazies, lengths, _cuts = unified([pair for pair in pairs if pair[1] is not None])
         chunks = {
             name: along
-            for x, names in unified
+            for x, names in lazies
             for name, along in zip(names, x.chunks, strict=True)
             if sum(along) == lengths[name]
         }
-        return chunks, [x if names is None else unified.pop(0)[0] for x, names in pairs]
+        return chunks, [x if names is None else lazies.pop(0)[0] for x, names in pairs]
 
     def shuffle(self, x: Lazy, indexer: Sequence[Sequence[int]], axis: int, chunks: Any) -> Lazy:
         shuffled = lazy.take(x, np.concatenate(indexer).astype(np.int64), axis=axis)
-        length = sizing.keeping_groups_whole(list(map(len, indexer)), chunk_shape(x)[axis])
-        return self.rechunk(shuffled, {axis: length})
+        lengths = sizing.keeping_groups_whole(list(map(len, indexer)), chunk_shape(x)[axis])
+        return self.rechunk(shuffled, {axis: lengths})
 
     def compute(self, *data: Any, **options: Any) -> tuple[Any, ...]:
         """NumPy's arrays, on which pandas and xarray's plots rely."""

@@ -1,6 +1,6 @@
 """`xarray.map_blocks`, which xarray writes as a Dask graph."""
 
-import math
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +11,14 @@ import xarray as xr
 from torchcubed._task import note_fallback, note_mode, running
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import holds_ours, spec_in
-from torchcubed.lazy.blockwise import aligned
-from torchcubed.lazy.build import Chunk, Lazy, chunk_bytes, chunk_shape, operation
+from torchcubed.lazy.blockwise import unified
+from torchcubed.lazy.build import Chunk, Lazy, chunk_bytes, chunk_shape, fitted_grid, operation
 from torchcubed.lazy.operands import as_lazy
 from torchcubed.plan.declared import USERS
 
 Labelled = xr.DataArray | xr.Dataset
 Sizes = dict[Hashable, int]
+Chunks = dict[Hashable, tuple[int, ...]]  # the length of each, along each dimension
 _DATA = "__values_of_a_data_array__"
 
 
@@ -39,29 +40,29 @@ def map_blocks(
         raise TypeError("map_blocks cannot take lazy arrays in kwargs: pass them in args")
     labelled = [each for each in arguments if isinstance(each, Labelled)]
     xr.align(*labelled, join="exact", copy=False)
-    operands, sizes, steps = _operands(labelled)
+    operands, sizes, chunks = _operands(labelled)
     if template is None:
         template = _inferred(func, arguments, options)
         out_sizes = {dim: sizes.get(dim, length) for dim, length in template.sizes.items()}
-        out_steps = out_sizes | {dim: steps[dim] for dim in out_sizes if dim in steps}
+        out_chunks = {dim: chunks.get(dim, (length,)) for dim, length in out_sizes.items()}
         indexes = _index_coordinates(template, labelled)
     else:
         out_sizes, indexes = dict(template.sizes), _index_coordinates(template, [])
-        out_steps = _steps_of(template, sizes, steps)
+        out_chunks = _chunks_of(template, chunks)
 
     # Results must have the same number of chunks, so each gets every dimension, if only as one
     # element for each chunk.
     wanted = _unindexed(template)
     dims = list(dict.fromkeys([*(dim for each in wanted.values() for dim in each.dims), *sizes]))
-    counts = {dim: max(1, -(-sizes.get(dim, 1) // steps.get(dim, 1))) for dim in dims}
+    counts = {dim: len(chunks.get(dim, (1,))) for dim in dims}
     call = _Call(
         func,
         [_Outline.of(each) if isinstance(each, Labelled) else each for each in arguments],
         options,
         dims,
-        steps,
+        _edges(chunks),
         {name: each.dims for name, each in wanted.items()},
-        (out_sizes, out_steps, indexes),
+        (_edges(out_chunks), indexes),
     )
     layouts = call.wanted.values()
     results = operation(
@@ -69,10 +70,11 @@ def map_blocks(
         call,
         *(Chunk(x, [dims.index(dim) for dim in names]) for x, names in operands),
         shape=[tuple((out_sizes if d in own else counts)[d] for d in dims) for own in layouts],
-        chunks=[tuple(out_steps[d] if d in own else 1 for d in dims) for own in layouts],
+        chunks=[tuple(out_chunks[d] if d in own else 1 for d in dims) for own in layouts],
         dtype=[each.dtype for each in wanted.values()],
         traits=USERS,
         block_id=True,
+        by_edges=True,
         extra_bytes=2 * sum(chunk_bytes(x) for x, _ in operands),
     )
     variables = {}
@@ -122,9 +124,9 @@ class _Call:
     arguments: list[Any]
     options: dict[str, Any]
     dims: list[Hashable]
-    steps: Sizes
+    edges: Chunks
     wanted: dict[Hashable, Any]  # the dimensions of each result
-    template: tuple[Sizes, Sizes, xr.Dataset]  # its sizes, chunk lengths and indexes
+    template: tuple[Chunks, xr.Dataset]  # the edges of its chunks, and its indexes
 
     @property
     def label(self) -> str:
@@ -134,7 +136,7 @@ class _Call:
         arrays = [np.array(chunk) for chunk in chunks]
         note_mode("numpy")
         note_fallback(self.label, "xarray.map_blocks gives a function NumPy's arrays")
-        where = self._slices(self.steps, block_id)
+        where = self._slices(self.edges, block_id)
         with running(None):
             given = [
                 x.block(arrays, where) if isinstance(x, _Outline) else x for x in self.arguments
@@ -144,19 +146,20 @@ class _Call:
             arrays = [each.set_dims(self.dims).values for each in variables]
         return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
-    def _slices(self, steps: Sizes, block_id: tuple[int, ...]) -> dict[Hashable, slice]:
+    def _slices(self, edges: Chunks, block_id: tuple[int, ...]) -> dict[Hashable, slice]:
         places = dict(zip(self.dims, block_id, strict=True))
         return {
-            d: slice(places.get(d, 0) * n, (places.get(d, 0) + 1) * n) for d, n in steps.items()
+            d: slice(each[places.get(d, 0)], each[places.get(d, 0) + 1])
+            for d, each in edges.items()
         }
 
     def _checked(self, result: Any, block_id: tuple[int, ...]) -> list[xr.Variable]:
         if not isinstance(result, Labelled):
             raise ValueError(f"{self.label} returned {type(result).__name__}, not xarray's object")
-        sizes, steps, indexes = self.template
-        where, variables = self._slices(steps, block_id), _unindexed(result)
+        edges, indexes = self.template
+        where, variables = self._slices(edges, block_id), _unindexed(result)
         expected = {
-            name: {dim: len(range(sizes[dim])[where[dim]]) for dim in dims}
+            name: {dim: where[dim].stop - where[dim].start for dim in dims}
             for name, dims in self.wanted.items()
         }
         found = {name: dict(each.sizes) for name, each in variables.items()}
@@ -189,8 +192,8 @@ def _index_coordinates(obj: Labelled, preferred: Sequence[Labelled]) -> xr.Datas
     return indexes
 
 
-def _operands(labelled: list[Labelled]) -> tuple[list[tuple[Lazy, Any]], Sizes, Sizes]:
-    """Every variable in the chunks of the first one that is lazy along each dimension."""
+def _operands(labelled: list[Labelled]) -> tuple[list[tuple[Lazy, Any]], Sizes, Chunks]:
+    """Every variable in common chunks, which are those of the first lazy one if all are regular."""
     variables = [each for obj in labelled for each in _unindexed(obj).values()]
     sizes = {dim: length for obj in labelled for dim, length in obj.sizes.items()}
     steps = {dim: max(length, 1) for dim, length in sizes.items()}
@@ -198,7 +201,13 @@ def _operands(labelled: list[Labelled]) -> tuple[list[tuple[Lazy, Any]], Sizes, 
         steps |= zip(each.dims, chunk_shape(each.data), strict=True)
     spec = spec_in(variables)
     pairs = [(as_lazy(v.data, spec, [steps[dim] for dim in v.dims]), v.dims) for v in variables]
-    return aligned(pairs, steps)[0], sizes, steps
+    operands, _, cuts = unified(pairs, steps)
+    grid = fitted_grid([cuts.get(dim, steps[dim]) for dim in sizes], list(sizes.values()))
+    return operands, sizes, {dim: grid.lengths_along(axis) for axis, dim in enumerate(sizes)}
+
+
+def _edges(chunks: Chunks) -> Chunks:
+    return {dim: tuple(itertools.accumulate(each, initial=0)) for dim, each in chunks.items()}
 
 
 def _inferred(function: Callable[..., Any], arguments: list[Any], options: Any) -> Labelled:
@@ -221,13 +230,13 @@ def _inferred(function: Callable[..., Any], arguments: list[Any], options: Any) 
     return template
 
 
-def _steps_of(template: Labelled, sizes: Sizes, steps: Sizes) -> Sizes:
+def _chunks_of(template: Labelled, inputs: Chunks) -> Chunks:
     chunks = {dim: (length,) for dim, length in template.sizes.items()} | dict(template.chunksizes)
     for dim, along in chunks.items():
-        count = max(1, math.ceil(sizes.get(dim, 1) / steps.get(dim, 1)))
+        count = len(inputs.get(dim, (1,)))
         if len(along) != count:
             raise ValueError(
                 f"map_blocks makes one chunk from each chunk, but along {dim!r} its input has "
                 f"{count} and the template has {len(along)}"
             )
-    return {dim: max(along[0], 1) for dim, along in chunks.items()}
+    return chunks

@@ -1,7 +1,6 @@
-"""From the many ways to ask xarray for chunks to one length for each axis."""
+"""From the many ways to ask xarray for chunks to the longest length along each axis."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from cubed.spec import Spec
 from cubed.utils import normalize_chunks
 
 from torchcubed.lazy.build import Shape, fitted_chunks
+from torchcubed.lazy.grids import as_asked
 from torchcubed.lazy.operands import default_chunks, shrunk
 
 # Few operations fit in a task that cannot hold this many chunks.
@@ -43,15 +43,17 @@ def for_opening(
     if stored == shape:
         named = [axis for axis, each in enumerate(chunks) if each != shape[axis]]
         lengths = _affordable(lengths, dtype, spec, named)
-    return normalize_chunks(lengths, shape)
+    return normalize_chunks(as_asked(chunks, lengths), shape)
 
 
-def keeping_groups_whole(sizes: Sequence[int], at_least: int) -> int:
-    """The shortest chunks whose edges all lie between consecutive groups of these sizes."""
-    edges = np.cumsum(sizes)
-    total, between = int(edges[-1]), set(edges.tolist())
-    fitting = (n for n in sorted(between) if n >= at_least)
-    return next((n for n in fitting if between.issuperset(range(n, total, n))), total)
+def keeping_groups_whole(sizes: Sequence[int], at_most: int) -> tuple[int, ...]:
+    """Chunks of consecutive groups of these sizes. Only one of a single group may be longer."""
+    lengths = [0]
+    for size in sizes:
+        if lengths[-1] and lengths[-1] + size > at_most:
+            lengths.append(0)
+        lengths[-1] += size
+    return tuple(lengths)
 
 
 def _regular(
@@ -67,16 +69,7 @@ def _regular(
     is_in_bytes = any(isinstance(each, str) and each != "auto" for each in chunks)
     limit = None if is_in_bytes else limit or automatic_bytes(spec)
     axes = normalize_chunks(tuple(chunks), shape, limit, sized, previous if all(shape) else None)
-    lengths = fitted_chunks([max(along) for along in axes], shape)
-    for axis, (asked, along, length) in enumerate(zip(chunks, axes, lengths, strict=True)):
-        if not isinstance(asked, str) and any(each != length for each in along[:-1]):
-            warnings.warn(
-                f"Chunks along axis {axis} were asked to differ in length, which Cubed's cannot. "
-                f"Each is {length} long instead, which matters only to a function that is applied "
-                "chunk by chunk, as by map_blocks",
-                stacklevel=2,
-            )
-    return lengths
+    return fitted_chunks([max(along) for along in axes], shape)
 
 
 def _affordable(lengths: Shape, dtype: Any, spec: Spec, named: Sequence[int]) -> Shape:

@@ -12,9 +12,9 @@ from torchcubed.array_api.operands import any_dtype
 from torchcubed.compat.functions import is_cheap, is_pointwise, is_trusted
 from torchcubed.compat.internals import CoreArray, empty_virtual_array, has_keyword
 from torchcubed.lazy.algebra.fitting import as_operand
-from torchcubed.lazy.build import Block, Lazy, chunk_shape, grid_of, operation
+from torchcubed.lazy.build import Block, Lazy, cuts_of, grid_of, operation
 from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info
-from torchcubed.lazy.chunking import rechunked, with_whole_axes
+from torchcubed.lazy.chunking import recut, with_whole_axes
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.plan.declared import USERS, Traits
 from torchcubed.plan.grid import Grid
@@ -140,14 +140,15 @@ def map_blocks(
         if len(set(lengths.get(name, ()))) > 1 and len(set(made[axis])) == 1
     ]
     if ragged:
-        lasts = tuple((axis, len(made[axis]), made[axis][0], len(out)) for axis in ragged)
-        function = partial(_with_checked_lengths, function, lasts, takes_block_id)
+        checks = tuple((axis, lengths[out[axis]], made[axis][0], len(out)) for axis in ragged)
+        function = partial(_with_checked_lengths, function, checks, takes_block_id)
     return operation(
         label,
         function,
         *map(Block, arrays, axes_of),
         shape=shape,
-        chunks=tuple(each[0] for each in made),
+        chunks=tuple(made),
+        by_edges=True,
         dtype=dtype,
         traits=traits._replace(pointwise=False) if out != list(range(-ndim, 0)) else traits,
         block_id=takes_block_id or bool(ragged),
@@ -200,20 +201,20 @@ def _agreeing(
     arrays: list[Lazy], names: list[int], is_elementwise: bool
 ) -> tuple[list[Lazy], dict[int, tuple[int, ...]]]:
     """Inputs whose chunks correspond, and for each name the chunks of the one that has the most."""
-    wanted, lengths = [list(chunk_shape(x)) for x in arrays], {}
+    wanted, lengths = [list(cuts_of(x)) for x in arrays], {}
     for name in names:
         having = [(x, steps) for x, steps in zip(arrays, wanted, strict=True) if name >= -x.ndim]
         cuts = [x.chunks[name] for x, _ in having]
         lengths[name] = most = max(cuts, key=lambda each: (len(each), each != (1,)))
         for cut, (_, steps) in zip(cuts, having, strict=True):
             if sum(cut) == sum(most) and (len(cut) > 1 or is_elementwise):
-                steps[name] = most[0]
+                steps[name] = most
             elif len(cut) not in (1, len(most)):
                 raise ValueError(
                     f"map_blocks cannot pair {len(cut)} chunks of an axis of length {sum(cut)} "
                     f"with {len(most)} of one of length {sum(most)}"
                 )
-    return list(map(rechunked, arrays, wanted)), lengths
+    return list(map(recut, arrays, wanted)), lengths
 
 
 def _lengths(inputs: tuple[int, ...] | None, given: Any) -> tuple[int, ...]:
@@ -225,11 +226,11 @@ def _lengths(inputs: tuple[int, ...] | None, given: Any) -> tuple[int, ...]:
     elif np.iterable(given):
         made = tuple(given)
     else:
-        made = inputs if inputs and given == inputs[0] else (given,) * len(inputs or (1,))
+        made = inputs if inputs and given == max(inputs) else (given,) * len(inputs or (1,))
     if inputs and len(made) != len(inputs):
         raise ValueError(f"chunks= gives {len(made)} blocks for an axis that has {len(inputs)}")
-    if len(made) > 1 and (len(set(made[:-1])) > 1 or not 0 < made[-1] <= made[0]):
-        raise ValueError(f"Array must have regular chunks, of which only the last is short: {made}")
+    if len(made) > 1 and min(made) < 1:
+        raise ValueError(f"chunks= gives the lengths {made}, but a chunk cannot be empty")
     return made
 
 
@@ -245,16 +246,17 @@ def _with_first_inputs_block_id(
 
 
 def _with_checked_lengths(
-    function: Any, lasts: Any, takes_block_id: bool, *chunks: Any, block_id: tuple[int, ...]
+    function: Any, checks: Any, takes_block_id: bool, *chunks: Any, block_id: tuple[int, ...]
 ) -> Any:
-    """A short result of a short last chunk would otherwise be broadcast, if its length is one."""
+    """A short result of a short chunk would otherwise be broadcast, if its length is one."""
     result = function(*chunks, **({"block_id": block_id} if takes_block_id else {}))
     shape = getattr(result, "shape", ())
-    for axis, count, length, ndim in lasts:
-        if block_id[axis] == count - 1 and len(shape) == ndim and shape[axis] != length:
+    for axis, inputs, length, ndim in checks:
+        is_wrong = len(shape) == ndim and shape[axis] != length
+        if is_wrong and inputs[block_id[axis]] < max(inputs):
             raise ValueError(
-                f"the function gave length {shape[axis]} along axis {axis} for the short last "
-                f"chunk, not {length}. In chunks=, give that axis as "
-                f"({length},) * {count - 1} + ({shape[axis]},)"
+                f"the function gave length {shape[axis]} along axis {axis} for the short chunk "
+                f"{block_id[axis]}, not {length}. In chunks=, give that axis as a tuple with the "
+                f"length of each of its {len(inputs)} chunks"
             )
     return result

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from torchcubed.lazy.algebra.fitting import fitting_chunks, lengths_of
-from torchcubed.lazy.blockwise import Named, Names, aligned
-from torchcubed.lazy.build import Chunk, Lazy, chunk_shape, operation
+from torchcubed.lazy.blockwise import Named, Names, unified
+from torchcubed.lazy.build import Chunk, Lazy, chunk_shape, cuts_of, operation
 from torchcubed.plan.declared import COPY
 
 
@@ -40,7 +40,7 @@ def along_cores(
     steps = fitting_chunks(
         label, named, results, whole=whole, new_axes=sizes, scratch=scratch, fixed_bytes=extra_bytes
     )
-    lazies, _, _ = aligned(named, steps)
+    lazies, _, cuts = unified(named, steps)
     elements = sum(math.prod(chunk_shape(x)) for x, _ in lazies)
     elements += sum(math.prod(steps[name] for name in names) for names, _ in results)
     # The results of one operation have as many axes as each other, so some get spare ones.
@@ -48,7 +48,7 @@ def along_cores(
     spare = tuple(ndim - len(names) for names, _ in results)
     shapes, chunks = (
         [(*(each[n] for n in names), *[1] * (ndim - len(names))) for names, _ in results]
-        for each in (lengths, steps)
+        for each in (lengths, steps | cuts)
     )
     made = operation(
         label,
@@ -58,6 +58,7 @@ def along_cores(
         chunks=chunks,
         dtype=[dtype for _, dtype in outputs],
         extra_bytes=extra_bytes + int(scratch * elements),
+        by_edges=True,
         **options,
     )
     return tuple(_without_spare_axes(label, x, count) for x, count in zip(made, spare, strict=True))
@@ -80,7 +81,7 @@ def _without_spare_axes(label: str, x: Lazy, count: int) -> Lazy:
         partial(np.squeeze, axis=tuple(range(ndim, x.ndim))),
         Chunk(x, [*range(ndim), *[None] * count]),
         shape=x.shape[:ndim],
-        chunks=chunk_shape(x)[:ndim],
+        chunks=cuts_of(x)[:ndim],
         dtype=x.dtype,
         traits=COPY,
     )

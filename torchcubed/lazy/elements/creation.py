@@ -18,13 +18,13 @@ from torchcubed.compat.internals import (
     cubed_from_array,
     cubed_full,
     normalize_chunks,
-    to_chunksize,
 )
 from torchcubed.lazy.blockwise import CHUNKS_IN_A_TASK
-from torchcubed.lazy.build import Lazy, Shape, chunk_shape, fitted_chunks
+from torchcubed.lazy.build import Lazy, Shape, chunk_shape, cuts_of, fitted_chunks
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.elements.dtypes import astype
+from torchcubed.lazy.grids import cut_as_asked
 from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, spec_of
 from torchcubed.lazy.placement import placed
 
@@ -35,7 +35,7 @@ def chosen_chunks(chunks: Any, shape: Shape, dtype: Any, spec: Spec) -> Shape:
     dtype = np.dtype(dtype)
     if is_auto and (dtype.hasobject or not dtype.itemsize or not math.prod(shape)):
         return default_chunks(shape, dtype, spec)
-    lengths = to_chunksize(normalize_chunks("auto" if is_auto else chunks, shape, dtype=dtype))
+    lengths = list(map(max, normalize_chunks("auto" if is_auto else chunks, shape, dtype=dtype)))
     held = CHUNKS_IN_A_TASK * math.prod(lengths) * dtype.itemsize
     if is_auto and held > spec.allowed_mem - spec.reserved_mem:
         return default_chunks(shape, dtype, spec)
@@ -73,9 +73,9 @@ def asarray(
         return lazy.asarray(lazy.from_array(obj, chunks, spec=spec), dtype, device=device)
     values = np.asarray(on_host(obj), dtype)
     lengths = chosen_chunks(chunks, values.shape, values.dtype, spec)
-    if copy is False:
-        return placed(cubed_from_array(values, lengths, spec=spec), device)
-    return placed(as_lazy(values, spec, lengths), device)
+    shares = copy is False
+    x = cubed_from_array(values, lengths, spec=spec) if shares else as_lazy(values, spec, lengths)
+    return placed(cut_as_asked(x, chunks), device)
 
 
 def _holds_lazy(obj: Any) -> bool:
@@ -162,11 +162,11 @@ def full(
         lengths = chosen_chunks(chunks, shape, values.dtype, spec)
         everywhere = full(shape, True, chunks=lengths, spec=spec)
         filled = elementwise("full", np.where, everywhere, values, np.zeros((), values.dtype))
-        return placed(rechunked(filled, lengths), device)
+        return placed(cut_as_asked(rechunked(filled, lengths), chunks), device)
     value = np.full((), on_host(fill_value), dtype)
     lengths = chosen_chunks(chunks, shape, value.dtype, spec)
     made = cubed_full(shape, value[()], dtype=value.dtype, chunks=lengths, spec=spec)
-    return placed(made, device)
+    return placed(cut_as_asked(made, chunks), device)
 
 
 def full_like(
@@ -189,7 +189,7 @@ def full_like(
         x = np.asarray(on_host(x))
     shape = x.shape if shape is None else lengths_of(shape)
     if chunks is None and isinstance(x, CoreArray) and len(shape) == x.ndim:
-        chunks = fitted_chunks(chunk_shape(x), shape)
+        chunks = cuts_of(x) if shape == x.shape else fitted_chunks(chunk_shape(x), shape)
     dtype, spec = x.dtype if dtype is None else dtype, spec or spec_of(x, fill_value)
     return full(shape, fill_value, dtype, device=device, chunks=chunks, spec=spec)
 

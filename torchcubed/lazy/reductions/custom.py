@@ -8,7 +8,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from torchcubed.lazy.blockwise import blockwise, reduce
-from torchcubed.lazy.build import Block, Chunk, Lazy, Spans, chunk_ranges, chunk_shape, operation
+from torchcubed.lazy.build import (
+    Block,
+    Chunk,
+    Lazy,
+    Spans,
+    chunk_shape,
+    cuts_of,
+    grid_of,
+    operation,
+)
+from torchcubed.lazy.chunking import recut
 from torchcubed.plan.declared import USERS
 from torchcubed.plan.reduction import Reduction
 
@@ -64,7 +74,7 @@ def scan(
     dtype = arr.dtype if dtype is None else dtype
     within = partial(func, axis=axis)
     scanned = blockwise("scan", within, names, (arr, names), dtype=dtype, traits=USERS)
-    _, stops = chunk_ranges(arr.shape[axis], chunk_shape(arr)[axis])
+    stops = grid_of(scanned).edges_along(axis)[1:]
     if len(stops) == 1:
         return scanned
     ends = np.take(scanned, stops - 1, axis=axis)
@@ -73,14 +83,19 @@ def scan(
     carries = blockwise(
         "scan", carry, names, (ends, names), dtype=dtype, chunks=chunks, traits=USERS
     )
+    cuts = cuts_of(scanned)
     own = Spans(axis, np.arange(len(stops)), np.arange(len(stops)) + 1)
     return operation(
         "scan",
         binop,
-        Block(carries, [own if name == axis else name for name in names]),
+        Block(
+            recut(carries, [*cuts[:axis], len(stops), *cuts[axis + 1 :]]),
+            [own if name == axis else name for name in names],
+        ),
         Chunk(scanned, names),
         shape=arr.shape,
-        chunks=chunk_shape(arr),
+        chunks=cuts,
+        by_edges=True,
         dtype=dtype,
         traits=USERS,
     )

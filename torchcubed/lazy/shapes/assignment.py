@@ -9,8 +9,8 @@ import numpy as np
 
 from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.blockwise import pointwise
-from torchcubed.lazy.build import Block, Chunk, Lazy, Shape, Spans, chunk_shape
-from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.build import Block, Chunk, Lazy, Shape, Spans, chunk_shape, cuts_of
+from torchcubed.lazy.chunking import rechunked, recut
 from torchcubed.lazy.operands import as_lazy
 from torchcubed.lazy.recipes import snapshot
 from torchcubed.lazy.shapes.broadcasting import broadcast_to
@@ -102,15 +102,18 @@ def _masked(x: Lazy, key: Key, axis: int, mask: Any, value: Lazy) -> Lazy:
     if not (x.size and count):
         return x
     chunks = chunk_shape(flat)
+    pairs = zip(replaced(cuts_of(flat), axis, chunks[axis]), value.shape, strict=True)
+    wanted = [cut if length > 1 else 1 for cut, length in pairs]
     spans = Spans(axis, counted.edges[:-1], counted.edges[1:])
     result = moved(
         "setitem",
         partial(_spread, axis),
         Chunk(flat, range(flat.ndim)),
         Chunk(counted.mask, [axis]),
-        Block(rechunked(value, chunks), replaced(range(flat.ndim), axis, spans)),
+        Block(recut(value, wanted), replaced(range(flat.ndim), axis, spans)),
         shape=flat.shape,
-        chunks=chunks,
+        chunks=cuts_of(flat),
+        by_edges=True,
         traits=PURE,
         extra_bytes=chunks[axis] * MASK_BYTES,
     )

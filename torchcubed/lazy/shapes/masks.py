@@ -18,17 +18,19 @@ from torchcubed.lazy.build import (
     Picks,
     Shape,
     Stream,
-    chunk_ranges,
     chunk_shape,
+    cuts_of,
+    fitted_grid,
+    grid_of,
     operation,
     task_memory,
 )
-from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.chunking import recut
+from torchcubed.lazy.grids import cut_at, keeping
 from torchcubed.lazy.operands import as_lazy
 from torchcubed.lazy.shapes.moves import (
     INDEX,
     across,
-    extent,
     in_memory,
     is_lazy,
     moved,
@@ -37,6 +39,8 @@ from torchcubed.lazy.shapes.moves import (
 )
 from torchcubed.lazy.shapes.reshaping import ravel, reshape
 from torchcubed.plan.declared import PURE
+from torchcubed.plan.grid import Cut, Grid
+from torchcubed.plan.options import options_of
 from torchcubed.plan.reads import Table
 
 # What a task holds for each element of a mask, with the positions of the true ones.
@@ -58,28 +62,34 @@ def flattened(x: Lazy, axis: int, mask: Any) -> tuple[Lazy, Counted]:
     """`x` with the axes that the mask covers as one, and the mask in the same chunks."""
     x = reshape(x, replaced(x.shape, axis, mask.size, count=mask.ndim))
     step = _cut(x, chunk_shape(x)[axis])
-    return rechunked(x, replaced(chunk_shape(x), axis, step)), _counted(mask, step, x)
+    cuts = keeping(cuts_of(x), replaced(chunk_shape(x), axis, step))
+    return recut(x, cuts), _counted(mask, cuts[axis], x)
 
 
 def _cut(x: Lazy, step: int) -> int:
     return -(-step // -(-step * 4 * MASK_BYTES // task_memory(x)))
 
 
-def _counted(mask: Any, step: int, like: Lazy) -> Counted:
+def _counted(mask: Any, cut: Cut, like: Lazy) -> Counted:
+    grid = fitted_grid([cut], [mask.size])
     if is_lazy(mask):
-        flat = rechunked(ravel(mask), [step])
-        shape = (-(-mask.size // step),)
+        flat = recut(ravel(mask), [cut])
+        each = Chunk(flat, [0])
         counts = in_memory(
             operation(
-                "count_nonzero", _count, Chunk(flat, [0]), shape=shape, chunks=(1,), dtype=INDEX
+                "count_nonzero",
+                _count,
+                each,
+                shape=grid.counts,
+                chunks=(1,),
+                dtype=INDEX,
+                by_edges=True,
             )
         )
     else:
         values = mask.ravel()
-        flat = as_lazy(values, like.spec, [step])
-        counts = np.array(
-            [np.count_nonzero(values[s : s + step]) for s in range(0, mask.size, step)]
-        )
+        flat = recut(as_lazy(values, like.spec, grid.largest), [cut])
+        counts = np.array([np.count_nonzero(values[grid.region((i,))]) for i in range(grid.size)])
     return Counted(flat, np.concatenate([[0], np.cumsum(counts)]))
 
 
@@ -92,7 +102,7 @@ def masked(x: Lazy, axis: int, mask: Any) -> Lazy:
     if not mask.size:
         return without_elements(x, replaced(x.shape, axis, 0, count=mask.ndim))
     x, counted = flattened(x, axis, mask)
-    return _selected("mask", counted, axis, x)
+    return _selected("mask", counted, axis, x, by_chunk=mask.ndim == 1 and bool(options_of(x.spec)))
 
 
 def true_positions(mask: Lazy) -> Lazy:
@@ -103,8 +113,13 @@ def true_positions(mask: Lazy) -> Lazy:
     return _selected("nonzero", _counted(flat, _cut(flat, chunk_shape(flat)[0]), flat), 0, None)
 
 
-def _selected(label: str, counted: Counted, axis: int, x: Lazy | None) -> Lazy:
-    """The elements of `x`, or with None their positions."""
+def _selected(
+    label: str, counted: Counted, axis: int, x: Lazy | None, by_chunk: bool = False
+) -> Lazy:
+    """The elements of `x`, or with None their positions.
+
+    `by_chunk` makes a chunk of the true elements of each chunk that has any, as Dask does.
+    """
     (mask, edges), like = counted, counted.mask if x is None else x
     dtype, shape = INDEX if x is None else x.dtype, replaced(like.shape, axis, counted.total)
     if not counted.total:
@@ -112,18 +127,20 @@ def _selected(label: str, counted: Counted, axis: int, x: Lazy | None) -> Lazy:
     (own,), counts = chunk_shape(mask), np.diff(edges)
     step = min(own, _CHUNKS_FOR_A_TASK * int(counts.max()))
     used = np.flatnonzero(counts)
-    starts, stops = chunk_ranges(counted.total, step)
+    made = fitted_grid([cut_at(edges) if by_chunk else step], [counted.total])
+    starts, stops = made.edges_along(0)[:-1], made.edges_along(0)[1:]
     rows = Table(
         np.searchsorted(edges[used + 1], starts, "right"), np.searchsorted(edges[used], stops), used
     )
     picks = Picks(axis, rows)
     return moved(
         label,
-        partial(_select, axis, edges, own, step),
+        partial(_select, axis, edges, grid_of(mask), made),
         Stream(mask, [picks]),
         *([] if x is None else [Stream(x, replaced(range(x.ndim), axis, picks))]),
         shape=shape,
-        chunks=replaced(chunk_shape(like), axis, step),
+        chunks=replaced(cuts_of(like), axis, *made.cuts),
+        by_edges=True,
         dtype=dtype,
         traits=PURE,
         block_id=True,
@@ -134,20 +151,22 @@ def _selected(label: str, counted: Counted, axis: int, x: Lazy | None) -> Lazy:
 def _select(
     axis: int,
     edges: np.ndarray,
-    own: int,
-    step: int,
+    own: Grid,
+    made: Grid,
     masks: Iterator[Any],
     chunks: Iterator[Any] | None = None,
     *,
     block_id: Shape,
 ) -> Any:
-    wanted, parts = extent(block_id[axis], step, int(edges[-1])), []
+    (wanted,), parts = made.region((block_id[axis],)), []
     start = wanted.start
     while start < wanted.stop:
         home = int(np.searchsorted(edges, start, "right")) - 1
         first, last = map(int, edges[home : home + 2])
         found = recounted(next(masks), last - first)[start - first : wanted.stop - first]
-        parts.append(found + home * own if chunks is None else next(chunks)[along(axis, found)])
+        parts.append(
+            found + own.edges[0][home] if chunks is None else next(chunks)[along(axis, found)]
+        )
         start = last
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 

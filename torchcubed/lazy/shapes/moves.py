@@ -11,6 +11,7 @@ from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
 from torchcubed.plan.declared import COPY
+from torchcubed.plan.grid import Cut
 
 ALL = slice(None)
 INDEX = np.dtype(np.int64)
@@ -71,7 +72,7 @@ def moved(
     function: Callable[..., Any],
     *operands: Chunk,
     shape: Shape,
-    chunks: Sequence[int],
+    chunks: Sequence[Cut],
     dtype: Any = None,
     **options: Any,
 ) -> Lazy:

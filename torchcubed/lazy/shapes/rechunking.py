@@ -1,15 +1,14 @@
 """`rechunk`, and the ways in which Cubed and Dask let chunks be spelled."""
 
 import operator
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed.compat.internals import Spec, convert_to_bytes
-from torchcubed.lazy.build import Lazy, Shape, chunk_shape, fitted_chunks
-from torchcubed.lazy.chunking import consolidated, rechunked
+from torchcubed.lazy.build import Lazy, Shape, chunk_shape, cuts_of, fitted_chunks
+from torchcubed.lazy.chunking import consolidated, recut
+from torchcubed.lazy.grids import as_asked, entries_of, is_listed
 from torchcubed.lazy.operands import default_chunks, shrunk
 from torchcubed.lazy.recipes import snapshot
 from torchcubed.lazy.shapes.moves import lazy
@@ -32,7 +31,7 @@ def rechunk(
     Args:
         chunks: For each axis a length, -1 for all of it, None to leave it, "auto", a size such as
             "10MB", or every chunk's length. A dict leaves the axes that it lacks, and a single
-            entry stands for every axis. Chunks are regular, so of uneven lengths the longest holds.
+            entry stands for every axis.
         min_mem: The least bytes that a piece may hold between two stages.
         block_size_limit: The bytes that "auto" fills.
         balance: Whether to even out the lengths, so that the last chunk is not much shorter.
@@ -42,14 +41,14 @@ def rechunk(
     if balance:
         counts = [max(1, round(n / c)) for n, c in zip(x.shape, lengths, strict=True)]
         lengths = tuple(-(-n // count) for n, count in zip(x.shape, counts, strict=True))
-    return snapshot(rechunked(x, lengths, min_mem))
+    return snapshot(recut(x, as_asked(chunks, lengths, cuts_of(x)), min_mem))
 
 
 def chunk_lengths(
     chunks: Any, shape: Shape, present: Shape, dtype: Any, spec: Spec, limit: Any = None
 ) -> Shape:
     """One chunk length for each axis, from any spelling of `chunks`."""
-    entries = _entries(chunks, len(shape))
+    entries = entries_of(chunks, len(shape))
     free = [axis for axis, entry in enumerate(entries) if isinstance(entry, str)]
     lengths = fitted_chunks(list(map(_length, entries, shape, present)), shape)
     if not free:
@@ -63,27 +62,10 @@ def chunk_lengths(
     return consolidated(shrunk(lengths, room, keep=fixed), shape, room, free)
 
 
-def _entries(chunks: Any, ndim: int) -> list[Any]:
-    if isinstance(chunks, Mapping):
-        given = {normalize_axis_index(axis, ndim): entry for axis, entry in chunks.items()}
-        return [given.get(axis) for axis in range(ndim)]
-    if not _is_listed(chunks):
-        return [chunks] * ndim
-    if ndim == 1 < len(chunks) and not any(map(_is_listed, chunks)):
-        return [chunks]
-    if len(chunks) != ndim:
-        raise ValueError(f"chunks={chunks!r} must have one entry for each of {ndim} axes")
-    return list(chunks)
-
-
-def _is_listed(entry: Any) -> bool:
-    return isinstance(entry, Sequence | np.ndarray) and not isinstance(entry, str)
-
-
 def _length(entry: Any, length: int, present: int) -> int:
     if entry is None or isinstance(entry, str):
         return present
-    if _is_listed(entry):
+    if is_listed(entry):
         if sum(entry) != length or min(entry, default=0) < 0:
             raise ValueError(f"chunks of lengths {entry} do not add up to an axis of {length}")
         return int(max(entry, default=1))

@@ -7,10 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchcubed.lazy.build import Along, Block, Lazy, Shape, Spans, chunk_ranges, chunk_shape
+from torchcubed.lazy.build import (
+    Along,
+    Block,
+    Lazy,
+    Shape,
+    Spans,
+    chunk_shape,
+    cuts_of,
+    fitted_grid,
+    grid_of,
+    is_uneven,
+    with_even_form,
+)
 from torchcubed.lazy.chunking import can_read_in, chunk_room, rechunked
+from torchcubed.lazy.grids import cut_at
 from torchcubed.lazy.recipes import has_recipe, snapshot, with_recipe
 from torchcubed.lazy.shapes.moves import moved, without_elements
+from torchcubed.plan.grid import Cut
+from torchcubed.plan.options import options_of
 
 # For each axis of a result, the axis of the source that it is, or None for a new one of length one.
 Layout = Sequence[int | None]
@@ -49,7 +64,7 @@ def viewed(label: str, x: Lazy, ranges: Sequence[range], layout: Layout | None =
     is_whole = ranges == [range(n) for n in x.shape]
     if is_whole and layout == tuple(range(x.ndim)):
         return x
-    lengths = [-(-n // abs(r.step)) for n, r in zip(chunk_shape(x), ranges, strict=True)]
+    lengths: list[Any] = [-(-n // abs(r.step)) for n, r in zip(chunk_shape(x), ranges, strict=True)]
 
     def rebuild(chunks: Shape) -> Lazy | None:
         wanted = [chunks[layout.index(a)] if a in layout else 1 for a in range(x.ndim)]
@@ -61,25 +76,41 @@ def viewed(label: str, x: Lazy, ranges: Sequence[range], layout: Layout | None =
         fits = math.prod(spans) <= chunk_room(x) and can_read_in(x, read)
         return _view(label, x, ranges, layout, wanted) if fits else None
 
+    if options_of(x.spec):
+        lengths = [_selected_cut(x, axis, chosen) for axis, chosen in enumerate(ranges)]
     result = _view(label, x, ranges, layout, lengths)
+    if not is_uneven(x):
+        longest = [max(cut) if isinstance(cut, tuple) else cut for cut in lengths]
+        with_even_form(result, partial(_view, label, x, ranges, layout, longest))
     result._selected_from = x.name, Selection(tuple(ranges), layout)
     if is_whole and not has_recipe(x):
         return result
     return with_recipe(result, rebuild, *([x] if is_whole else []))
 
 
+def _selected_cut(x: Lazy, axis: int, chosen: range) -> Cut:
+    """As on Dask, what is selected from each chunk is a chunk of the result."""
+    own, stride = cuts_of(x)[axis], abs(chosen.step)
+    if chosen == range(x.shape[axis]) or own == 1:
+        return own
+    rising = chosen[:: chosen.step // stride]
+    before = np.clip(-((rising.start - grid_of(x).edges_along(axis)) // stride), 0, len(chosen))
+    return cut_at(before if chosen.step > 0 else len(chosen) - before[::-1])
+
+
 def _view(
-    label: str, x: Lazy, ranges: Sequence[range], layout: Layout, lengths: Sequence[int]
+    label: str, x: Lazy, ranges: Sequence[range], layout: Layout, lengths: Sequence[Cut]
 ) -> Lazy:
     """`lengths` are those of the result's chunks, for each axis of `x`."""
     reads: list[Along] = []
-    for axis, (chosen, length, own) in enumerate(zip(ranges, lengths, chunk_shape(x), strict=True)):
+    grid = fitted_grid(lengths, list(map(len, ranges)))
+    for axis, chosen in enumerate(ranges):
         follows = layout.index(axis) if axis in layout else None
-        if chosen == range(x.shape[axis]) and length == own:
+        if chosen == range(x.shape[axis]) and grid.edges[axis] == grid_of(x).edges[axis]:
             reads.append(follows)
             continue
-        starts, stops = chunk_ranges(len(chosen), length)
-        ends = chosen.start + chosen.step * np.stack([starts, stops - 1])
+        edges = grid.edges_along(axis)
+        ends = chosen.start + chosen.step * np.stack([edges[:-1], edges[1:] - 1])
         reads.append(Spans(follows, ends.min(0), ends.max(0) + 1))
     return moved(
         label,
@@ -87,10 +118,11 @@ def _view(
         Block(x, reads),
         shape=_laid_out(list(map(len, ranges)), layout),
         chunks=_laid_out(lengths, layout),
+        by_edges=True,
     )
 
 
-def _laid_out(lengths: Sequence[int], layout: Layout) -> Shape:
+def _laid_out(lengths: Sequence[Any], layout: Layout) -> tuple[Any, ...]:
     return tuple(1 if axis is None else lengths[axis] for axis in layout)
 
 

@@ -10,7 +10,7 @@ from torchcubed.chunks.regions import whole
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, cubed_compute, cubed_from_array
 from torchcubed.compat.stores import is_local
 from torchcubed.lazy.blockwise import pointwise
-from torchcubed.lazy.build import Lazy, chunk_shape, fitted_chunks
+from torchcubed.lazy.build import Lazy, chunk_shape, cuts_of, fitted_chunks, reblocked
 from torchcubed.lazy.storing.leases import Lease
 from torchcubed.lazy.storing.targets import Fields
 from torchcubed.lazy.storing.writing import Write, written
@@ -68,6 +68,7 @@ def _as_text(x: Lazy) -> Lazy:
 
 def _reader(target: Any, x: Lazy) -> Lazy:
     stored = cubed_from_array(target, target.chunks, spec=x.spec)
+    stored = reblocked(stored, cuts_of(x))
     if x.dtype.kind != "O":
         return stored
     return pointwise("persist", from_text, stored, dtype=x.dtype, traits=PURE)

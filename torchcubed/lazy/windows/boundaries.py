@@ -52,24 +52,29 @@ class Extent(NamedTuple):
     after: int
     boundary: Boundary
     stride: int
+    edges: tuple[int, ...] = ()  # of the result's chunks, if they are uneven
 
     @property
     def longest(self) -> int:
         return self.step * self.stride + self.before + self.after
 
     def place(self, index: int) -> range:
+        if self.edges:
+            return range(*self.edges[index : index + 2])
         return range(index * self.step, min((index + 1) * self.step, self.length))
 
     def reads(self, axis: int, chunk: int) -> list[Along]:
         """What each block reads: one range, or two to be joined where it wraps around."""
-        starts, stops = self._reached(*chunk_ranges(self.length, self.step))
+        edges = np.array(self.edges)
+        places = (edges[:-1], edges[1:]) if self.edges else chunk_ranges(self.length, self.step)
+        starts, stops = self._reached(*places)
         spans = np.zeros((2, 2, len(starts)), np.int64)
         spans[0] = starts, stops
         for index in np.flatnonzero((starts < 0) | (stops > self.size)):
             spans[..., index] = self._sources(int(starts[index]), int(stops[index]))
         if spans[1].any():
             return [Spans(axis, *each) for each in spans]
-        is_own_chunk = np.array_equal(spans[0], chunk_ranges(self.size, chunk))
+        is_own_chunk = not self.edges and np.array_equal(spans[0], chunk_ranges(self.size, chunk))
         return [axis if is_own_chunk else Spans(axis, *spans[0])]
 
     def completed(self, block: Any, axis: int, index: int) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from torchcubed.compat.functions import unchanged
-from torchcubed.lazy.blockwise import aligned
-from torchcubed.lazy.build import Chunk, Lazy, operation, task_memory
+from torchcubed.lazy.blockwise import aligned, unified
+from torchcubed.lazy.build import Chunk, Lazy, fitted_grid, operation, task_memory
 from torchcubed.lazy.operands import shrunk
 from torchcubed.lazy.windows.folds import Fold, State, joined, part_of, shape_of
 from torchcubed.plan.reduction import Reduction
@@ -36,9 +36,10 @@ def scan(
     cost += -(-8 * state_bytes // steps[axis])
     room = task_memory(first) // cost
     chunks = shrunk(shrunk([steps[a] for a in range(ndim)], room, keep=[axis]), room)
-    lazies: list[Any] = aligned(named, dict(enumerate(chunks)))[0]
+    lazies, _, cuts = unified(named, dict(enumerate(chunks)))
     shape = tuple(lengths[a] for a in range(ndim))
-    count = -(-shape[axis] // chunks[axis]) if math.prod(shape) else 1
+    grid = fitted_grid([cuts[a] for a in range(ndim)], shape)
+    count = grid.counts[axis] if math.prod(shape) else 1
     function: Any = partial(_alone, fold, axis, backward)
     if count > 1:
         function = Scan(
@@ -55,7 +56,8 @@ def scan(
         function,
         *(Chunk(x, list(names)) for x, names in lazies),
         shape=shape,
-        chunks=chunks,
+        chunks=grid.cuts,
+        by_edges=True,
         dtype=dtype,
         extra_bytes=math.prod(chunks) * work_bytes,
     )

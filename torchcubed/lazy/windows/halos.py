@@ -19,10 +19,12 @@ from torchcubed.lazy.build import (
     Lazy,
     Shape,
     chunk_shape,
+    cuts_of,
     operation,
     task_memory,
 )
 from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.grids import uneven_edges
 from torchcubed.lazy.operands import as_lazy, shrunk
 from torchcubed.lazy.windows.boundaries import Boundary, Extent, Fill
 from torchcubed.plan.declared import COPY, PURE
@@ -88,7 +90,9 @@ def haloed(
     for axis, depth in sorted(depths.items()):
         if any(depth):
             size, step = x.shape[axis], max(chunk_shape(x)[axis], 1)
-            extents[axis] = Extent(size, step, size, *depth, boundaries[axis], 1)
+            extents[axis] = Extent(
+                size, step, size, *depth, boundaries[axis], 1, uneven_edges(x, axis)
+            )
     return blocks_of(label, x, extents)
 
 
@@ -96,11 +100,12 @@ def blocks_of(label: str, x: Lazy, extents: dict[int, Extent]) -> Lazy:
     """An array whose chunks are the blocks that these extents, of stride one, reach."""
     if not extents:
         return x
-    shape, chunks = list(x.shape), list(chunk_shape(x))
+    shape, chunks = list(x.shape), list(cuts_of(x))
     for axis, extent in extents.items():
-        count = max(1, -(-extent.length // extent.step))
-        shape[axis] = extent.length + count * (extent.before + extent.after)
-        chunks[axis] = extent.longest
+        depth = extent.before + extent.after
+        count = len(extent.edges[1:]) or max(1, -(-extent.length // extent.step))
+        shape[axis] = extent.length + count * depth
+        chunks[axis] = tuple((np.diff(extent.edges) + depth).tolist()) or extent.longest
     options = {"shape": tuple(shape), "chunks": tuple(chunks), "dtype": x.dtype}
     return _over_blocks(label, unchanged, x, extents, [], False, 0, **options)
 

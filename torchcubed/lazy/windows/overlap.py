@@ -10,15 +10,16 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from torchcubed.array_api.operands import any_dtype
 from torchcubed.compat.internals import has_keyword
-from torchcubed.lazy.blockwise import aligned
+from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
 from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info
 from torchcubed.lazy.chunking import whole_axes_chunks
+from torchcubed.lazy.grids import uneven_edges
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import Boundary, part
 from torchcubed.lazy.windows.halos import filled_with, haloed
 from torchcubed.plan.declared import USERS
-from torchcubed.plan.grid import Grid
+from torchcubed.plan.grid import Cut, Grid
 
 # Dask's names for boundaries, and NumPy's. With "none" the halo is cut off again before the call.
 _MODES = {"reflect": "symmetric", "nearest": "edge", "periodic": "wrap", "none": "edge"}
@@ -32,14 +33,20 @@ class Halo(NamedTuple):
     before: int
     after: int
     ends_at_the_array: bool
+    edges: tuple[int, ...] = ()  # of the chunks, if they are uneven and `step` is the longest
+
+    @property
+    def cut(self) -> Cut:
+        return tuple(np.diff(self.edges).tolist()) or self.step
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        return max(1, -(-self.size // self.step))
+        return len(self.edges[1:]) or max(1, -(-self.size // self.step))
 
     def lengths(self, index: int) -> tuple[int, int, int]:
         """What the function gets before a chunk, of it, and after it."""
-        start, stop = index * self.step, min((index + 1) * self.step, self.size)
+        regular = index * self.step, min((index + 1) * self.step, self.size)
+        start, stop = self.edges[index : index + 2] or regular
         if self.ends_at_the_array:
             return min(self.before, start), stop - start, min(self.after, self.size - stop)
         return self.before, stop - start, self.after
@@ -84,7 +91,7 @@ def map_overlap(
     ndim = widest.ndim
     dropped = normalize_axis_tuple(() if drop_axis is None else drop_axis, ndim)
     steps = dict(enumerate(whole_axes_chunks("map_overlap", widest, dropped))) if dropped else None
-    named, _, _ = aligned([(x, range(ndim - x.ndim, ndim)) for x in arrays], steps)
+    named, _, _ = unified([(x, range(ndim - x.ndim, ndim)) for x in arrays], steps)
     settings = zip(named, _each(depth, len(args)), _each(boundary, len(args)), strict=True)
     blocks, halos = zip(*(_with_halo(x, d, b) for (x, _), d, b in settings), strict=True)
     # The result follows, along each axis, the longest of the arrays.
@@ -142,6 +149,7 @@ def map_overlap(
         chunks=tuple(step for _, step in axes),
         dtype=dtype,
         traits=USERS,
+        by_edges=True,
         block_id=takes_block_id or is_wrapped,
         extra_bytes=extra_projected_mem + (trim is not False) * max(x.chunkmem for x in blocks),
     )
@@ -179,31 +187,33 @@ def _with_halo(x: Lazy, depth: Any, boundary: Any) -> tuple[Lazy, tuple[Halo, ..
             before = after = 0
         rules[axis] = _MODES[kind] if is_named else filled_with(kind, kind, x.dtype)
         step = max(chunk_shape(x)[axis], 1)
-        halos.append(Halo(x.shape[axis], step, before, after, is_named and kind == "none"))
+        ends = is_named and kind == "none"
+        halos.append(Halo(x.shape[axis], step, before, after, ends, uneven_edges(x, axis)))
     depths = {axis: (each.before, each.after) for axis, each in enumerate(halos)}
     return haloed("overlap", x, depths, rules), tuple(halos)
 
 
-def _result_axis(halo: Halo, given: Any, trims: bool) -> tuple[int, int]:
-    """The length and the chunk length of an axis of the result."""
+def _result_axis(halo: Halo, given: Any, trims: bool) -> tuple[int, Cut]:
+    """The length and the chunks of an axis of the result."""
     depth = halo.before + halo.after
     if trims and (depth or given is None):
         first = halo.step if given is None else np.ravel(given)[0]
-        if first not in (halo.step, halo.step + depth, sum(halo.lengths(0))):
+        owns = (halo.step, halo.lengths(0)[1])
+        if first not in (*owns, *(own + depth for own in owns), sum(halo.lengths(0))):
             raise ValueError("with trim=True the function cannot resize an axis that has a halo")
-        return halo.size, halo.step
+        return halo.size, halo.cut
     if given is None:
         given = [sum(halo.lengths(index)) for index in range(halo.count)]
     elif not np.ndim(given):
         if given == halo.step:
-            return halo.size, halo.step
+            return halo.size, halo.cut
         given = [given] * halo.count
-    if len(given) > halo.count or len(set(given[:-1])) > 1 or given[-1] > given[0]:
+    if len(given) > halo.count or (len(given) > 1 and min(given) < 1):
         raise ValueError(
-            f"the result needs at most {halo.count} chunks along an axis, all as long as the first "
-            "but for a shorter last one: pass trim=True, or such chunks="
+            f"the result needs at most {halo.count} chunks along an axis, and no empty one: pass "
+            "trim=True, or such chunks="
         )
-    return sum(given), given[0]
+    return sum(given), tuple(given)
 
 
 def _grid_with_halos(halos: Sequence[Halo]) -> Grid:

@@ -1,0 +1,88 @@
+"""Where the chunks of an array begin and end, for those that are not regular."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from torchcubed.lazy.build import Cuts, Lazy, chunk_shape, cuts_of, grid_of, reblocked
+from torchcubed.plan.grid import Cut, Grid
+
+
+def common_cut(cuts: Sequence[Cut], length: int, step: int) -> Cut:
+    """The chunks in which operands meet along an axis: regular ones of `step`, if theirs all are.
+
+    Otherwise every operand's boundaries are kept, as on Dask, so `(2, 4)` and `3` give `(2, 1, 3)`.
+    A `step` that is the whole axis, or that no operand has, was chosen for a reason and holds.
+    """
+    cuts = [cut for cut in dict.fromkeys(cuts) if isinstance(cut, tuple) or cut < length]
+    longest = [max(cut) if isinstance(cut, tuple) else cut for cut in cuts]
+    if step not in longest or not any(isinstance(cut, tuple) for cut in cuts):
+        return step
+    if len(cuts) == 1:
+        return cuts[0]
+    # `x[1:] - x[:-1]` would have a sliver beside every chunk, and so twice as many tasks.
+    if all(_is_shifted(cut, step) for cut in cuts):
+        return step
+    edges = np.unique(np.concatenate([Grid.of([cut], [length]).edges_along(0) for cut in cuts]))
+    return cut_at(edges)
+
+
+def _is_shifted(cut: Cut, step: int) -> bool:
+    """Whether it is a stretch of regular chunks, as a slice leaves."""
+    return cut == step if isinstance(cut, int) else max(cut) == step and set(cut[1:-1]) == {step}
+
+
+def cut_at(edges: np.ndarray) -> Cut:
+    """The chunks between rising edges, without those that would be empty."""
+    lengths = np.diff(edges)
+    lengths = lengths[lengths > 0]
+    is_regular = (lengths[:-1] == lengths[0]).all() and lengths[-1] <= lengths[0]
+    return int(lengths[0]) if is_regular else tuple(lengths.tolist())
+
+
+def uneven_edges(x: Lazy, axis: int) -> tuple[int, ...]:
+    """Where each chunk along an axis starts and the last ends, or nothing if they are regular."""
+    return tuple(grid_of(x).edges[axis]) if isinstance(cuts_of(x)[axis], tuple) else ()
+
+
+def keeping(cuts: Sequence[Any], lengths: Sequence[int]) -> Cuts:
+    """`lengths`, but for each axis on which `cuts` lists chunks of which that is the longest."""
+    return tuple(
+        tuple(map(int, cut)) if is_listed(cut) and max(cut, default=0) == length else length
+        for cut, length in zip(cuts, lengths, strict=True)
+    )
+
+
+def as_asked(chunks: Any, lengths: Sequence[int], present: Cuts | None = None) -> Cuts:
+    """The boundaries that a user's `chunks` lists, given the longest chunk along each axis.
+
+    An axis that it leaves open keeps its `present` ones.
+    """
+    entries = entries_of(chunks, len(lengths))
+    pairs = zip(entries, present or lengths, strict=True)
+    return keeping([own if entry is None else entry for entry, own in pairs], lengths)
+
+
+def cut_as_asked(x: Lazy, chunks: Any) -> Lazy:
+    """A new array in regular chunks, with the boundaries that `chunks` lists, if it lists any."""
+    return reblocked(x, as_asked(chunks, chunk_shape(x))) if x.size else x
+
+
+def entries_of(chunks: Any, ndim: int) -> list[Any]:
+    """What any spelling of `chunks` says of each axis, with None for nothing."""
+    if isinstance(chunks, Mapping):
+        given = {normalize_axis_index(axis, ndim): entry for axis, entry in chunks.items()}
+        return [given.get(axis) for axis in range(ndim)]
+    if not is_listed(chunks) or not ndim:
+        return [chunks] * ndim
+    if ndim == 1 < len(chunks) and not any(map(is_listed, chunks)):
+        return [chunks]
+    if len(chunks) != ndim:
+        raise ValueError(f"chunks={chunks!r} must have one entry for each of {ndim} axes")
+    return list(chunks)
+
+
+def is_listed(entry: Any) -> bool:
+    return isinstance(entry, Sequence | np.ndarray) and not isinstance(entry, str)
