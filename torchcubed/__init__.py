@@ -6,7 +6,7 @@
 # ruff: noqa: E402
 import sys as _sys
 
-from torchcubed.kernels.orders import resume as _resume_building
+from torchcubed.kernels.build_queue import resume as _resume_building
 
 _resume_building()  # before the slow imports, beside which the builder can work
 
@@ -23,10 +23,10 @@ from torchcubed.diagnostics.explanation import explain
 from torchcubed.diagnostics.rehearsal import precompile
 from torchcubed.diagnostics.report import Report
 from torchcubed.hooks.installation import install as _install
+from torchcubed.lazy.pytorch.batches import map_batches
+from torchcubed.lazy.pytorch.dataset import ArrayDataset
+from torchcubed.lazy.pytorch.tiles import map_tiles
 from torchcubed.lazy.storing.persisting import persist
-from torchcubed.lazy.verbs.dataset import ArrayDataset
-from torchcubed.lazy.verbs.rows import map_batches
-from torchcubed.lazy.verbs.tiles import map_tiles
 from torchcubed.models.function import tensor_function
 
 __version__ = "0.1.0"

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 import torchcubed
-from torchcubed.kernels import compiler, evaluate, wrapper
+from torchcubed.kernels import compiler, evaluate, inductor_module
 from torchcubed.kernels.program import Call
 
 GPU = torch.device("cuda", 0)
@@ -191,7 +191,7 @@ class _Interpreter:
             source = (built := generate(call)).source
             for pattern, replacement in _WITHOUT_CUDA.items():
                 source = re.sub(pattern, replacement, source)
-            known.append((built, run := wrapper.load(source, {}, GPU)))
+            known.append((built, run := inductor_module.load(source, {}, GPU)))
         return run(call.inputs)
 
 

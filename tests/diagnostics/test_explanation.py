@@ -5,7 +5,7 @@ import zarr
 
 import torchcubed
 from tests.diagnostics.pages import assert_inert, kinds, maps, parsed, text_of
-from torchcubed.diagnostics.source import trimmed
+from torchcubed.diagnostics.kernel_source import trimmed
 from torchcubed.kernels import compiler
 
 

@@ -15,7 +15,7 @@ from tests.diagnostics.pages import HOSTILE, assert_inert, kinds, maps, parsed, 
 from torchcubed._task import Chunk, Compilation, Fallback, Transfer
 from torchcubed.devices.limits import peak_memory
 from torchcubed.diagnostics import progress
-from torchcubed.diagnostics.remedies import remedy
+from torchcubed.diagnostics.summary import remedy
 
 
 def ones(spec):

@@ -11,7 +11,7 @@ import torch
 
 import torchcubed
 from tests.support import random, run_python
-from torchcubed.kernels import kernel_table, orders, tiers, wrapper
+from torchcubed.kernels import build_queue, inductor_module, kernel_table, tiers
 
 
 @pytest.fixture(autouse=True)
@@ -28,13 +28,13 @@ def computed(array):
 
 
 def test_a_chain_is_one_kernel_that_really_runs(make_spec, monkeypatch):
-    data, bind, launches = random((6, 40)), wrapper._bind, []
+    data, bind, launches = random((6, 40)), inductor_module._bind, []
 
     def counting_bind(*arguments):
         kernel = bind(*arguments)
         return lambda *values: (launches.append(None), kernel(*values))
 
-    monkeypatch.setattr(wrapper, "_bind", counting_bind)
+    monkeypatch.setattr(inductor_module, "_bind", counting_bind)
     x = cubed.from_array(
         data, chunks=(2, 40), spec=make_spec(compile=True, executor_name="single-threaded")
     )
@@ -96,14 +96,14 @@ def test_auto_compiles_a_job_that_comes_back_and_never_waits(make_spec, monkeypa
     spec = make_spec(compile="auto", executor_name="single-threaded")
     y = xp.cos(cubed.from_array(np.arange(40.0), chunks=20, spec=spec)) * 2
     computed(y)
-    assert orders._builder is None
+    assert build_queue._builder is None
     monkeypatch.setattr(tiers, "_SECONDS_TO_EARN", 1e-9)
     for modes in ({"eager"}, {"compiled"}):
         kernel_table._entry.cache_clear()  # what it earned is on disk
         result, report = computed(y)
         assert {chunk.mode for chunk in report.chunks} == modes
         np.testing.assert_allclose(result, np.cos(np.arange(40.0)) * 2)
-        orders.finish(300)
+        build_queue.finish(300)
 
 
 def test_a_failed_compilation(make_spec, monkeypatch, tmp_path):
@@ -116,7 +116,7 @@ def test_a_failed_compilation(make_spec, monkeypatch, tmp_path):
         for _ in range(2):
             computed(x * 2)
             result, report = computed(x + 1)
-            orders.finish(300)
+            build_queue.finish(300)
             kernel_table._entry.cache_clear()
     assert sum("could not compile" in str(warning.message) for warning in caught) == 1
     assert result.tolist() == list(range(1, 41))

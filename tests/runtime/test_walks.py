@@ -14,7 +14,7 @@ from zarr.storage import LocalStore, WrapperStore
 import torchcubed
 from tests.support import random
 from torchcubed.runtime.schedule import schedule_of
-from torchcubed.runtime.task.held import _marks
+from torchcubed.runtime.task.walk_state import _marks
 
 ROWS = 96
 READS, FAILURES, LOCK = Counter(), Counter(), threading.Lock()

@@ -4,12 +4,14 @@ import itertools
 
 import numpy as np
 import zarr
+from zarr.abc.buffer import Buffer, BufferPrototype
+from zarr.abc.store import ByteRequest, RangeByteRequest, Store
 from zarr.buffer import cpu
-from zarr.storage import StorePath
+from zarr.storage import StorePath, WrapperStore
 
-from torchcubed.chunks.checked_store import CheckedStore
+from torchcubed.chunks.compressors import blosc_decoded_size, check_size
 from torchcubed.chunks.encoding import Allocate
-from torchcubed.chunks.errors import explain
+from torchcubed.chunks.errors import explain, lost_chunk
 from torchcubed.chunks.layout import (
     PLAIN_KINDS,
     codecs_of,
@@ -104,3 +106,31 @@ def _checked(array: zarr.Array, *, is_complete: bool) -> zarr.Array:
     outermost, _ = codecs_of(array)[-1]
     path = StorePath(CheckedStore(array.store, outermost == "blosc", is_complete), array.path)
     return zarr.Array(zarr.AsyncArray(array.metadata, path, config_of(array)))
+
+
+# Catching the damage that zarr would take for a missing chunk, or hand to Blosc unchecked.
+
+
+class CheckedStore(WrapperStore[Store]):
+    """The store of one array's chunks. `blosc` says that Blosc is their outermost codec."""
+
+    def __init__(self, store: Store, blosc: bool = False, is_complete: bool = False) -> None:
+        super().__init__(store)
+        self._is_complete = is_complete  # every chunk has been written
+        self._blosc = blosc
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        value = await self._store.get(key, prototype, byte_range)
+        if value is None:
+            if self._is_complete:
+                raise lost_chunk()
+            return None
+        if isinstance(byte_range, RangeByteRequest):
+            check_size(len(value), byte_range.end - byte_range.start)
+        elif not len(value):
+            raise ValueError("it is empty")
+        elif self._blosc and byte_range is None:
+            blosc_decoded_size(value.as_numpy_array())
+        return value

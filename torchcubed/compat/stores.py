@@ -14,7 +14,7 @@ from cubed.utils import is_cloud_storage_path
 from zarr.storage import FsspecStore, ObjectStore
 
 from torchcubed.chunks.draft_store import JOURNALS
-from torchcubed.compat.places import FILES, Place, places_of
+from torchcubed.compat.store_locations import FILES, Place, places_of
 
 # The packages whose arrays are in memory, or in files that are not Zarr's.
 _NOT_ZARR = {"cubed", "h5netcdf", "h5py", "netCDF4", "pandas", "torch", "torchcubed", "xarray"}

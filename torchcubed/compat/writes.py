@@ -6,8 +6,8 @@ from typing import Any
 import networkx as nx
 from cubed.core.plan import Plan
 
-from torchcubed.compat.chains import whole_dag
 from torchcubed.compat.functions import cubed_name, loaded_array
+from torchcubed.compat.linked_plans import whole_dag
 
 
 def chunk_functions(dag: nx.MultiDiGraph) -> list[Any]:

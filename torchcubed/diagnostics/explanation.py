@@ -7,8 +7,8 @@ from typing import Any
 
 from torchcubed.diagnostics import outline
 from torchcubed.diagnostics.description import StepFacts, describe
+from torchcubed.diagnostics.kernel_source import trimmed
 from torchcubed.diagnostics.pages import plan_page
-from torchcubed.diagnostics.source import trimmed
 from torchcubed.diagnostics.summary import of_fallbacks
 from torchcubed.diagnostics.wording import one_line
 

@@ -14,8 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchcubed.diagnostics import summary
-from torchcubed.diagnostics.progress import Progress, StepProgress
-from torchcubed.diagnostics.ticking import every
+from torchcubed.diagnostics.progress import Progress, StepProgress, every
 from torchcubed.diagnostics.wording import counted, duration, one_line, rate, size
 
 _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.25, 10

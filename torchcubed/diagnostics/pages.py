@@ -8,12 +8,11 @@ from torchcubed._task import Chunk, Fallback, GraphNote
 from torchcubed.diagnostics import chunk_map, markup, outline, summary
 from torchcubed.diagnostics.chunk_map import Kind, Palette
 from torchcubed.diagnostics.description import ArrayFacts, StepFacts
+from torchcubed.diagnostics.kernel_source import trimmed
 from torchcubed.diagnostics.markup import Markup, note, section, tag
 from torchcubed.diagnostics.progress import Progress
-from torchcubed.diagnostics.remedies import remedy
-from torchcubed.diagnostics.source import trimmed
-from torchcubed.diagnostics.timeline import Timeline
-from torchcubed.diagnostics.timeline_chart import chart
+from torchcubed.diagnostics.summary import remedy
+from torchcubed.diagnostics.timeline import Timeline, chart
 from torchcubed.diagnostics.wording import counted, duration, first, one_line, rate, size
 
 _MOST_MAPS, _MOST_FALLBACKS, _MOST_STEPS, _MOST_GRAPHS = 18, 20, 30, 10

@@ -1,6 +1,9 @@
 """How far one computation has come: its steps' tasks, times and memory."""
 
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -105,3 +108,23 @@ class Progress(Callback):
             self.bytes_now = nbytes
             for step in steps:
                 step.peak_bytes = max(step.peak_bytes or 0, nbytes)
+
+
+# Calling a function at intervals, while the caller's own thread may be busy with a long task.
+
+
+@contextmanager
+def every(seconds: float, function: Callable[[], None]) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            function()
+
+    thread = threading.Thread(target=repeat, name="torchcubed-report", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

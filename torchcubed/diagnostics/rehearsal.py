@@ -24,7 +24,7 @@ from torchcubed.plan.steps import Op, Role, Step, Variable
 from torchcubed.runtime.schedule import Schedule, schedule_of
 from torchcubed.runtime.task.entry import new_task
 from torchcubed.runtime.task.evaluation import Evaluation
-from torchcubed.runtime.task.virtual import virtual_chunk
+from torchcubed.runtime.task.storage import virtual_chunk
 
 _MAX_CANDIDATES = 4096
 _CHUNKS_OF_A_WALK = 64

@@ -11,8 +11,7 @@ from torchcubed.diagnostics import summary
 from torchcubed.diagnostics.description import ArrayFacts, arrays_ahead
 from torchcubed.diagnostics.naming import Names
 from torchcubed.diagnostics.pages import report_page
-from torchcubed.diagnostics.progress import Progress
-from torchcubed.diagnostics.ticking import every
+from torchcubed.diagnostics.progress import Progress, every
 from torchcubed.diagnostics.timeline import Timeline
 from torchcubed.runtime.execution import log_of, start_of
 

@@ -3,7 +3,7 @@
 from torchcubed.hooks import optional, warning_lines, zarr
 from torchcubed.hooks.cubed import (
     arrays,
-    mends,
+    bug_fixes,
     namespace,
     plans,
     processes,
@@ -17,7 +17,7 @@ _INSTALLERS = (
     processes.install,
     arrays.install,
     plans.install,
-    mends.install,
+    bug_fixes.install,
     namespace.install,
     routing.install,
     targets.install,

@@ -3,8 +3,8 @@
 import zarr
 
 from torchcubed.hooks.replacing import replace_method
-from torchcubed.runtime.task import direct_reads
+from torchcubed.runtime.task import storage
 
 
 def install() -> None:
-    replace_method(zarr.Array, "__getitem__", direct_reads.getitem)
+    replace_method(zarr.Array, "__getitem__", storage.direct_getitem)

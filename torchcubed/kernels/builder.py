@@ -79,10 +79,10 @@ def _build_all() -> None:
 
 def _generate(order: Order) -> None:
     from torchcubed.devices.torch_internals import cpp_command
-    from torchcubed.kernels import compiler, disk_cache, wrapper
+    from torchcubed.kernels import compiler, disk_cache, inductor_module
 
     build = compiler.generate_from(pickle.loads(order.recipe))
-    kernels = {name: code for name, (_, code) in wrapper.cpp_kernels(build.source).items()}
+    kernels = {name: code for name, (_, code) in inductor_module.cpp_kernels(build.source).items()}
     description = disk_cache.describe(order.key, build, list(kernels))
     with replacing(order.archive.with_suffix(".source")) as file:
         file.write(json.dumps([description, cpp_command("kernel"), kernels]).encode())

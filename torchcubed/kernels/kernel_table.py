@@ -11,7 +11,7 @@ import torch
 
 from torchcubed._task import Compilation, current_task, span
 from torchcubed.devices.driver import CPU
-from torchcubed.kernels import compiler, disk_cache, masks, orders, wrapper
+from torchcubed.kernels import build_queue, compiler, disk_cache, inductor_module, masks
 from torchcubed.kernels.builder import Order
 from torchcubed.kernels.program import Call, Program, Runner
 from torchcubed.kernels.signature import Signature
@@ -70,7 +70,7 @@ class Entry:
             failed.unlink(missing_ok=True)  # a later process tries again, as the cause may be gone
             disk_cache.set_earned(self.key, 0)
             raise BuilderError(reason)
-        orders.place(Order(archive, self.key, cloudpickle.dumps(recipe)))
+        build_queue.place(Order(archive, self.key, cloudpickle.dumps(recipe)))
 
     def find(self, inputs: Sequence[torch.Tensor]) -> Kernel | None:
         """A kernel that is already built."""
@@ -114,7 +114,7 @@ class Entry:
     ) -> Kernel:
         """A kernel is tried first, so that one which cannot run counts as a failed build."""
         with disk_cache.keeping_binaries(self.device):
-            run = wrapper.load(built.source, built.libraries, self.device)
+            run = inductor_module.load(built.source, built.libraries, self.device)
             run = masks.on_booleans(run, self.program) if self.device == CPU else run
             run(trial)
         self._kernels.append(kernel := Kernel(built.signature, built.source, run))

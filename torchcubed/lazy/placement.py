@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from torchcubed.compat.chains import whole_dag
 from torchcubed.compat.functions import Move
 from torchcubed.compat.internals import cubed_map_blocks, plan_of
+from torchcubed.compat.linked_plans import whole_dag
 from torchcubed.devices.names import Device, parse_devices, resolve_devices
 from torchcubed.lazy.build import Lazy
 from torchcubed.plan.dataflow import array_devices

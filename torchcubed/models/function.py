@@ -23,6 +23,8 @@ from torchcubed.kernels import record
 from torchcubed.kernels.evaluate import evaluate
 from torchcubed.models import tensors
 from torchcubed.models.model import Model, model_of
+from torchcubed.models.references import reachable
+from torchcubed.models.structure import Structure
 
 # Tensors that nobody else holds, and whether the function returned a sequence of them.
 _Outputs = tuple[list[torch.Tensor], bool]
@@ -188,3 +190,17 @@ def note_lacking(name: str, device: torch.device) -> None:
 def _is_split(argument: Any) -> bool:
     """An axis of length one is broadcast against every batch."""
     return isinstance(argument, torch.Tensor) and argument.ndim > 0 and len(argument) != 1
+
+
+# The memory that the models in a chunk function need.
+
+
+def weight_bytes(function: Any) -> int:
+    found: dict[int, Any] = {}
+    pending = [function]
+    while pending:
+        for each, _ in reachable(pending.pop()):
+            if isinstance(each, TensorFunction) and id(each.function) not in found:
+                found[id(each.function)] = each.function
+                pending.append(each.function)
+    return sum(Structure(each).nbytes for each in found.values())

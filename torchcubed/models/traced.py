@@ -18,7 +18,7 @@ from torchcubed.array_api.interop import users_code
 from torchcubed.devices import torch_internals
 from torchcubed.devices.cpu import use_threads
 from torchcubed.kernels.evaluate import take_threads
-from torchcubed.kernels.wrapper import TUNING_LOCK
+from torchcubed.kernels.inductor_module import TUNING_LOCK
 
 _numbers = itertools.count()
 

@@ -9,7 +9,7 @@ import numpy as np
 from torchcubed.compat import functions
 from torchcubed.compat.frames import is_users_module
 from torchcubed.compat.internals import ChunkKeys
-from torchcubed.models.weights import weight_bytes
+from torchcubed.models.function import weight_bytes
 from torchcubed.plan.declared import Declared, Traits
 from torchcubed.plan.grid import Coords, Grid
 from torchcubed.plan.reads import Axis, Read, Table

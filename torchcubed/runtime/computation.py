@@ -22,9 +22,8 @@ from torchcubed.devices.heap import trim_heap
 from torchcubed.devices.names import resolve_devices
 from torchcubed.plan.steps import Step
 from torchcubed.runtime.budget import Budget, allowed_bytes, heap_slack, share_device
-from torchcubed.runtime.placement import share_of_process, usable_devices
+from torchcubed.runtime.placement import share_of_process, slot_on, usable_devices
 from torchcubed.runtime.retries import Retries
-from torchcubed.runtime.slots import slot_on
 from torchcubed.runtime.task.exchange import Exchange
 from torchcubed.runtime.task.read_ahead import ReadAhead
 

@@ -1,11 +1,19 @@
-"""Choosing the device of a task."""
+"""Choosing the device of a task, and taking turns at it."""
 
+import getpass
+import hashlib
 import multiprocessing
+import os
+import tempfile
+import time
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
+from filelock import FileLock, Timeout
 
 from torchcubed.chunks.resident import ResidentTable
 from torchcubed.compat.internals import memory_repr
@@ -88,3 +96,41 @@ def check_start_method(use_processes: object, steps: Iterable[Step]) -> None:
                     f"{kind} devices cannot be used in forked workers: leave out "
                     "use_processes='fork', so that they are spawned, or choose device='cpu'"
                 )
+
+
+# Taking turns at a device with the other worker processes of this machine.
+
+
+_SECONDS_BETWEEN_TRIES = 0.005
+
+
+@contextmanager
+def slot_on(device: torch.device, slots: int) -> Iterator[None]:
+    """Hold one of so many locks on a device. The system frees that of a process that dies."""
+    # A cluster may show each worker another GPU as its first.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    index = device.index or 0
+    place = f"{device.type}:{(visible[index] if index < len(visible) else '') or index}"
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    folder = Path(tempfile.gettempdir(), f"torchcubed-devices-{user}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    stem = hashlib.sha256(place.encode()).hexdigest()[:16]
+    lock = _first_free([FileLock(folder / f"{stem}-{number}") for number in range(slots)])
+    try:
+        yield
+    finally:
+        try:
+            driver(device.type).free_cached_memory()
+        finally:
+            lock.release()
+
+
+def _first_free(locks: list[FileLock]) -> FileLock:
+    while True:
+        for lock in locks:
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                continue
+            return lock
+        time.sleep(_SECONDS_BETWEEN_TRIES)

@@ -10,8 +10,8 @@ from cubed.core.plan import FinalizedPlan, Plan
 from cubed.spec import Spec
 
 from torchcubed._task import running
-from torchcubed.compat.chains import LinkedPlan, whole_dag
 from torchcubed.compat.frames import users_call
+from torchcubed.compat.linked_plans import LinkedPlan, whole_dag
 from torchcubed.compat.writes import noted_writes
 from torchcubed.hooks.cubed import processes, stacks
 from torchcubed.hooks.replacing import replace_function, replace_method

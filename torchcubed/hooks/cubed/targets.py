@@ -10,7 +10,7 @@ from cubed.core.array import CoreArray
 from torchcubed.chunks.layout import stored_chunks
 from torchcubed.hooks.replacing import replace_function
 from torchcubed.lazy.storing import saving
-from torchcubed.lazy.storing.fitting import region_in
+from torchcubed.lazy.storing.compatibility import region_in
 from torchcubed.lazy.storing.writing import written
 from torchcubed.plan.options import options_of
 

@@ -30,7 +30,7 @@ from torchcubed.hooks.xarray.writing import (
     inputs_of_change,
     variables_of,
 )
-from torchcubed.lazy.storing.fitting import region_in
+from torchcubed.lazy.storing.compatibility import region_in
 from torchcubed.lazy.storing.journal import (
     BEGUN,
     array_at,

@@ -25,7 +25,7 @@ from zarr.storage import LocalStore, MemoryStore, StorePath
 
 from torchcubed.chunks.draft_store import JOURNALS, DraftStore, is_within
 from torchcubed.chunks.layout import stored_lengths
-from torchcubed.compat.places import FILES, places_of
+from torchcubed.compat.store_locations import FILES, places_of
 from torchcubed.plan.grid import Grid
 
 # A journal's states, in order. It is CLEARED once what it replaces is out of the way.

@@ -14,7 +14,7 @@ import zarr
 from torchcubed.chunks.draft_store import DraftStore
 from torchcubed.chunks.layout import directory_of, stored_chunks
 from torchcubed.compat.internals import Plan
-from torchcubed.compat.places import ICECHUNK, Place
+from torchcubed.compat.store_locations import ICECHUNK, Place
 from torchcubed.compat.stores import address_of
 from torchcubed.compat.writes import inputs_of, noted_writes, part_of
 from torchcubed.lazy.build import Lazy

@@ -7,7 +7,7 @@ import zarr
 from torchcubed.compat.internals import CoreArray
 from torchcubed.compat.stores import zarr_store
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.storing.fitting import check_dtype, is_whole, region_in
+from torchcubed.lazy.storing.compatibility import check_dtype, is_whole, region_in
 from torchcubed.lazy.storing.targets import (
     ZARR_OPTIONS,
     NewArray,

@@ -27,7 +27,7 @@ from torchcubed.lazy.build import (
     operation,
 )
 from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.storing.fitting import range_check
+from torchcubed.lazy.storing.compatibility import range_check
 from torchcubed.lazy.storing.targets import Rectilinear, stored_as
 from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Grid, Region

@@ -25,7 +25,7 @@ from torchcubed.runtime.placement import choose_device
 from torchcubed.runtime.task import storage
 from torchcubed.runtime.task.evaluation import Evaluation
 from torchcubed.runtime.task.joins import Join
-from torchcubed.runtime.task.traffic import Traffic
+from torchcubed.runtime.task.overlapped_io import OverlappedIO
 
 _SMALLEST_PENDING_LIMIT = 8 << 20
 
@@ -153,7 +153,7 @@ def _with_eviction(compute: Callable[[], Writes], computation: Computation, task
 def _compute(
     step: Step, places: Sequence[Coords], join: Join | None, computation: Computation, task: Task
 ) -> Writes:
-    exchange, traffic = computation.exchange, Traffic(step, places, task.device, computation)
+    exchange, io = computation.exchange, OverlappedIO(step, places, task.device, computation)
 
     at_fault = places[0]
 
@@ -162,7 +162,7 @@ def _compute(
         if not computation.wants(step):
             raise Unwanted
         try:
-            return exchange.fetch(step, variable, at, task.device, load, traffic.early)
+            return exchange.fetch(step, variable, at, task.device, load, io.early)
         except Exception:
             for source in join.sources if join else ():
                 if source.name == variable.name and at in source.places:
@@ -186,7 +186,7 @@ def _compute(
                 value = values.from_host(value, CPU, copy=True) if join else value
                 exchange.keep(variable, step.grid_of(name), coords, value)
             else:
-                traffic.write(variable, partial(write, variable, coords, values.to_host(value)))
+                io.write(variable, partial(write, variable, coords, values.to_host(value)))
 
     evaluation, failed, chunks = Evaluation(step, fetch), True, list[Chunk]()
     try:
@@ -205,8 +205,8 @@ def _compute(
         _say_where(error, step, at_fault, task, evaluation.failed)
         raise
     finally:
-        traffic.finish(failed=failed)
-    return traffic.writes
+        io.finish(failed=failed)
+    return io.writes
 
 
 def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op | None) -> None:

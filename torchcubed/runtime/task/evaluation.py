@@ -26,8 +26,8 @@ from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Carry
 from torchcubed.plan.steps import Kept, Key, Op, Role, Step, Variable
 from torchcubed.runtime.task import boundary
-from torchcubed.runtime.task.held import Held
 from torchcubed.runtime.task.joins import Join, Joined, join_of_run, stretches
+from torchcubed.runtime.task.walk_state import Held
 
 # The chunks that have been computed or read, and how many more uses each awaits.
 Scope = dict[Key, list[Any]]

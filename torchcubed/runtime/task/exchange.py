@@ -21,9 +21,7 @@ from torchcubed.devices.registry import driver
 from torchcubed.plan.grid import Coords, Grid, Region, relative_to
 from torchcubed.plan.steps import Role, Step, Variable
 from torchcubed.runtime.task import storage
-from torchcubed.runtime.task.direct_reads import reading_directly
-from torchcubed.runtime.task.storage import Storage
-from torchcubed.runtime.task.virtual import virtual_chunk
+from torchcubed.runtime.task.storage import Storage, reading_directly, virtual_chunk
 
 T = TypeVar("T")
 _WORTH_SHARING = 8 << 20

@@ -4,26 +4,38 @@ import copy
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+import torch
 import zarr
 from zarr.core.sync import sync
 from zarr.errors import ContainsArrayError, UnstableSpecificationWarning
 
-from torchcubed.chunks import objects
+from torchcubed.chunks import objects, values
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.layout import SCRATCH, is_scratch
 from torchcubed.chunks.regions import shape_of
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.chunks.values import map_fields
-from torchcubed.compat.internals import LazyZarrArray, get_storage_name, open_if_lazy_zarr_array
+from torchcubed.compat.internals import (
+    LazyZarrArray,
+    VirtualEmptyArray,
+    VirtualFullArray,
+    VirtualOffsetsArray,
+    get_storage_name,
+    open_if_lazy_zarr_array,
+)
 from torchcubed.compat.stores import SlottedArray, is_local
 from torchcubed.devices.buffers import host_array
+from torchcubed.devices.dtypes import torch_holds
 from torchcubed.devices.quiet import ignoring_warnings
+from torchcubed.kernels import record
 from torchcubed.plan.grid import Coords, Region
+from torchcubed.plan.steps import Variable
 
 
 class Storage:
@@ -196,3 +208,62 @@ def _quietly(is_scratch_text: bool) -> Iterator[None]:
         return
     with ignoring_warnings(UnstableSpecificationWarning):
         yield
+
+
+# Chunks of Cubed's virtual arrays, which are made rather than read.
+
+
+def virtual_chunk(variable: Variable, coords: Coords, device: torch.device) -> Any:
+    target = variable.target
+    if isinstance(target, VirtualOffsetsArray):
+        # Cubed only calls `int` on it, which must not wait for a device.
+        offset = 0
+        for index, count in zip(coords, variable.grid.counts, strict=True):
+            offset = offset * count + index
+        return offset
+    if isinstance(target, VirtualEmptyArray):
+        element = np.zeros((), variable.dtype)
+    elif isinstance(target, VirtualFullArray):
+        element = np.full((), target.fill_value, variable.dtype)
+    else:
+        return values.from_host(np.asarray(target[variable.grid.region(coords)]), device)
+    if not torch_holds(variable.dtype):
+        return np.broadcast_to(element, variable.grid.shape(coords))
+    return record.broadcast(record.constant(element.flat[0], device), variable.grid.shape(coords))
+
+
+# Direct reads for a Zarr array that reaches Cubed inside a wrapper, as xarray's do.
+
+
+# Makes something once for the computation, given a key and how to make it.
+Once = Callable[[Any, Callable[[], Any]], Any]
+_once: ContextVar[Once | None] = ContextVar("torchcubed_direct_reads", default=None)
+
+
+@contextmanager
+def reading_directly(once: Once | None) -> Iterator[None]:
+    token = _once.set(once)
+    try:
+        yield
+    finally:
+        _once.reset(token)
+
+
+def direct_getitem(original: Callable[..., Any], array: zarr.Array, selection: Any) -> Any:
+    """`zarr.Array.__getitem__`, unchanged except inside `reading_directly`."""
+    once = _once.get()
+    if once is None or not _is_region(selection, array.ndim):
+        return original(array, selection)
+    # The array is kept too, so that no other can take its id.
+    _, stored = once(("zarr", id(array)), lambda: (array, StoredArray(array)))
+    bounds = [part.indices(length) for part, length in zip(selection, stored.shape, strict=True)]
+    with reading_directly(None):  # some layouts come back here
+        return stored.read(tuple(slice(start, max(start, stop)) for start, stop, _ in bounds))
+
+
+def _is_region(selection: Any, ndim: int) -> bool:
+    return (
+        isinstance(selection, tuple)
+        and len(selection) == ndim > 0
+        and all(isinstance(part, slice) and part.step in (None, 1) for part in selection)
+    )

@@ -11,13 +11,17 @@ import numpy as np
 from torchcubed.compat.internals import get_buffer_copies
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_bytes, chunk_shape, operation
 from torchcubed.lazy.chunking import can_read_in, rechunked
+from torchcubed.lazy.pytorch.arguments import (
+    batched_function,
+    is_text,
+    labelled,
+    lazy_arrays,
+    lengths,
+)
+from torchcubed.lazy.pytorch.batches import FEWEST_IN_A_BATCH
+from torchcubed.lazy.pytorch.tiling import BLENDS, Cut, Tiling, folded, on_tiles
+from torchcubed.lazy.pytorch.trials import Budget, Row, tried
 from torchcubed.lazy.shapes.views import rearranged
-from torchcubed.lazy.verbs.arguments import batched_function, is_text, lazy_arrays, lengths
-from torchcubed.lazy.verbs.blending import BLENDS, folded
-from torchcubed.lazy.verbs.labels import labelled
-from torchcubed.lazy.verbs.rows import FEWEST_IN_A_BATCH
-from torchcubed.lazy.verbs.tiling import Cut, Tiling, on_tiles
-from torchcubed.lazy.verbs.trials import Budget, Row, tried
 from torchcubed.lazy.windows.boundaries import RULES, Boundary, Extent
 from torchcubed.lazy.windows.halos import blocks_of, filled_with
 from torchcubed.lazy.windows.padding import pad

@@ -13,9 +13,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from torchcubed.devices.dtypes import from_numpy, to_torch
 from torchcubed.devices.limits import core_count
-from torchcubed.lazy.verbs.arguments import lazy_arrays, lengths, whole_number
-from torchcubed.lazy.verbs.pieces import Pieces
-from torchcubed.lazy.verbs.sources import Reader
+from torchcubed.lazy.pytorch.arguments import lazy_arrays, lengths, whole_number
+from torchcubed.lazy.pytorch.pieces import Pieces
+from torchcubed.lazy.pytorch.sources import Reader
 
 Sample = tuple[Any, ...]
 _MOST_THREADS = 8

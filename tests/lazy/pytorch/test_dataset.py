@@ -156,7 +156,7 @@ def test_shuffling_mixes_many_chunks_within_the_bound(on_disk, monkeypatch, comp
 @pytest.mark.parametrize(("allowed_mem", "shuffle"), [(2e6, True), (9e6, True), (9e6, False)])
 def test_the_memory_that_an_epoch_holds(on_disk, monkeypatch, allowed_mem, shuffle):
     # So that a small array takes several windows, and tracemalloc sees every buffer.
-    monkeypatch.setattr("torchcubed.lazy.verbs.pieces._LEAST_WINDOW", 0)
+    monkeypatch.setattr("torchcubed.lazy.pytorch.pieces._LEAST_WINDOW", 0)
     monkeypatch.setattr("torchcubed.devices.buffers.SMALLEST_POOLED", 1 << 60)
     values = random((3200, 1024))
     x = on_disk(values, (16, 1024), allowed_mem=int(allowed_mem))

@@ -14,9 +14,9 @@ from torchcubed.devices.buffers import host_array
 from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, task_memory
 from torchcubed.lazy.chunking import can_read_in, rechunked
 from torchcubed.lazy.operands import shrunk
+from torchcubed.lazy.pytorch.arguments import is_text
+from torchcubed.lazy.pytorch.sources import Reader, settled, stored_form
 from torchcubed.lazy.storing.persisting import persisted
-from torchcubed.lazy.verbs.arguments import is_text
-from torchcubed.lazy.verbs.sources import Reader, settled, stored_form
 from torchcubed.plan.grid import Grid, Region
 
 # A window is the pieces that are in memory together, and among which samples are shuffled.

@@ -10,7 +10,6 @@ import numpy as np
 import zarr
 
 from torchcubed.compat import functions
-from torchcubed.compat.chains import whole_dag
 from torchcubed.compat.internals import (
     CubedArray,
     Plan,
@@ -20,6 +19,7 @@ from torchcubed.compat.internals import (
     plan_of,
     storage_of,
 )
+from torchcubed.compat.linked_plans import whole_dag
 from torchcubed.compat.stores import show_slotted_grid
 from torchcubed.devices.buffers import host_array
 from torchcubed.lazy.build import Chunk, Lazy, Shape, grid_of, operation

@@ -11,10 +11,16 @@ import torch
 from torchcubed.compat.internals import get_buffer_copies, memory_repr
 from torchcubed.lazy.build import Chunk, Lazy, chunk_bytes, chunk_shape, operation
 from torchcubed.lazy.chunking import chunk_room, rechunked
+from torchcubed.lazy.pytorch.arguments import (
+    batched_function,
+    is_labelled,
+    is_text,
+    labelled,
+    lazy_arrays,
+    origins_by_length,
+)
+from torchcubed.lazy.pytorch.trials import Budget, Row, like_example, tried
 from torchcubed.lazy.shapes.views import rearranged
-from torchcubed.lazy.verbs.arguments import batched_function, is_text, lazy_arrays
-from torchcubed.lazy.verbs.labels import is_labelled, labelled, origins_by_length
-from torchcubed.lazy.verbs.trials import Budget, Row, like_example, tried
 from torchcubed.models import tensors
 from torchcubed.models.activations import Activations, Meter
 from torchcubed.models.batches import Batch, Batched, Caller

@@ -22,7 +22,7 @@ from torchcubed.runtime.computation import Computation
 from torchcubed.runtime.task.evaluation import Evaluation
 from torchcubed.runtime.task.exchange import is_lazy
 from torchcubed.runtime.task.read_ahead import Window
-from torchcubed.runtime.task.virtual import virtual_chunk
+from torchcubed.runtime.task.storage import virtual_chunk
 
 # A smaller chunk of a local store is decoded sooner than it is handed to another thread.
 _LARGE_CHUNK = 1 << 20
@@ -30,7 +30,7 @@ _LARGE_CHUNK = 1 << 20
 _REQUESTS_TO_A_SLOW_STORE = 48
 
 
-class Traffic:
+class OverlappedIO:
     def __init__(
         self, step: Step, places: Sequence[Coords], device: torch.device, computation: Computation
     ) -> None:

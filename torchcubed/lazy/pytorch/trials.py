@@ -12,12 +12,12 @@ from torchcubed.devices.dtypes import from_numpy, native, to_torch
 from torchcubed.devices.names import resolve_devices
 from torchcubed.lazy.build import Lazy, Shape, task_memory
 from torchcubed.lazy.placement import device_of
-from torchcubed.lazy.verbs.arguments import is_text
+from torchcubed.lazy.pytorch.arguments import is_text
 from torchcubed.models.activations import Activations, Meter
 from torchcubed.models.batches import Batched, Output, checked
+from torchcubed.models.function import weight_bytes
 from torchcubed.models.model import Model
 from torchcubed.models.results import described, flattened, nested, place, stored_dtype
-from torchcubed.models.weights import weight_bytes
 from torchcubed.plan.options import options_of
 
 # On the CPU, batches whose activations outgrow the caches are slower for each row.
