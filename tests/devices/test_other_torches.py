@@ -6,11 +6,12 @@ import pytest
 
 import torchcubed
 from tests.support import run_python
-from torchcubed.devices import registry, torch_internals, trees
+from torchcubed.devices import registry, torch_internals
+from torchcubed.devices.torch_internals import inductor, trees
 from torchcubed.kernels import tiers
 
 
-@pytest.mark.parametrize("setting", [*torch_internals._NEEDED_IN_TRITON, "emulate_precision_casts"])
+@pytest.mark.parametrize("setting", [*inductor._NEEDED_IN_TRITON, "emulate_precision_casts"])
 def test_without_a_numerical_setting_a_gpu_runs_eagerly_and_says_so(
     sim, make_spec, monkeypatch, request, setting
 ):
@@ -21,8 +22,8 @@ def test_without_a_numerical_setting_a_gpu_runs_eagerly_and_says_so(
     monkeypatch.setattr(registry.driver("sim"), "compiler", "inductor")
     monkeypatch.setattr(tiers, "_warned", False)
     monkeypatch.setattr(tiers, "entry_for", tiers.Entry)
-    torch_internals.lacking_settings.cache_clear()
-    request.addfinalizer(torch_internals.lacking_settings.cache_clear)
+    inductor.lacking_settings.cache_clear()
+    request.addfinalizer(inductor.lacking_settings.cache_clear)
     a = cubed.from_array(np.arange(1.0, 5), 2, spec=make_spec(device="sim:0", compile=True))
     with pytest.warns(RuntimeWarning, match="cannot be told to") as warned:  # noqa: SIM117
         with torchcubed.Report() as report:
@@ -55,7 +56,7 @@ def test_with_every_private_name_moved_auto_runs_eagerly_with_one_warning(tmp_pa
             if (scope or {}).get("__name__", "").startswith("torchcubed"):
                 if name.startswith("torch.") and "._" in name and "_device" not in name:
                     raise ModuleNotFoundError(f"No module named {name!r}")
-                if name == "torch" and scope["__name__"].endswith("torch_internals"):
+                if name == "torch" and "torch_internals" in scope["__name__"]:
                     return Public(torch)
             return plain(name, scope, *args, **options)
         builtins.__import__ = importing
@@ -78,6 +79,6 @@ def test_with_every_private_name_moved_auto_runs_eagerly_with_one_warning(tmp_pa
 
 
 def test_the_stand_ins_for_trees_agree_with_torchs():
-    tree = {"a": [1, ("x", 2)], "b": torch_internals.TensorSpec(3, [4], None)}
+    tree = {"a": [1, ("x", 2)], "b": inductor.TensorSpec(3, [4], None)}
     assert trees.tree_leaves(tree) == torch_internals.tree_leaves(tree)
     assert trees.tree_map_only(int, str, tree) == torch_internals.tree_map_only(int, str, tree)

@@ -13,7 +13,8 @@ from cubed.runtime.create import create_executor
 
 import torchcubed
 from tests.devices import simulated
-from torchcubed.devices import names, registry, torch_internals
+from torchcubed.devices import names, registry
+from torchcubed.devices.torch_internals import inductor
 from torchcubed.kernels import disk_cache
 from torchcubed.models import traced
 from torchcubed.runtime import budget
@@ -86,7 +87,7 @@ def test_a_models_graph_is_first_launched_by_one_thread(monkeypatch):
             tuned.append(True)
         return [x + 1]
 
-    monkeypatch.setattr(torch_internals, "inductor_function", lambda graph, examples: kernels)
+    monkeypatch.setattr(inductor, "inductor_function", lambda graph, examples: kernels)
     run = traced._build(lambda x: [x + 1], [])
     with ThreadPoolExecutor(4) as pool:
         assert [int(each) for (each,) in pool.map(run, torch.arange(4))] == [1, 2, 3, 4]

@@ -31,7 +31,7 @@ assert config.get_config_copy().keys() == before.keys()
 assert config.cpp.enable_unsafe_math_opt_flag and config.cpp.inject_log1p_bug_TESTING_ONLY
 assert config.fx_graph_cache and torch.get_default_dtype() == torch.float64
 
-from torchcubed.devices.torch_internals import cpp_command
+from torchcubed.devices.torch_internals.inductor import cpp_command
 flags = cpp_command("kernel").split()  # which the builder runs
 assert {"-O3", "-ffp-contract=off", "-fno-unsafe-math-optimizations"} <= set(flags), flags
 

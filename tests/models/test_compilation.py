@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchcubed
 from tests.models.networks import ROWS, assert_computes, directly, mapped, modes, network
-from torchcubed.devices import torch_internals
+from torchcubed.devices.torch_internals import dynamo, inductor
 from torchcubed.kernels.compiler import COMPILER_LOCK
 from torchcubed.models import compilation
 from torchcubed.models.structure import Structure
@@ -28,7 +28,7 @@ def spec(make_spec):
 @pytest.fixture
 def quick_backend(monkeypatch):
     """Dynamo without Inductor, where the kernels are beside the point."""
-    monkeypatch.setattr(torch_internals, "inductor_function", lambda graph, examples: graph)
+    monkeypatch.setattr(inductor, "inductor_function", lambda graph, examples: graph)
 
 
 def test_precompiled_once_for_all_batches_and_never_stale(spec):
@@ -67,7 +67,7 @@ def test_a_kernel_with_wrong_values_is_not_used(spec, monkeypatch):
     def wrong(graph, examples):
         return lambda *inputs: [output + 1 for output in graph(*inputs)]
 
-    monkeypatch.setattr(torch_internals, "inductor_function", wrong)
+    monkeypatch.setattr(inductor, "inductor_function", wrong)
     report = assert_computes(mapped(lambda x: x.mul_(2), spec), ROWS * 2)
     assert modes(report) == {"eager"}
     assert "differ from the eager ones" in report.fallbacks[0].reason
@@ -163,7 +163,7 @@ class TestCapture:
 
 
 def test_explain_builds_nothing(spec, mocker):
-    compile_frame = mocker.spy(torch_internals, "compile_frame")
+    compile_frame = mocker.spy(dynamo, "compile_frame")
     text = str(torchcubed.explain(mapped(network(), spec)))
     assert "tensor_function(Sequential)" in text and "compile=True" in text
     assert compile_frame.call_count == 0

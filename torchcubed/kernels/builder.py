@@ -78,7 +78,7 @@ def _build_all() -> None:
 
 
 def _generate(order: Order) -> None:
-    from torchcubed.devices.torch_internals import cpp_command
+    from torchcubed.devices.torch_internals.inductor import cpp_command
     from torchcubed.kernels import compiler, disk_cache, inductor_module
 
     build = compiler.generate_from(pickle.loads(order.recipe))

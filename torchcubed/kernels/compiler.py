@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import torch
 
-from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.precision import default_modes
+from torchcubed.devices.torch_internals import inductor
 from torchcubed.kernels import masks
 from torchcubed.kernels.inductor_module import cpp_kernels
 from torchcubed.kernels.node import Kind
@@ -76,12 +76,12 @@ def generate_from(recipe: Recipe) -> Build:
     function = program.runner(traced=True)
     if device == CPU:
         function, dtypes = masks.on_bytes(function, dtypes), list(map(masks.stored_as, dtypes))
-    specs = list(map(torch_internals.TensorSpec, dtypes, signature.sizes, signature.strides))
+    specs = list(map(inductor.TensorSpec, dtypes, signature.sizes, signature.strides))
     with COMPILER_LOCK, default_modes():
         _prepare_for_inductor()
         unpacks = device == CPU and _only_widens_shorts(program)
-        with torch_internals.vectorising_shorts() if unpacks else nullcontext():
-            source, conditions = torch_internals.inductor_source(function, specs, hints, device)
+        with inductor.vectorising_shorts() if unpacks else nullcontext():
+            source, conditions = inductor.inductor_source(function, specs, hints, device)
     conditions = list(dict.fromkeys([*signature.conditions, *conditions]))
     source = quickened(source) if device == CPU else source
     return Build(signature._replace(conditions=conditions), source, {})
@@ -103,7 +103,7 @@ def build(call: Call, device: torch.device) -> Build:
     with compiling():
         generated = generate(call, device)
         kernels = cpp_kernels(generated.source) if device == CPU else {}
-        libraries = {name: torch_internals.build_cpp_kernel(*k) for name, k in kernels.items()}
+        libraries = {name: inductor.build_cpp_kernel(*k) for name, k in kernels.items()}
     return generated._replace(libraries=libraries)
 
 

@@ -149,7 +149,9 @@ def evict() -> None:
 @cache
 def _environment(device: torch.device) -> str:
     package = Path(__file__).parent.parent
-    sources = [*sorted(package.glob("kernels/**/*.py")), package / "devices/torch_internals.py"]
+    sources = sorted(
+        [*package.glob("kernels/**/*.py"), *package.glob("devices/torch_internals/*.py")]
+    )
     return _digest(
         f"{torch.__version__} {torch.version.git_version} {sys.version_info[:2]} {device}",
         driver(device.type).hardware(device),

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from torchcubed.devices import torch_internals
 from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.torch_internals import inductor
 from torchcubed.kernels.program import Runner
 
 # Inductor's accelerator kernels assume it of every input.
@@ -46,7 +46,7 @@ def cpp_kernels(source: str) -> dict[str, tuple[list[str], str]]:
 
 def load(source: str, libraries: dict[str, bytes], device: torch.device) -> Runner:
     if device != CPU:
-        return _launcher(torch_internals.load_inductor_module(source).call)
+        return _launcher(inductor.load_inductor_module(source).call)
     module = ast.parse(source)
     module.body = [statement for statement in module.body if not _needs_inductor(statement)]
     names: dict[str, Any] = {"__name__": "torchcubed_kernel"}
@@ -74,7 +74,7 @@ def _launcher(call: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]) -> R
 
 def _needs_inductor(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.ImportFrom):
-        return torch_internals.is_inductor_import(statement.module or "")
+        return inductor.is_inductor_import(statement.module or "")
     return any(getattr(part, "id", None) == "async_compile" for part in ast.walk(statement))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchcubed.devices.torch_internals import Dimension
+from torchcubed.devices.torch_internals.inductor import Dimension
 from torchcubed.kernels.node import Kind
 from torchcubed.kernels.program import Call
 

@@ -11,7 +11,7 @@ import torch
 from torchcubed._task import GraphNote, Task, current_task, note_fallback, note_mode, span
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
-from torchcubed.devices.torch_internals import lacking_settings
+from torchcubed.devices.torch_internals.inductor import lacking_settings
 from torchcubed.kernels import compiler, disk_cache
 from torchcubed.kernels.kernel_table import BuilderError, Entry, Kernel, entry_for
 from torchcubed.kernels.program import Call

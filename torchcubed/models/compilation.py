@@ -19,7 +19,7 @@ from torchcubed._task import (
 )
 from torchcubed.devices.heap import reuse_freed_tensors
 from torchcubed.devices.registry import driver
-from torchcubed.devices.torch_internals import dynamo_counts
+from torchcubed.devices.torch_internals.dynamo import dynamo_counts
 from torchcubed.kernels import compiler
 from torchcubed.kernels.tiers import why_eager
 from torchcubed.models.structure import Structure

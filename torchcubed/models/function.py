@@ -12,12 +12,8 @@ from torch import nn
 from torchcubed._task import current_task, note_fallback
 from torchcubed.array_api.array import Array, node_of
 from torchcubed.devices.driver import CPU
-from torchcubed.devices.torch_internals import (
-    tree_leaves,
-    tree_map_only,
-    uncompiled_module,
-    write_count,
-)
+from torchcubed.devices.torch_internals import tree_leaves, tree_map_only, write_count
+from torchcubed.devices.torch_internals.dynamo import uncompiled_module
 from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
 from torchcubed.kernels.evaluate import evaluate

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchcubed.devices.torch_internals import compiler_and_source
+from torchcubed.devices.torch_internals.dynamo import compiler_and_source
 
 CONTAINERS = (dict, list, tuple, set)
 _LIBRARIES = {"cubed", "numpy", "torch", "torchcubed", "triton", "xarray", *sys.stdlib_module_names}

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchcubed.devices.torch_internals import (
+from torchcubed.devices.torch_internals import hook_tables
+from torchcubed.devices.torch_internals.dynamo import (
     compiled_alike,
-    hook_tables,
     keep_compiled_call,
     uncompiled_module,
 )

@@ -15,8 +15,8 @@ from torch.compiler import is_dynamo_compiling
 
 from torchcubed._task import Compilation, current_task
 from torchcubed.array_api.interop import users_code
-from torchcubed.devices import torch_internals
 from torchcubed.devices.cpu import use_threads
+from torchcubed.devices.torch_internals import dynamo, inductor
 from torchcubed.kernels.evaluate import take_threads
 from torchcubed.kernels.inductor_module import TUNING_LOCK
 
@@ -42,15 +42,13 @@ class Traced:
         """The result in a tuple, or None if no graph fits, and then nothing has run."""
         if not self.graphs:
             return None
-        return self._enter(torch_internals.run_compiled_frame, args, function, args, kwargs)
+        return self._enter(dynamo.run_compiled_frame, args, function, args, kwargs)
 
     def compile_and_run(self, function: Any, args: Sequence[Any], kwargs: Any) -> tuple[Any]:
         start = time.perf_counter()
         # Dynamo's graphs and guards would keep the weights alive.
-        weakref.finalize(self, torch_internals.forget_frame, self._frame).atexit = False
-        result, cached = self._enter(
-            torch_internals.compile_frame, args, _build, function, args, kwargs
-        )
+        weakref.finalize(self, dynamo.forget_frame, self._frame).atexit = False
+        result, cached = self._enter(dynamo.compile_frame, args, _build, function, args, kwargs)
         if result is None:
             raise RuntimeError("Dynamo is switched off")
         self.graphs += 1
@@ -61,7 +59,7 @@ class Traced:
     def _enter(self, way: Callable[..., Any], batch: Sequence[Any], *arguments: Any) -> Any:
         for each in batch:
             if isinstance(each, torch.Tensor) and each.ndim:
-                torch_internals.mark_first_axis_dynamic(each)
+                dynamo.mark_first_axis_dynamic(each)
         # Dynamo would compile again for each number of threads. The kernels take any number.
         before = use_threads(1)
         try:
@@ -74,7 +72,7 @@ class Traced:
 
 def _build(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     reference = copy.deepcopy(graph)
-    kernels = torch_internals.inductor_function(graph, examples)
+    kernels = inductor.inductor_function(graph, examples)
     verdict: list[bool] = []
 
     def run(*inputs: Any) -> Any:
