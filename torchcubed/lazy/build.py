@@ -31,6 +31,7 @@ from torchcubed.compat.internals import (
     storage_of,
 )
 from torchcubed.compat.stores import SlottedArray, show_slotted_grid
+from torchcubed.lazy.protocol import Lazy, Shape
 from torchcubed.lazy.sharing import snapshot
 from torchcubed.plan.declared import COPY, PURE, Declared, Source, Traits
 from torchcubed.plan.grid import Cut, Grid
@@ -39,8 +40,6 @@ from torchcubed.plan.reads import Axis, Form, Read, Table, chunks_of_spans
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
 
-Lazy = Any  # an array of a torchcubed Spec
-Shape = tuple[int, ...]
 Cuts = tuple[Cut, ...]
 
 # By the storage of an array with uneven chunks: how to build its values in regular ones.

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Lazy = Any
+from torchcubed.lazy.protocol import Lazy
+
 # The attribute that ties an array to its base and its views. A copy of the array leaves it out.
 TIES = "_ties"
 
@@ -31,7 +32,7 @@ class View(NamedTuple):
 
 @dataclass(slots=True)
 class _Ties:
-    base: Lazy = None
+    base: Lazy | None = None
     view: View | None = None
     # Only the views that hold values now, so that a loop of writes passes over each view once.
     current: weakref.WeakValueDictionary[int, Lazy] = field(
