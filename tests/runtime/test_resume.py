@@ -108,3 +108,33 @@ def test_old_chunks_are_not_taken_for_finished_ones(tmp_path, spec, layout, regi
     assert_array_equal(target[region or ...], values)
     assert set((tmp_path / "a").rglob("*")) == files
     assert not resumed(values, target, spec, region)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("job", [np.negative, lambda x: np.cumsum(x, 0), lambda x: x[1:] - x[:-1]])
+def test_a_step_goes_on_from_its_finished_chunks(tmp_path, spec, job, exists):
+    values, wanted = np.arange(1.0, 161).reshape(40, 4), tmp_path / "wanted"
+    zarr.create_array(tmp_path / "x", data=values, chunks=(2, 4))
+    if exists:
+        wanted = zarr.create_array(wanted, shape=job(values).shape, chunks=(2, 4), dtype=float)
+    intact = (damaged := tmp_path / "x/c/15/0").read_bytes()
+
+    def run(**options):
+        cubed.to_zarr(job(cubed.from_zarr(tmp_path / "x", spec=spec)), wanted, **options)
+
+    damaged.write_bytes(b"damaged")
+    with pytest.raises(ValueError, match="15"):
+        run()
+    damaged.write_bytes(intact)
+    with torchcubed.Report() as report:
+        run(resume=True)
+    assert_array_equal(zarr.open_array(tmp_path / "wanted")[...], job(values))
+    assert 5 <= len(report.chunks) <= 6
+
+
+def test_a_job_whose_scratch_cannot_fit_is_refused_with_its_size(tmp_path, spec):
+    zarr.create_array(tmp_path / "x", shape=(10**5, 10**5, 10**5), chunks=(100,) * 3, dtype="f4")
+    x = cubed.map_blocks(lambda chunk: chunk, cubed.from_zarr(tmp_path / "x", spec=spec))
+    with pytest.raises(OSError, match=r"needs 4\.0 PB in work_dir"):
+        cubed.to_zarr(x - x.mean(axis=0), tmp_path / "out")
+    assert not list((tmp_path / "work").rglob("zarr.json"))

@@ -1,4 +1,4 @@
-"""Whether every chunk of a region is in the store."""
+"""Which chunks of an array are in its store."""
 
 import math
 import os
@@ -20,18 +20,34 @@ _INDEX_ENTRY, _CHECKSUM = 16, 4
 
 
 def has_chunks(array: zarr.Array, wanted: Sequence[range]) -> bool:
-    """Whether the chunks or shards at these indices are all there, each shard with all its chunks.
+    return bool(present_chunks(array, wanted).all())
+
+
+def present_chunks(array: zarr.Array, wanted: Sequence[range]) -> np.ndarray:
+    """For each chunk or shard at these indices, whether it is there, a shard with all its chunks.
 
     Keys are looked at one by one, since a count would include stray files.
     """
-    return sync(_count(array, wanted)) == math.prod(map(len, wanted))
+    return sync(_present(array, wanted))
 
 
-async def _count(array: zarr.Array, wanted: Sequence[range]) -> int:
+def is_blank(array: zarr.Array) -> bool:
+    """Whether its folder holds nothing that could be a chunk."""
+
+    async def look() -> bool:
+        async for name in array.store.list_dir(array.path):
+            if name != "zarr.json" and not name.startswith("."):
+                return False
+        return True
+
+    return sync(look())
+
+
+async def _present(array: zarr.Array, wanted: Sequence[range]) -> np.ndarray:
     prefix, directory = f"{array.path}/".lstrip("/"), directory_of(array)
     name, config = codecs_of(array)[0]
     sharding = config if name == "sharding_indexed" else None
-    count = 0
+    present = np.zeros(tuple(map(len, wanted)), bool)
     async for path in array.store.list_prefix(prefix):
         key = path.removeprefix(prefix)
         coords = tuple(map(int, _NUMBER.findall(key)))[: array.ndim]
@@ -41,8 +57,9 @@ async def _count(array: zarr.Array, wanted: Sequence[range]) -> int:
             continue
         if directory and not os.path.getsize(directory + key):  # as a loss of power leaves it
             continue
-        count += sharding is None or await _is_full(array, key, coords, sharding)
-    return count
+        place = tuple(index - axis.start for index, axis in zip(coords, wanted, strict=True))
+        present[place] = sharding is None or await _is_full(array, key, coords, sharding)
+    return present
 
 
 async def _is_full(

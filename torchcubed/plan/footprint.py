@@ -34,8 +34,9 @@ def _peak(draft: Draft, ops: list[Op], held: dict[str, int], computed: set[str])
     # Recorded work keeps the chunks that were read alive until the scope ends.
     lasting = {name: nbytes for name, nbytes in held.items() if name not in computed}
     lasting |= {name: held[name] for op in draft.roots for name in op.outputs if name in held}
-    # Reductions that share a pass each hold a state, and the next one while it is computed.
-    lasting |= {op.outputs[0]: 2 * held[op.outputs[0]] for op in ops if op.is_looping}
+    # Reductions that share a pass each hold a state, that of one chunk, and the two merged. The
+    # allocator has yet to reuse the state before those.
+    lasting |= {op.outputs[0]: 4 * held[op.outputs[0]] for op in ops if op.is_looping}
     last_use = {name: index for index, op in enumerate(ops) for name in op.inputs}
     live: dict[str, int] = {}
     peak = 0

@@ -211,6 +211,7 @@ class Step:
     num_output_blocks: tuple[int, ...] = ()
     on_host: bool = False  # whichever devices its operations name
     walk: Walk = field(default_factory=Walk)
+    finished: np.ndarray | None = None  # which of its chunks a resumed computation has already
 
     @cached_property
     def tasks(self) -> Tasks:
@@ -220,10 +221,15 @@ class Step:
 
     def places(self, task: Coords) -> list[Coords]:
         """The chunks of one task, in the order in which it makes them."""
-        if (axis := self.walk.axis) is None:
-            return [task]
-        run = range(task[axis], min(task[axis] + self.walk.length, self.chunks[axis].stop))
-        return [(*task[:axis], i, *task[axis + 1 :]) for i in run[:: 1 - 2 * self.walk.backward]]
+        places = [task]
+        if (axis := self.walk.axis) is not None:
+            run = range(task[axis], min(task[axis] + self.walk.length, self.chunks[axis].stop))
+            order = reversed(run) if self.walk.backward else run
+            places = [(*task[:axis], index, *task[axis + 1 :]) for index in order]
+        if self.finished is None:
+            return places
+        firsts = [each.start for each in self.chunks]
+        return [each for each in places if not self.finished[tuple(np.subtract(each, firsts))]]
 
     @cached_property
     def num_tasks(self) -> int:

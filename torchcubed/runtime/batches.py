@@ -47,9 +47,9 @@ class Handouts:
 
 def run_batch(batch: Sequence[Coords], *, config: Assignment) -> list[Finished]:
     """Each task has its own tries, so the failure of one never repeats another that has ended."""
-    finished = []
+    finished, is_plain = [], config.step.walk.axis is None and config.step.finished is None
     for places in _alike(batch, config.step):
-        may_join = len(places) > 1 and config.step.walk.axis is None and _never_waits(config)
+        may_join = len(places) > 1 and is_plain and _never_waits(config)
         if may_join and (join := join_of_tasks(config.step, places)):
             finished += _joined(places, join, config)
         else:

@@ -1,12 +1,17 @@
-"""Sharing out memory between running tasks and resident chunks."""
+"""Sharing out memory between tasks and resident chunks, and refusing a plan that cannot fit."""
 
+import errno
 import math
-from collections.abc import Iterable
+import os
+import shutil
+from collections.abc import Container, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from torchcubed.compat.internals import Spec, memory_repr
+from torchcubed.compat.stores import is_local
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.heap import LEAST_SLACK, MOST_SLACK
 from torchcubed.devices.limits import available_memory
@@ -108,6 +113,43 @@ def check_host_fits(steps: Iterable[Step], spec: Spec) -> None:
         + (f", built at {op.line}" if op.line else "")
     )
     _refuse(step, problem, spec.allowed_mem - spec.reserved_mem, "memory")
+
+
+def check_scratch_fits(
+    steps: Sequence[Step], spec: Spec, resident: Container[str], resident_bytes: int
+) -> None:
+    """Up to `resident_bytes` of the resident arrays stay in memory."""
+    if spec.zarr_compressor not in ("auto", "default", None):
+        return  # its size is known only where it is not compressed, as on a local disk by default
+    last_reader = {name: step for step in steps for name in step.rereads}
+    live: dict[str, int] = {}
+    peak, folder, culprit = 0, "", None
+    for step in steps:
+        for name in step.outputs:
+            variable, grid = step.variables[name], step.grid_of(name)
+            if variable.role is not Role.EXTERNAL and is_local(variable.target):
+                share = math.prod(map(len, step.chunks)) / max(grid.size, 1)
+                live[name], folder = int(variable.nbytes * share), os.fspath(variable.target.store)
+        kept = sum(nbytes for name, nbytes in live.items() if name in resident)
+        if (needed := sum(live.values()) - min(kept, resident_bytes)) > peak:
+            peak, culprit = needed, step
+        for name in step.rereads:
+            if last_reader[name] is step and step.variables[name].role is Role.INTERMEDIATE:
+                live.pop(name, None)
+    if culprit is None:
+        return
+    path = Path(folder).absolute()
+    existing = next(each for each in (path, *path.parents) if each.exists())
+    if peak > (free := shutil.disk_usage(existing).free):
+        op = culprit.ops[-1]
+        raise OSError(
+            errno.ENOSPC,
+            f"This job needs {memory_repr(peak)} in work_dir, and {existing} has "
+            f"{memory_repr(free)} free. The peak is at {op.label}"
+            + (f", built at {op.line}" if op.line else "")
+            + ". Name a work_dir on a larger disk or an object store, work on a part of the array "
+            "at a time, or write a large result with to_zarr in place of compute",
+        )
 
 
 def check_device_fits(step: Step, device: str, allowed: int) -> None:

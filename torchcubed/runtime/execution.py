@@ -28,6 +28,7 @@ from torchcubed.runtime.batches import Handouts, run_batch
 from torchcubed.runtime.budget import (
     check_device_fits,
     check_host_fits,
+    check_scratch_fits,
     processes_for_devices,
     share_memory,
     spare_bytes,
@@ -77,9 +78,10 @@ def execute(
     start = time.perf_counter()
     spec, in_process = schedule.spec, executors.is_in_process(executor)
     resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
-    steps, old_chunks = schedule.steps, OldChunks(schedule.steps.values())
+    steps, old_chunks = schedule.steps, OldChunks(schedule.steps.values(), resume=bool(resume))
     if resume:
-        steps = unfinished_steps(schedule, {*resident, *old_chunks.interrupted()})
+        lost = {*resident, *old_chunks.may_be_old}
+        steps = unfinished_steps(schedule, lost, old_chunks.begun_blank)
     steps = {name: handing_over(step) for name, step in steps.items()}
     workers = executors.local_workers(executor, options, spec)
     spec = default_memory.refitted(spec, workers, schedule.steps.values())
@@ -102,6 +104,9 @@ def execute(
             if (allowed := step.options.allowed_device_mem) and step.devices != ("cpu",):
                 check_device_fits(step, ",".join(step.devices), allowed)
 
+    in_memory = sum(budget.resident_bytes.values()) if in_process else 0
+    unwritten = [step for step in steps.values() if step.finished is None]
+    check_scratch_fits(unwritten, spec, resident, in_memory)
     executor, options, ask_for_gpus = ray_gpus.prepare(executor, options)
     post = Post(spec, ask_for_gpus)
     pool = cluster or executors.local_pool(executor, options, workers)
@@ -126,7 +131,7 @@ def execute(
         stack.callback(lambda: computation_ended(time.perf_counter() - start))
         stack.callback(post.close)
         stack.callback(computation.close)
-        old_chunks.flag(steps)
+        old_chunks.flag(steps.values())
         with seeing_dask_workers(executor), event_loops.interruptible():
             cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)
         old_chunks.finished(steps)  # not every executor says when a step ends

@@ -1,8 +1,8 @@
 """Flags that keep `resume=True` from taking a target's old chunks for finished ones.
 
-A flag is an empty file that stands from the start of a computation until the step that writes the
-target has ended. It is in torchcubed's cache, as the target must stay plain Zarr, and `work_dir` is
-freed after a kill.
+A flag is a file that stands from the start of a computation until the step that writes the target
+has ended, and says whether the target was blank at that start. It is in torchcubed's cache, as the
+target must stay plain Zarr, and `work_dir` is freed after a kill.
 """
 
 import hashlib
@@ -10,31 +10,39 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from torchcubed.chunks.inventory import is_blank
 from torchcubed.compat.stores import address_of
 from torchcubed.kernels.archives import directory
 from torchcubed.plan.steps import Role, Step
+from torchcubed.runtime.resume import stored_arrays
+
+_BLANK = "blank"
 
 
 class OldChunks:
     """The flags of one computation."""
 
-    def __init__(self, steps: Iterable[Step]) -> None:
+    def __init__(self, steps: Iterable[Step], *, resume: bool) -> None:
         self._flags = {step.name: _flags_of(step) for step in steps}
-
-    def interrupted(self) -> set[str]:
-        """The arrays whose last write did not finish. With nowhere to keep flags, that is all."""
-        is_kept = _is_writable(directory())
+        # The arrays whose last write did not finish. With nowhere to keep flags, that is all.
+        self.may_be_old: set[str] = set()
+        self.begun_blank: set[str] = set()
         flags = (each for of_step in self._flags.values() for each in of_step.items())
-        return {name for name, flag in flags if not is_kept or flag.exists()}
+        for name, flag in flags if resume else ():
+            if flag.exists() or not _is_writable(directory()):
+                was_blank = flag.exists() and flag.read_text() == _BLANK
+                (self.begun_blank if was_blank else self.may_be_old).add(name)
 
-    def flag(self, steps: Iterable[str]) -> None:
+    def flag(self, steps: Iterable[Step]) -> None:
         """Before any task of these steps runs."""
-        flags = [flag for step in steps for flag in self._flags[step].values()]
-        if flags and _is_writable(directory()):
-            for flag in flags:
-                with suppress(OSError):  # a full home directory must not stop the job
-                    flag.touch()
+        for step in steps:
+            for name, flag in self._flags[step.name].items():
+                if name not in self.begun_blank and _is_writable(directory()):
+                    text = _BLANK if _is_blank(step.variables[name].target) else ""
+                    with suppress(OSError):  # a full home directory must not stop the job
+                        flag.write_text(text)
 
     def finished(self, steps: Iterable[str]) -> None:
         for step in steps:
@@ -57,6 +65,13 @@ def _flags_of(step: Step) -> dict[str, Path]:
             digest = hashlib.sha256(repr((address, region)).encode()).hexdigest()[:32]
             flags[name] = directory() / f"writing-{digest}"
     return flags
+
+
+def _is_blank(target: Any) -> bool:
+    """One that does not exist yet is."""
+    return all(
+        each.store.supports_listing and is_blank(each) for each in stored_arrays(target) or ()
+    )
 
 
 def _is_writable(folder: Path) -> bool:

@@ -1,11 +1,14 @@
-"""Which steps a resumed computation must run."""
+"""Which steps and chunks a resumed computation must make."""
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import zarr
 
-from torchcubed.chunks.inventory import has_chunks
+from torchcubed.chunks.inventory import present_chunks
 from torchcubed.chunks.layout import stored_lengths
 from torchcubed.compat.internals import open_if_lazy_zarr_array
 from torchcubed.compat.stores import SlottedArray
@@ -14,46 +17,65 @@ from torchcubed.plan.steps import Role, Step
 from torchcubed.runtime.schedule import Schedule
 
 
-def unfinished_steps(schedule: Schedule, resident: Container[str]) -> dict[str, Step]:
-    """Those with an incomplete result, and those whose lost intermediates they need."""
+def unfinished_steps(
+    schedule: Schedule, lost: Container[str], begun_blank: Container[str]
+) -> dict[str, Step]:
+    """Those with an incomplete result, and those whose lost intermediates they need.
+
+    No stored chunk of a `lost` array counts. A step goes on from the chunks that it had finished,
+    if its outputs are scratch or were `begun_blank`, so that none of those can be an old one.
+    """
     needed: set[str] = set()
     unfinished = []
     for step in reversed(schedule.steps.values()):
-        wanted = [
-            name
-            for name in step.outputs
-            if name in needed or step.variables[name].role is not Role.INTERMEDIATE
-        ]
-        if any(name in resident or not _is_complete(step, name) for name in wanted):
-            unfinished.append(step)
+        finished, is_ours = np.ones(tuple(map(len, step.chunks)), bool), True
+        for name in step.outputs:
+            role = step.variables[name].role
+            if name in needed or role is not Role.INTERMEDIATE:
+                finished &= name not in lost and _finished_chunks(step, name)
+                is_ours &= role is not Role.EXTERNAL or name in begun_blank
+        if not finished.all():
+            goes_on = is_ours and finished.any()
+            unfinished.append(replace(step, finished=finished) if goes_on else step)
             needed.update(step.rereads)
     return {step.name: step for step in reversed(unfinished)}
 
 
-def _is_complete(step: Step, name: str) -> bool:
+def _finished_chunks(step: Step, name: str) -> Any:
+    """Booleans that broadcast to the step's chunks."""
     target = step.variables[name].target
-    if np.dtype(target.dtype).kind == "O":  # stored as text, which Cubed cannot open as objects
+    if (arrays := stored_arrays(target)) is None:
         return False
+    blocks = Grid(target.starts) if isinstance(target, SlottedArray) else step.grid_of(name)
+    return reduce(np.logical_and, (_written(array, blocks, step.chunks) for array in arrays), True)
+
+
+def stored_arrays(target: Any) -> list[zarr.Array] | None:
+    """The array, or one for each of its fields. None unless they exist and are Zarr's."""
+    if np.dtype(target.dtype).kind == "O":  # stored as text, which Cubed cannot open as objects
+        return None
     try:
         opened = open_if_lazy_zarr_array(target)
     except (FileNotFoundError, KeyError):  # not created, or not all of its fields
-        return False
-    arrays = opened.values() if isinstance(opened, dict) else [opened]
-    blocks = Grid(target.starts) if isinstance(target, SlottedArray) else step.grid_of(name)
-    return all(
-        isinstance(array, zarr.Array) and _is_written(array, blocks, step.chunks)
-        for array in arrays
-    )
+        return None
+    arrays = list(opened.values()) if isinstance(opened, dict) else [opened]
+    return arrays if all(isinstance(each, zarr.Array) for each in arrays) else None
 
 
-def _is_written(array: zarr.Array, blocks: Grid, tasks: Sequence[range]) -> bool:
+def _written(array: zarr.Array, blocks: Grid, chunks: Sequence[range]) -> Any:
+    """For each of these blocks, whether all the stored chunks in it are there."""
     if not array.size:
         return True
-    stored, wanted = Grid.of(stored_lengths(array), array.shape), []
-    for axis, indices in zip(range(array.ndim), tasks, strict=False):
+    stored, firsts = Grid.of(stored_lengths(array), array.shape), []
+    for axis, indices in zip(range(array.ndim), chunks, strict=False):
         edges = blocks.edges_along(axis)[indices.start : indices.stop + 1]
         # A chunk of which a task writes only a part may be there without that part.
         if not np.isin(edges, stored.edges_along(axis)).all():
             return False
-        wanted.append(stored.covering(axis, int(edges[0]), int(edges[-1])))
-    return has_chunks(array, wanted)
+        firsts.append(np.searchsorted(stored.edges_along(axis), edges))
+    present = present_chunks(array, [range(each[0], each[-1]) for each in firsts])
+    for axis, each in enumerate(firsts):
+        # The last element stands for an empty block at the end.
+        padded = np.insert(present, present.shape[axis], True, axis)
+        present = np.logical_and.reduceat(padded, each[:-1] - each[0], axis)
+    return present
