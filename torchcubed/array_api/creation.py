@@ -22,6 +22,7 @@ from torchcubed.array_api.operands import (
     operand_as,
     target_device,
 )
+from torchcubed.array_api.rules.axes import grid_axes
 from torchcubed.array_api.views import Shape
 from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.driver import CPU
@@ -193,11 +194,7 @@ def lengths_from(shape: Size) -> Shape:
 
 @numpy_fallback
 def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Array, ...]:
-    if indexing not in ("xy", "ij"):
-        raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
-    axes = list(range(len(arrays)))
-    if indexing == "xy":
-        axes[:2] = reversed(axes[:2])
+    axes = grid_axes(len(arrays), indexing)
     lines = [
         reshape(x, (-1, *[1] * (len(arrays) - 1 - axis)))
         for x, axis in zip(arrays, axes, strict=True)

@@ -33,6 +33,7 @@ from torchcubed.array_api.operands import (
     operand,
     operand_as,
 )
+from torchcubed.array_api.rules.axes import lane_axis
 from torchcubed.array_api.ufuncs import select
 from torchcubed.array_api.views import Rearrange, Shape
 from torchcubed.devices.buffers import empty_tensor
@@ -184,11 +185,7 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int | None = -1) -> Array:
     x, node = as_array(x), operand(indices)
     if axis is None:
         x, axis = reshape(x, (-1,)), 0
-    axis = normalize_axis_index(axis, x.ndim)
-    if node.dtype.kind not in "iu":
-        raise IndexError("`indices` must be an integer array")
-    if len(node.shape) != x.ndim:
-        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    axis = lane_axis(x.ndim, node, axis)
     grid = [torch.arange(n, device=device_of(x)) for n in x.shape]
     key = [
         record.leaf(each.reshape([-1] + [1] * (x.ndim - 1 - a)), INDEX)

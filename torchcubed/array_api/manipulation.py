@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed.array_api.array import Array, node_of, reshapes_as_view, view, wrap
 from torchcubed.array_api.operands import (
@@ -21,7 +21,14 @@ from torchcubed.array_api.operands import (
     operand,
     promoted,
 )
-from torchcubed.array_api.rules.axes import expanded_axes, moved_axes, permuted_axes, squeezed_axes
+from torchcubed.array_api.rules.axes import (
+    expanded_axes,
+    joined_axis,
+    moved_axes,
+    permuted_axes,
+    rolled_axes,
+    squeezed_axes,
+)
 from torchcubed.array_api.views import Broadcast, Rearrange, Reshape, Shape
 from torchcubed.kernels import record
 
@@ -61,19 +68,7 @@ def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
 @numpy_fallback
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Array:
     nodes = [operand(x if axis is not None else reshape(x, (-1,))) for x in arrays]
-    if not nodes:
-        raise ValueError("need at least one array to concatenate")
-    first = nodes[0].shape
-    if not first:
-        raise ValueError("zero-dimensional arrays cannot be concatenated")
-    axis = normalize_axis_index(axis or 0, len(first))
-    for index, shape in enumerate(node.shape for node in nodes):
-        others_match = shape[:axis] == first[:axis] and shape[axis + 1 :] == first[axis + 1 :]
-        if len(shape) != len(first) or not others_match:
-            raise ValueError(
-                "all the input array dimensions except for the concatenation axis must match "
-                f"exactly, but array 0 has shape {first} and array {index} has shape {shape}"
-            )
+    axis = joined_axis([node.shape for node in nodes], axis or 0)
     dtype = promoted(*{node.dtype for node in nodes})
     return wrap(record.concat([cast(node, dtype) for node in nodes], axis))
 
@@ -181,12 +176,8 @@ def roll(x: Any, /, shift: int | Sequence[int], *, axis: Axis = None) -> Array:
     x = as_array(x)
     if axis is None:
         return reshape(roll(reshape(x, (-1,)), shift, axis=0), x.shape)
-    axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
-    totals = dict.fromkeys(axes, 0)
-    for distance, each in np.broadcast(np.array(shape_from(shift), object), axes):
-        totals[each] = (totals[each] + distance) % max(x.shape[each], 1)
-    node = node_of(x)
-    if not any(totals.values()):
+    node, totals = node_of(x), rolled_axes(x.shape, np.array(shape_from(shift), object), axis)
+    if not totals:
         return wrap(node)
     shifts, dims = list(totals.values()), list(totals)
     return wrap(computed("roll", lambda t: t.roll(shifts, dims), [node], x.dtype, computes=False))

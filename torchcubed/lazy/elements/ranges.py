@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from torchcubed import array_api, lazy
+from torchcubed.array_api.creation import clamped_diagonal
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.array_api.rules.axes import grid_axes
 from torchcubed.compat.internals import CoreArray, Spec, empty_virtual_array
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
@@ -156,12 +158,8 @@ def eye(
     [[0, 1, 0], [0, 0, 1]]
     """
     shape, dtype = lengths_of((n_rows, n_rows if n_cols is None else n_cols)), any_dtype(dtype)
-    function = partial(_on_diagonal, _within(k, shape), dtype)
+    function = partial(_on_diagonal, clamped_diagonal(k, shape), dtype)
     return placed(_from_positions("eye", function, shape, dtype, chunks, spec), device)
-
-
-def _within(k: int, shape: Shape) -> int:
-    return max(-shape[-2] - 1, min(operator.index(k), shape[-1] + 1))
 
 
 def _on_diagonal(k: int, dtype: np.dtype[Any], rows: Any, columns: Any) -> Any:
@@ -192,7 +190,7 @@ def _triangle(label: str, keeps: np.ufunc, x: Any, k: int) -> Lazy:
         raise ValueError(f"x must be at least 1-dimensional for {label}")
     if x.ndim == 1:
         x = lazy.broadcast_to(x, x.shape * 2)
-    return _with_positions(label, partial(_masked, keeps, _within(k, x.shape)), x, x.dtype)
+    return _with_positions(label, partial(_masked, keeps, clamped_diagonal(k, x.shape)), x, x.dtype)
 
 
 def _masked(keeps: np.ufunc, k: int, chunk: Any, *indices: Any) -> Any:
@@ -206,13 +204,9 @@ def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[
     >>> [each.tolist() for each in torchcubed.lazy.meshgrid(x, x)]
     [[[0, 1], [0, 1]], [[0, 0], [1, 1]]]
     """
-    if indexing not in ("xy", "ij"):
-        raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
+    names = grid_axes(len(arrays), indexing)
     vectors = [asarray(x, spec=spec_of(*arrays)) for x in arrays]
     vectors = [x if x.ndim == 1 else lazy.reshape(x, (-1,)) for x in vectors]
-    names = list(range(len(vectors)))
-    if indexing == "xy":
-        names[:2] = names[1::-1]
     grids = tuple(
         blockwise(
             "meshgrid",

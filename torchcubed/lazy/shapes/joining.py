@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
+from torchcubed.array_api.rules.axes import joined_axis
 from torchcubed.lazy.build import (
     Block,
     Lazy,
@@ -50,7 +50,7 @@ def concatenated(
 ) -> Lazy:
     """Arrays with any dtypes and chunks, lazy or not, joined along an axis that they have."""
     spec, arrays = spec_of(*arrays), list(map(array_of, arrays))
-    axis = _checked_axis([x.shape for x in arrays], axis)
+    axis = joined_axis([x.shape for x in arrays], axis)
     kinds = [np.empty(0, each) for each in dict.fromkeys(x.dtype for x in arrays)]
     dtype = np.concatenate(kinds, dtype=dtype, casting=casting).dtype
     shape = replaced(arrays[0].shape, axis, sum(x.shape[axis] for x in arrays))
@@ -71,22 +71,6 @@ def concatenated(
     lazies = [_readable(as_lazy(x, spec, lengths), axis, lengths) for x in arrays]
     starts = itertools.accumulate((x.shape[axis] for x in lazies), initial=0)
     return joined(label, list(map(Part, lazies, starts)), axis, shape, lengths, dtype)
-
-
-def _checked_axis(shapes: list[Shape], axis: int) -> int:
-    if not shapes:
-        raise ValueError("need at least one array to concatenate")
-    first = shapes[0]
-    if not first:
-        raise ValueError("zero-dimensional arrays cannot be concatenated")
-    axis = normalize_axis_index(axis, len(first))
-    for index, shape in enumerate(shapes):
-        if len(shape) != len(first) or replaced(shape, axis) != replaced(first, axis):
-            raise ValueError(
-                "all the input array dimensions except for the concatenation axis must match "
-                f"exactly, but array 0 has shape {first} and array {index} has shape {shape}"
-            )
-    return axis
 
 
 def _readable(x: Lazy, axis: int, chunks: Shape) -> Lazy:

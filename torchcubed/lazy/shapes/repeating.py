@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
+from torchcubed.array_api.rules.axes import rolled_axes
 from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import Block, Chunk, Lazy, Shape, Spans, chunk_ranges, chunk_shape
 from torchcubed.lazy.chunking import grown_room
@@ -109,16 +109,9 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Lazy:
     x = snapshot(lazy(a))
     if axis is None:
         return reshape(roll(ravel(x), shift, 0), x.shape)
-    pairs = np.broadcast(in_memory(shift), normalize_axis_tuple(axis, x.ndim, None, True))
-    if pairs.ndim > 1:
-        raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
-    distances = [0] * x.ndim
-    for distance, each in pairs:
-        distances[each] += int(distance)
-    chunks = chunk_shape(x)
-    for each, length in enumerate(x.shape):
-        if not x.size or not (distance := distances[each] % length):
-            continue
+    chunks, distances = chunk_shape(x), rolled_axes(x.shape, in_memory(shift), axis)
+    for each, distance in distances.items() if x.size else ():
+        length = x.shape[each]
         if chunks[each] == length:
             rolled = partial(np.roll, shift=distance, axis=each)
             x = moved("roll", rolled, Chunk(x, range(x.ndim)), shape=x.shape, chunks=chunks)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from torchcubed.array_api.rules.axes import lane_axis
 from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape
@@ -82,11 +83,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
 
 
 def _key_along(shape: Shape, indices: Any, axis: int) -> tuple[Any, ...]:
-    axis = normalize_axis_index(axis, len(shape))
-    if indices.dtype.kind not in "iu":
-        raise IndexError("`indices` must be an integer array")
-    if indices.ndim != len(shape):
-        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    axis = lane_axis(len(shape), indices, axis)
     return tuple(
         indices if each == axis else counted(n, Dim(each), len(shape))
         for each, n in enumerate(shape)
