@@ -35,7 +35,7 @@ def on_grid(
     total: Any = None
     for corner in itertools.product(*choices):
         picks, weights = zip(*corner, strict=True)
-        term = values_at(picks).astype(dtype) * math.prod(weights).astype(dtype)
+        term = values_at(picks).astype(dtype) * np.asarray(math.prod(weights), dtype)
         total = term if total is None else total + term
     if x.ndim == 1 and x.dtype in ("f8", "i8") and fill != "extrapolate":
         # Here SciPy calls `np.interp`, which gives a point's own value even beside a NaN.
