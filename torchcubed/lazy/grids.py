@@ -6,8 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from torchcubed.lazy.build import Cuts, Lazy, chunk_shape, cuts_of, grid_of, reblocked
+from torchcubed.compat.functions import unchanged
+from torchcubed.lazy.build import (
+    Chunk,
+    Cuts,
+    Lazy,
+    Picks,
+    chunk_shape,
+    cuts_of,
+    grid_of,
+    operation,
+    reblocked,
+)
+from torchcubed.lazy.operands import as_lazy
+from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Cut, Grid
+from torchcubed.plan.reads import Table
 
 
 def common_cut(cuts: Sequence[Cut], length: int, step: int) -> Cut:
@@ -45,6 +59,33 @@ def cut_at(edges: np.ndarray) -> Cut:
 def uneven_edges(x: Lazy, axis: int) -> tuple[int, ...]:
     """Where each chunk along an axis starts and the last ends, or nothing if they are regular."""
     return tuple(grid_of(x).edges[axis]) if isinstance(cuts_of(x)[axis], tuple) else ()
+
+
+def blocks_at(x: Lazy, key: Any) -> Lazy:
+    """`x.blocks[key]`: the chunks at these indices, laid end to end along each axis."""
+    grid, items = grid_of(x), list(key) if isinstance(key, tuple) else [key]
+    if any(item is None for item in items):
+        raise ValueError("Slicing with xp.newaxis is not supported")
+    if sum(map(is_listed, items)) > 1:
+        raise NotImplementedError("Only one integer array index is allowed.")
+    np.broadcast_to(False, grid.counts)[tuple(items)]  # NumPy refuses a key that is out of bounds
+    gap = next((index for index, item in enumerate(items) if item is ...), len(items))
+    before, after = items[:gap], items[gap + 1 :]
+    items = [*before, *[slice(None)] * (x.ndim - len(before) - len(after)), *after]
+    picks = [np.atleast_1d(np.arange(n)[item]) for n, item in zip(grid.counts, items, strict=True)]
+    cuts = tuple(tuple(np.diff(grid.edges_along(a))[at].tolist()) for a, at in enumerate(picks))
+    if 0 in (shape := tuple(map(sum, cuts))):
+        return as_lazy(np.empty(shape, x.dtype), x.spec)
+    return operation(
+        "blocks",
+        unchanged,
+        Chunk(x, [Picks(axis, Table.of_ranges(at, at + 1)) for axis, at in enumerate(picks)]),
+        shape=shape,
+        chunks=cuts,
+        dtype=x.dtype,
+        traits=COPY,
+        by_edges=True,
+    )
 
 
 def keeping(cuts: Sequence[Any], lengths: Sequence[int]) -> Cuts:

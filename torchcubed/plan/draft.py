@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torchcubed.plan import walks
 from torchcubed.plan.dataflow import Dataflow
-from torchcubed.plan.needs import ONCE, Need, Needs, combined, needs_of_inputs
+from torchcubed.plan.needs import ONCE, Need, Needs, Scope, combined, needs_of_inputs
 from torchcubed.plan.steps import Op, Tasks, Walk
 from torchcubed.plan.usage import Usage
 
@@ -18,6 +18,8 @@ class Draft:
     roots: list[Op]  # those whose outputs have the task's own coordinates
     needs: dict[str, Needs]
     walk: Walk = field(default_factory=Walk)
+    running: dict[Scope, tuple[Op, ...]] = field(default_factory=dict)  # the operations, by scope
+    weight_bytes: int = 0  # of the models in its operations
 
     @classmethod
     def rooted_at(cls, op: Op, usages: list[Usage], flow: Dataflow) -> "Draft":
@@ -30,13 +32,60 @@ class Draft:
         return math.prod(map(len, self.tasks))
 
     def with_op(self, op: Op, usages: list[Usage]) -> "Draft":
-        needs = dict(self.needs)
+        grown = replace(self, ops=[*self.ops], needs=dict(self.needs), running=dict(self.running))
+        grown.add(op, usages)
+        return grown
+
+    def add(self, op: Op, usages: list[Usage]) -> None:
         ndims = [len(self.flow.variables[name].grid.edges) for name in op.inputs]
         for need, outer in self.needs[op.outputs[0]].items():
             found = zip(op.inputs, needs_of_inputs(op, need, ndims), usages, strict=True)
             for name, inner, usage in found:
-                needs[name] = _union(needs.get(name, {}), {inner: combined(outer, usage)})
-        return replace(self, ops=[*self.ops, op], needs=needs)
+                self.needs[name] = _union(self.needs.get(name, {}), {inner: combined(outer, usage)})
+        self._run(op)
+
+    def _run(self, op: Op) -> None:
+        self.ops.append(op)
+        self.weight_bytes += op.weight_bytes
+        for scope in self._scopes_of(op.outputs[0]):
+            self.running[scope] = (*self.running.get(scope, ()), op)
+
+    def _scopes_of(self, name: str) -> set[Scope]:
+        return {need.scope for need in self.needs[name]}
+
+    def around(self, name: str) -> "Draft":
+        """The part that is at work while an array is needed: its scopes, inner and outer ones too.
+
+        The other files of a concatenation are not, so trying an operation on this part takes no
+        longer for a thousand files than for ten.
+        """
+        pending = list(self._scopes_of(name))
+        scopes = {scope[:depth] for scope in pending for depth in range(len(scope) + 1)}
+        while pending:
+            outer = pending.pop()
+            for each in {each for op in self.running.get(outer, ()) for each in op.inputs}:
+                for scope in self._scopes_of(each) - scopes:
+                    if scope[: len(outer)] == outer:
+                        inner = {scope[:depth] for depth in range(len(outer), len(scope) + 1)}
+                        pending += inner - scopes
+                        scopes |= inner
+        running = {scope: self.running[scope] for scope in scopes if scope in self.running}
+        ops = list(dict.fromkeys(op for each in running.values() for op in each))
+        needs = {
+            each: {need: usage for need, usage in self.needs[each].items() if need.scope in scopes}
+            for each in {name, *(each for op in ops for each in (*op.inputs, *op.outputs))}
+        }
+        weights = self.weight_bytes - sum(op.weight_bytes for op in ops)
+        walk = self.walk.holding("the models of other scopes", weights)
+        return replace(self, ops=ops, needs=needs, running=running, walk=walk)
+
+    @property
+    def most_ops_at_once(self) -> int:
+        """How many operations one scope and those round it have. Loading an input is none."""
+        own = {scope: sum(not op.loads for op in ops) for scope, ops in self.running.items()}
+        return max(
+            sum(own.get(scope[:depth], 0) for depth in range(len(scope) + 1)) for scope in own
+        )
 
     def keeping(self, name: str, room: int) -> "Draft | None":
         """With the latest chunks of an array kept in `room` bytes, if that saves making some."""
@@ -55,9 +104,12 @@ class Draft:
         if (walk := self.walk.merged(other.walk)) is None:
             return None
         theirs = {name: _union(self.needs.get(name, {}), n) for name, n in other.needs.items()}
-        ops = list(dict.fromkeys([*self.ops, *other.ops]))
-        roots = [*self.roots, *other.roots]
-        return replace(self, ops=ops, roots=roots, needs=self.needs | theirs, walk=walk)
+        both = Draft(
+            self.flow, self.tasks, [], [*self.roots, *other.roots], self.needs | theirs, walk
+        )
+        for op in dict.fromkeys([*self.ops, *other.ops]):
+            both._run(op)
+        return both
 
     def become(self, other: "Draft") -> None:
         vars(self).update(vars(other))

@@ -11,18 +11,30 @@ from typing import Any
 
 import cubed
 from cubed.array_api import linalg
-from cubed.core import indexing
+from cubed.core import groupby, indexing, ops
 
 from torchcubed import lazy
 from torchcubed.compat.functions import cubed_name
-from torchcubed.hooks.replacing import replace_function
+from torchcubed.hooks.replacing import replace_function, replace_method
+from torchcubed.lazy.build import evened, is_uneven
 from torchcubed.lazy.dispatch.binding import Function, bound, lazy_function
-from torchcubed.lazy.dispatch.results import lazies_in
+from torchcubed.lazy.dispatch.results import lazies_in, replaced
+from torchcubed.lazy.grids import blocks_at
 from torchcubed.lazy.operands import configured_spec
 from torchcubed.plan.options import options_of
 
+# These have no namesake, and take every array's chunks to be regular.
+_FOR_REGULAR_CHUNKS = (
+    *(ops.arg_reduction, ops.blockwise, ops.map_direct, ops.map_selection, ops.merge_chunks),
+    *(ops.partial_reduce, ops.reduction, ops.scan, ops.tree_reduce, ops.unify_chunks),
+    *(groupby.groupby_blockwise, groupby.groupby_reduction),
+)
+
 
 def install() -> None:
+    for function in _FOR_REGULAR_CHUNKS:
+        replace_function(function, _on_regular_chunks)
+    replace_method(indexing.BlockView, "__getitem__", _blocks)
     for theirs, ours in dict(namesakes()).items():
         makes_arrays = "spec" in inspect.signature(theirs).parameters
         replace_function(theirs, partial(_route, ours, theirs.__name__, makes_arrays))
@@ -53,10 +65,20 @@ def _route(
     maps_cubeds = name == "map_blocks" and args and cubed_name(args[0])
     is_served = not maps_cubeds and _is_ours(args, kwargs, makes_arrays)
     if (call := bound(ours, args, kwargs) if is_served else None) is None:
-        return original(*args, **kwargs)
+        return _on_regular_chunks(original, *args, **kwargs)
     if name == "repeat" and len(args) < 3:  # Cubed repeats along the first axis, and NumPy flattens
         call.kwargs.setdefault("axis", 0)
     return call()
+
+
+def _on_regular_chunks(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(map(is_uneven, lazies_in((args, kwargs)))):
+        args, kwargs = replaced((args, kwargs), evened)
+    return original(*args, **kwargs)
+
+
+def _blocks(original: Callable[..., Any], view: indexing.BlockView, key: Any) -> Any:
+    return blocks_at(view.array, key) if options_of(view.array.spec) else original(view, key)
 
 
 def _is_ours(args: Any, kwargs: dict[str, Any], makes_arrays: bool) -> bool:
