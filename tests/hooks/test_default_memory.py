@@ -11,7 +11,7 @@ from cubed.runtime.types import DagExecutor
 import torchcubed
 from tests.support import run_python
 from torchcubed.devices import limits
-from torchcubed.runtime import default_memory, executors
+from torchcubed.runtime import budget, executors
 
 GB = 10**9
 
@@ -28,7 +28,7 @@ class Elsewhere(DagExecutor):
 def machine(monkeypatch):
     """Eight cores and 16 GB."""
     monkeypatch.setattr(limits, "total_memory", lambda: 16 * GB)
-    monkeypatch.setattr(default_memory, "core_count", lambda: 8)
+    monkeypatch.setattr(budget, "core_count", lambda: 8)
 
 
 def test_arrays_of_two_such_specs_combine():

@@ -6,7 +6,7 @@ from torchcubed.lazy.protocol import Lazy
 
 def test_a_lazy_array_has_all_that_its_type_promises(lazy_spec):
     """mypy cannot check this, as Cubed's class has no types."""
-    x = cubed.from_array(np.ones((4, 4)), 2, spec=lazy_spec)
+    x = cubed.from_array(np.ones((4, 4)), 2, spec=lazy_spec())
     declared = {
         name
         for name, member in vars(Lazy).items()

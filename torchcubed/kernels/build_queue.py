@@ -12,8 +12,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from torchcubed.kernels.archives import directory, is_private, replacing
 from torchcubed.kernels.builder import Order
+from torchcubed.kernels.cache_files import directory, is_private, replacing
 
 # An empty package stands in for torchcubed, whose own import would load Cubed and Zarr.
 _START = """

@@ -23,7 +23,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from torchcubed.kernels.archives import replacing, write_archive
+from torchcubed.kernels.cache_files import replacing, write_archive
 
 _IDLE_SECONDS = 20
 

@@ -20,7 +20,13 @@ import torch
 from filelock import FileLock
 
 from torchcubed.devices.registry import driver
-from torchcubed.kernels.archives import DESCRIPTION, directory, is_private, replacing, write_archive
+from torchcubed.kernels.cache_files import (
+    DESCRIPTION,
+    directory,
+    is_private,
+    replacing,
+    write_archive,
+)
 from torchcubed.kernels.compiler import Build
 from torchcubed.kernels.program import Program
 from torchcubed.kernels.signature import Signature

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torchcubed.plan import walks
 from torchcubed.plan.dataflow import Dataflow
-from torchcubed.plan.needs import ONCE, Need, Needs, Scope, combined, needs_of_inputs
+from torchcubed.plan.needed_chunks import ONCE, Need, Needs, Scope, combined, needs_of_inputs
 from torchcubed.plan.steps import Op, Tasks, Walk
 from torchcubed.plan.usage import Usage
 

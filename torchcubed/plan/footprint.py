@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from torchcubed.plan.draft import Draft
-from torchcubed.plan.needs import Scope
+from torchcubed.plan.needed_chunks import Scope
 from torchcubed.plan.steps import Op, Role
 
 

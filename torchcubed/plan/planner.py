@@ -10,7 +10,7 @@ from torchcubed.plan.draft import Draft
 from torchcubed.plan.duplicates import merge_duplicates
 from torchcubed.plan.footprint import task_bytes
 from torchcubed.plan.fusion import Fusion
-from torchcubed.plan.needs import Scope, loop_scope
+from torchcubed.plan.needed_chunks import Scope, loop_scope
 from torchcubed.plan.options import Options
 from torchcubed.plan.overwrites import Overwrites, find_overwrites, staged
 from torchcubed.plan.reduction_trees import WORKERS_OF_A_CLUSTER, split_reductions

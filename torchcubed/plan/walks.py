@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchcubed.plan.needs import Need, Needs, Scope, loops_around
+from torchcubed.plan.needed_chunks import Need, Needs, Scope, loops_around
 from torchcubed.plan.scan import Scan
 from torchcubed.plan.steps import Carries, Kept, Tasks, Variable, Walk
 from torchcubed.plan.tracks import ByTick, Track, hull, track_of

@@ -11,9 +11,9 @@ from torchcubed._task import TaskLog
 from torchcubed.devices.driver import CPU
 from torchcubed.plan.grid import Coords
 from torchcubed.plan.steps import Role, Step
-from torchcubed.runtime.task.boundary import summary
 from torchcubed.runtime.task.entry import Assignment, run_task, run_tasks
 from torchcubed.runtime.task.exchange import is_lazy
+from torchcubed.runtime.task.function_calls import summary
 from torchcubed.runtime.task.joins import Join, join_of_tasks, stretches
 from torchcubed.runtime.task.read_ahead import in_order
 

@@ -23,7 +23,7 @@ from torchcubed.devices.precision import TORCH_DEFAULTS
 from torchcubed.devices.registry import driver
 from torchcubed.kernels.tiers import computation_ended
 from torchcubed.plan.steps import Role, Step, Variable
-from torchcubed.runtime import default_memory, event_loops, executors, ray_gpus, small_results
+from torchcubed.runtime import event_loops, executors, ray_gpus, small_results
 from torchcubed.runtime.batches import Handouts, run_batch
 from torchcubed.runtime.budget import (
     check_device_fits,
@@ -32,14 +32,14 @@ from torchcubed.runtime.budget import (
     processes_for_devices,
     share_memory,
     spare_bytes,
+    with_refitted_memory,
 )
 from torchcubed.runtime.clusters import Cluster, seeing_dask_workers
 from torchcubed.runtime.computation import CREATE_ARRAYS, Computation
-from torchcubed.runtime.handover import handing_over
-from torchcubed.runtime.old_chunks import OldChunks
-from torchcubed.runtime.parcels import Post
+from torchcubed.runtime.donation import donating_chunks
+from torchcubed.runtime.packing import Packer
 from torchcubed.runtime.pools import Pool
-from torchcubed.runtime.resume import unfinished_steps
+from torchcubed.runtime.resume import OldChunks, unfinished_steps
 from torchcubed.runtime.schedule import Schedule
 from torchcubed.runtime.scratch import Scratch
 from torchcubed.runtime.task.entry import Assignment, Creation, TaskResult, create_array, is_written
@@ -82,9 +82,9 @@ def execute(
     if resume:
         lost = {*resident, *old_chunks.may_be_old}
         steps = unfinished_steps(schedule, lost, old_chunks.begun_blank)
-    steps = {name: handing_over(step) for name, step in steps.items()}
+    steps = {name: donating_chunks(step) for name, step in steps.items()}
     workers = executors.local_workers(executor, options, spec)
-    spec = default_memory.refitted(spec, workers, schedule.steps.values())
+    spec = with_refitted_memory(spec, workers, schedule.steps.values())
     executors.check_memory(executor, spec, workers)
     tries = executors.tries(executor, options)
     device_types = {"cpu"}
@@ -108,14 +108,14 @@ def execute(
     unwritten = [step for step in steps.values() if step.finished is None]
     check_scratch_fits(unwritten, spec, resident, in_memory)
     executor, options, ask_for_gpus = ray_gpus.prepare(executor, options)
-    post = Post(spec, ask_for_gpus)
+    packer = Packer(spec, ask_for_gpus)
     pool = cluster or executors.local_pool(executor, options, workers)
     if cluster:
         cluster.computation = computation.name
     elif pool is None and _writes_users_arrays(schedule):
         options = executors.without_backups(executor, options, spec)
     runnable = copy.copy(plan)
-    runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, post, pool)
+    runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, packer, pool)
     executor, options = executors.prepared(executor, options, workers, pool, computation.stop)
     with ExitStack() as stack:
         here = workers if in_process else None
@@ -129,7 +129,7 @@ def execute(
             stack.enter_context(TORCH_DEFAULTS.held())
             stack.enter_context(BLAS_LIMIT.held(computation.least_threads))
         stack.callback(lambda: computation_ended(time.perf_counter() - start))
-        stack.callback(post.close)
+        stack.callback(packer.close)
         stack.callback(computation.close)
         old_chunks.flag(steps.values())
         with seeing_dask_workers(executor), event_loops.interruptible():
@@ -163,7 +163,7 @@ def _runnable_dag(
     schedule: Schedule,
     steps: dict[str, Step],
     computation: Computation,
-    post: Post,
+    packer: Packer,
     pool: Pool | None,
 ) -> nx.MultiDiGraph:
     dag = planned.copy()
@@ -177,7 +177,7 @@ def _runnable_dag(
                 pipeline = replace(pipeline, function=function, mappable=handouts)
             # Icechunk takes a task's changes from the store that it returns, so each has its own.
             is_kept = not any(op.returns_stores for op in steps[name].ops)
-            node["pipeline"] = post.pack(pipeline, {steps[name].devices}, is_kept=is_kept)
+            node["pipeline"] = packer.pack(pipeline, {steps[name].devices}, is_kept=is_kept)
         else:
             node["computed"] = True
     if CREATE_ARRAYS in dag:
@@ -191,7 +191,7 @@ def _runnable_dag(
             mappable=[(v.name, v.target) for v in variables if isinstance(v.target, LazyZarrArray)],
             config=Creation(computation, devices, scratch, not schedule.owns_storage),
         )
-        node["pipeline"] = post.pack(pipeline, devices)
+        node["pipeline"] = packer.pack(pipeline, devices)
     return dag
 
 

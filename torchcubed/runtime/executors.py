@@ -17,7 +17,7 @@ from torchcubed.compat.internals import (
 from torchcubed.devices.limits import core_count, total_memory
 from torchcubed.plan.options import parse_executor_options
 from torchcubed.plan.steps import Step
-from torchcubed.runtime import default_memory
+from torchcubed.runtime import budget
 from torchcubed.runtime.placement import check_start_method
 from torchcubed.runtime.pools import Pool, Processes, Threads
 from torchcubed.runtime.task_loop import TaskLoop
@@ -60,8 +60,8 @@ def local_workers(executor: Any, options: dict[str, Any], spec: Spec | None = No
         return None
     if workers := chosen_options(executor, options).get("max_workers"):
         return workers
-    if spec is not None and default_memory.is_default(spec):
-        return default_memory.default_workers(spec)
+    if spec is not None and budget.is_default(spec):
+        return budget.default_workers(spec)
     if spec is None or (limit := total_memory()) == psutil.virtual_memory().total:
         return core_count()
     each = spec.allowed_mem
@@ -77,7 +77,7 @@ def workers_of(spec: Spec) -> int | None:
     executor = spec.executor or ThreadsExecutor(**spec.executor_options or {})
     if not isinstance(executor, ThreadsExecutor | ProcessesExecutor):
         return local_workers(executor, {})
-    return chosen_options(executor, {}).get("max_workers") or default_memory.default_workers(spec)
+    return chosen_options(executor, {}).get("max_workers") or budget.default_workers(spec)
 
 
 def check_memory(executor: Any, spec: Spec, workers: int | None) -> None:

@@ -18,7 +18,7 @@ from torchcubed.plan.overwrites import Overwrites
 from torchcubed.plan.planner import Planned, lone_steps, plan_steps
 from torchcubed.plan.steps import Step, Tasks, Variable
 from torchcubed.runtime.executors import local_workers
-from torchcubed.runtime.task import boundary
+from torchcubed.runtime.task import function_calls
 from torchcubed.runtime.task.entry import run_task
 
 CubedFinalize = Callable[..., FinalizedPlan]
@@ -115,7 +115,7 @@ def _with_boundaries(dag: nx.MultiDiGraph, flow: Dataflow) -> nx.MultiDiGraph:
             node["primitive_op"] = replace(node["primitive_op"], **apart)
         elif len(op.outputs) == 1:
             config = node["pipeline"].config
-            function = boundary.returning_arrays(replace(op, function=config.function), dtype)
+            function = function_calls.returning_arrays(replace(op, function=config.function), dtype)
             node["pipeline"] = replace(node["pipeline"], config=replace(config, function=function))
             node["primitive_op"] = replace(node["primitive_op"], pipeline=node["pipeline"])
             # Once Cubed has fused an operation with its inputs, it forgets that it must be stored.

@@ -19,7 +19,7 @@ from torchcubed.lazy.operands import configured_spec
 from torchcubed.lazy.storing.preparing import execute_writes
 from torchcubed.plan.declared import Declared
 from torchcubed.plan.options import options_of
-from torchcubed.runtime import clusters, default_memory, execution, executors, scratch
+from torchcubed.runtime import budget, clusters, execution, executors, scratch
 from torchcubed.runtime.schedule import finalize, fitted_to, schedule_of
 
 
@@ -149,7 +149,7 @@ def _run(
     assert schedule is not None
     chosen = executors.chosen_options(executor, options)
     local = executors.local_workers(executor, options, schedule.spec)
-    spec = default_memory.refitted(schedule.spec, local, schedule.steps.values())
+    spec = budget.with_refitted_memory(schedule.spec, local, schedule.steps.values())
     with clusters.connected(executor, chosen, spec) as cluster:
         workers = cluster.workers if cluster else local
         plan = fitted_to(plan, schedule, workers, executors.is_in_process(executor))

@@ -25,7 +25,7 @@ from torchcubed.plan.options import (
     parse_bytes,
     parse_executor_options,
 )
-from torchcubed.runtime import default_memory, executors
+from torchcubed.runtime import budget, executors
 
 _OPTIONS = tuple(each.name for each in fields(Options))
 _CUBEDS = Spec.__init__.__code__.co_varnames[1 : 2 + Spec.__init__.__code__.co_kwonlyargcount]
@@ -92,7 +92,7 @@ def init(
     original(spec, *args, **kwargs)
     spec._torchcubed = Options.parse(**ours)  # type: ignore[attr-defined]
     if "allowed_mem" not in kwargs:
-        default_memory.assign(spec, executors.workers_of(spec))
+        budget.assign_default_memory(spec, executors.workers_of(spec))
 
 
 def _is_ours(array_namespace: Any) -> bool:

@@ -1,7 +1,10 @@
 """Computing lazy arrays now, and keeping their values in the work directory."""
 
+import atexit
 import os
+import threading
 import uuid
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +14,11 @@ from torchcubed.compat.internals import CoreArray, LazyZarrArray, cubed_compute,
 from torchcubed.compat.stores import is_local
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, chunk_shape, cuts_of, fitted_chunks, reblocked
-from torchcubed.lazy.storing.leases import Lease
-from torchcubed.lazy.storing.targets import Fields
+from torchcubed.lazy.storing.targets import Fields, name_of
 from torchcubed.lazy.storing.writing import Write, written
 from torchcubed.plan.declared import PURE
 from torchcubed.runtime import work_dirs
+from torchcubed.runtime.event_loops import is_loop_running
 from torchcubed.runtime.task import storage
 
 
@@ -74,7 +77,7 @@ def _reader(target: Any, x: Lazy) -> Lazy:
     return pointwise("persist", from_text, stored, dtype=x.dtype, traits=PURE)
 
 
-def _leased_array(x: Lazy, leases: list[Lease]) -> Any:
+def _leased_array(x: Lazy, leases: list["Lease"]) -> Any:
     """A new Zarr array for the values of `x`. Its lease is added to `leases`."""
     spec, name = x.spec, f"persisted-{uuid.uuid4().hex}"
     is_shared = spec.intermediate_store is not None
@@ -116,3 +119,59 @@ def _lazy_variables(value: Any) -> list[Any]:
     # Asking a variable that has no chunks for its data would load it.
     lazy = (v for v in variables if v.chunks is not None and isinstance(v.data, CoreArray))
     return list({id(each): each for each in lazy}.values())
+
+
+# Persisted values, which are deleted once nothing in the process that made them can read them.
+
+
+_held: weakref.WeakValueDictionary[str, "Lease"] = weakref.WeakValueDictionary()
+
+
+class Lease:
+    """The opened Zarr array holds it, and every plan that reads the values holds that array."""
+
+    def __init__(self, target: LazyZarrArray) -> None:
+        self.name = name_of(target)
+        self._directory = self.name if is_local(target) else None
+        self._ending = weakref.finalize(self, _delete, target, os.getpid())
+        _held[self.name] = self
+
+    def end(self) -> None:
+        self._ending()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of an array, such as xarray's deep ones, shares the lease.
+        return _rejoin, (self.name, self._directory)
+
+
+class _Borrowed(tuple[str, str | None]):
+    """Stands for a lease in another process, and is the lease again when it is sent back."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rejoin, tuple(self)
+
+
+def _rejoin(name: str, directory: str | None) -> Any:
+    if directory is not None and not os.path.isdir(directory):
+        raise FileNotFoundError(
+            f"The persisted array in {directory} is gone, or this machine can't see it. It lasts "
+            "only while the process that persisted it holds it: use to_zarr to keep a result"
+        )
+    return _held.get(name) or _Borrowed((name, directory))
+
+
+def _delete(target: LazyZarrArray, owner: int) -> None:
+    if os.getpid() != owner:  # a forked child
+        return
+    if is_loop_running() and not is_local(target):
+        # The collector may have called from zarr's own event loop, which can't wait for itself.
+        threading.Thread(target=storage.delete, args=(target,)).start()
+    else:
+        storage.delete(target)
+
+
+@atexit.register
+def _end_all() -> None:
+    """Runs before zarr stops its event loop, because it is registered later."""
+    for lease in list(_held.values()):
+        lease.end()

@@ -25,7 +25,7 @@ from torchcubed.plan.reads import Form, Read
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Carry
 from torchcubed.plan.steps import Kept, Key, Op, Role, Step, Variable
-from torchcubed.runtime.task import boundary
+from torchcubed.runtime.task import function_calls
 from torchcubed.runtime.task.joins import Join, Joined, join_of_run, stretches
 from torchcubed.runtime.task.walk_state import Held
 
@@ -51,7 +51,7 @@ class Evaluation:
         for name in step.outputs:
             value = self._pull((name, coords), scope)
             shape = step.grid_of(name).shape(coords)
-            results[name] = boundary.fitted(value, shape, step.producers[name])
+            results[name] = function_calls.fitted(value, shape, step.producers[name])
         del scope, value
         self._settle(values.nodes_of(results))
         return results
@@ -86,9 +86,11 @@ class Evaluation:
             found[key] = self._pull(key, {})
         for joined, (op, operands) in join.calls.items():
             with self._blaming(op):
-                result = boundary.call(op, op.function, [found[each] for each in operands])
-                result = boundary.to_value(result, op, self._step.variables[joined.name].dtype)
-                found[joined] = boundary.fitted(result, join.shapes[joined], op)
+                result = function_calls.call(op, op.function, [found[each] for each in operands])
+                result = function_calls.to_value(
+                    result, op, self._step.variables[joined.name].dtype
+                )
+                found[joined] = function_calls.fitted(result, join.shapes[joined], op)
         return [found[each] for each in join.wanted]
 
     def _pull(self, key: Key, scope: Scope) -> Any:
@@ -134,13 +136,13 @@ class Evaluation:
                 self._settle(())
             with self._blaming(op):
                 function = _at(op, partial(scan.advance, carry), position)
-                chunk, carry = boundary.call(op, function, operands)
+                chunk, carry = function_calls.call(op, function, operands)
             self._carried += _nodes_in(carry)
             return chunk, carry
 
         chunk = self._held.scanned(name, scan, self._step.walk.carries[name], coords, advance)
         with self._blaming(op):
-            return {name: boundary.to_value(chunk, op, self._step.variables[name].dtype)}
+            return {name: function_calls.to_value(chunk, op, self._step.variables[name].dtype)}
 
     def _loader(self, op: Op, coords: Coords) -> Callable[[], Value]:
         return lambda: self._apply(op, coords, {})[op.outputs[0]]
@@ -148,7 +150,7 @@ class Evaluation:
     def _apply(self, op: Op, coords: Coords, scope: Scope) -> dict[str, Any]:
         function, inputs = _at(op, op.function, coords), self._operands(op, coords, scope)
         with self._blaming(op):
-            results = boundary.call(op, function, inputs)
+            results = function_calls.call(op, function, inputs)
             if isinstance(results, tuple) and len(results) > len(op.outputs) and not op.opaque:
                 raise ValueError(
                     f"{op.label} returned a tuple of {len(results)} for {len(op.outputs)} output. "
@@ -160,13 +162,13 @@ class Evaluation:
             if len(results) < len(op.outputs):
                 raise ValueError(f"{op.label} gave {len(results)} of its {len(op.outputs)} outputs")
             found = {
-                name: boundary.to_value(result, op, self._step.variables[name].dtype)
+                name: function_calls.to_value(result, op, self._step.variables[name].dtype)
                 for name, result in zip(op.outputs, results, strict=False)
             }
         if is_fused and not op.traits.pure:
             # As if it had been stored. What could not have been is left to its reader.
             with suppress(TypeError, ValueError):
-                return boundary.fitted(found, op.grids[0].shape(coords), op)  # type: ignore[return-value]
+                return function_calls.fitted(found, op.grids[0].shape(coords), op)  # type: ignore[return-value]
         return found
 
     def _operands(self, op: Op, position: Coords, scope: Scope) -> list[Any]:
@@ -182,12 +184,12 @@ class Evaluation:
                 operands.append(self._block(op, read, position, scope))
         return operands
 
-    def _stream(self, read: Read, position: Coords, scope: Scope) -> boundary.Stream:
+    def _stream(self, read: Read, position: Coords, scope: Scope) -> function_calls.Stream:
         keys = [(read.name, coords) for coords in read.chunks(position)]
         if not read.is_streamed:
-            return boundary.Stream([self._pull(keys[0], scope)], unchanged)
+            return function_calls.Stream([self._pull(keys[0], scope)], unchanged)
         # Each chunk of a stream has a scope of its own, so that nothing outlives its turn.
-        return boundary.Stream(keys, lambda key: self._pull(key, {}))
+        return function_calls.Stream(keys, lambda key: self._pull(key, {}))
 
     def _block(self, op: Op, read: Read, position: Coords, scope: Scope) -> Any:
         variable = self._step.variables[read.name]
@@ -216,7 +218,9 @@ class Evaluation:
             parts = [self._opaque_operand(each, op, scope) for each in keys.args]
             return FunctionArgs(*parts, output_name=keys.output_name)
         if isinstance(keys, Iterator):
-            return boundary.Stream(list(keys), lambda each: self._opaque_operand(each, op, {}))
+            return function_calls.Stream(
+                list(keys), lambda each: self._opaque_operand(each, op, {})
+            )
         return [self._opaque_operand(each, op, scope) for each in keys]
 
     def _reduce(self, ops: tuple[Op, ...], coords: Coords, outer: Scope) -> dict[str, Any]:
@@ -229,7 +233,7 @@ class Evaluation:
         def add(op: Op, position: Coords, operands: list[Any]) -> None:
             with self._blaming(op):
                 added = _at(op, partial(op.function.added, states.pop(op, None)), position)
-                states[op] = boundary.call(op, added, operands)
+                states[op] = function_calls.call(op, added, operands)
 
         outside = self._held
         self._held = outside.inside(ops[0]) if ops[0].is_looping else outside
@@ -251,7 +255,7 @@ class Evaluation:
             with self._blaming(op):
                 state = (op.function.finish or unchanged)(states.pop(op))
                 dtype = self._step.variables[op.outputs[0]].dtype
-                results[op.outputs[0]] = boundary.to_value(state, op, dtype)
+                results[op.outputs[0]] = function_calls.to_value(state, op, dtype)
         return results
 
     def _runs(self, ops: tuple[Op, ...], coords: Coords) -> list[Sequence[Coords]]:

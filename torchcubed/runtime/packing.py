@@ -17,7 +17,7 @@ from torchcubed.models.shipping import Dispatch, receive
 from torchcubed.runtime import ray_gpus
 
 
-class Post:
+class Packer:
     """Packs the work of one computation."""
 
     def __init__(self, spec: Spec, ask_for_gpus: ray_gpus.Ask) -> None:
@@ -29,33 +29,33 @@ class Post:
         self, pipeline: CubedPipeline, devices: set[tuple[str, ...]], *, is_kept: bool = True
     ) -> CubedPipeline:
         """If the work `is_kept`, the tasks in one worker share it and the stores that it opens."""
-        parcel = Parcel(self, pipeline, self._ask_for_gpus(devices), is_kept)
-        return replace(pipeline, function=_opener(), config=parcel)
+        work = PackedWork(self, pipeline, self._ask_for_gpus(devices), is_kept)
+        return replace(pipeline, function=_task_function(), config=work)
 
     def close(self) -> None:
         self.models.clear()
         self.dispatch.close()
 
 
-class Parcel:
+class PackedWork:
     def __init__(
-        self, post: Post, pipeline: CubedPipeline, gpus: ray_gpus.Request | None, is_kept: bool
+        self, packer: Packer, pipeline: CubedPipeline, gpus: ray_gpus.Request | None, is_kept: bool
     ) -> None:
         self.gpus = gpus
-        self._post = post
+        self._packer = packer
         self._function = pipeline.function
         self._config = pipeline.config
         self._is_kept = is_kept
         self._packed: bytes | None = None
 
     def run(self, item: Any) -> Any:
-        with self._post.models.in_use():
+        with self._packer.models.in_use():
             return self._function(item, config=self._config)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._packed is None:
             work = self._function, self._config, self.gpus
-            self._packed = self._post.dispatch.send(work, is_kept=self._is_kept)
+            self._packed = self._packer.dispatch.send(work, is_kept=self._is_kept)
         return bytes, (self._packed,)
 
 
@@ -70,7 +70,7 @@ def run_packed(item: Any, packed: bytes) -> Any:
         config.computation.retries.forget()
 
 
-def _opener() -> Callable[..., Any]:
+def _task_function() -> Callable[..., Any]:
     version = sys.modules["torchcubed"].__version__
 
     # Pickled by value, as it is local. It must name nothing of torchcubed's.
@@ -81,11 +81,11 @@ def _opener() -> Callable[..., Any]:
         remedy = f"Install torchcubed {version} on every worker, with the client's torch and Cubed."
         try:
             installed = importlib.import_module("torchcubed").__version__
-            parcels = importlib.import_module("torchcubed.runtime.parcels")
+            packing = importlib.import_module("torchcubed.runtime.packing")
         except ImportError as error:
             raise ImportError(f"{worker} cannot import torchcubed: {error}. {remedy}") from error
         if installed != version:
             raise ImportError(f"{worker} has torchcubed {installed}. {remedy}")
-        return parcels.run_packed(item, config)
+        return packing.run_packed(item, config)
 
     return run_task

@@ -11,13 +11,13 @@ from torchcubed.plan.declared import PURE
 from torchcubed.plan.steps import Op, Step
 
 
-def handing_over(step: Step) -> Step:
+def donating_chunks(step: Step) -> Step:
     """A function that the task calls directly has arrays that nothing reads afterwards."""
-    ops = tuple(map(_handed_over, step.ops))
+    ops = tuple(map(_donating, step.ops))
     return step if ops == step.ops else replace(step, ops=ops)
 
 
-def _handed_over(op: Op) -> Op:
+def _donating(op: Op) -> Op:
     # Like Cubed's own functions, these take our arrays, and need no second try with NumPy's.
     if isinstance(op.function, partial) and isinstance(next(iter(op.function.args), None), Batched):
         return replace(op, traits=PURE._replace(takes_text=True))
