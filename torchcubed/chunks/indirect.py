@@ -30,6 +30,7 @@ _MOST_KEYS_NAMED = 8
 class IndirectArray:
     def __init__(self, array: zarr.Array) -> None:
         self._array = array
+        self._for_wholes: zarr.Array
         self._checked = self._for_parts = self._for_wholes = _checked(array, is_complete=False)
         if is_scratch(array):
             self._checked = _checked(array, is_complete=True)

@@ -125,7 +125,8 @@ def _first_chunks(
     evaluation: Evaluation, step: Step, task: Coords, brief: bool
 ) -> dict[str, Value]:
     """The task's own chunk. A walk's first chunks meet its graphs, and its last may be shorter."""
-    places, results = step.places(task), {}
+    places = step.places(task)
+    results: dict[Any, Any] = {}
     if len(places) > (count := 3 if brief else _CHUNKS_OF_A_WALK):
         places = places[:count] if brief else [*places[:count], places[-1]]
     for place in places:

@@ -67,6 +67,7 @@ def _factorised(
     for each, index in zip(
         by, core._convert_expected_groups_to_index(given, isbins, sort), strict=True
     ):
+        found: Lazy | np.ndarray
         if isinstance(each, np.ndarray):
             (found,), (index,), _shape = core._factorize_multiple((each,), (index,), False, sort)
         elif isinstance(index, pd.IntervalIndex):

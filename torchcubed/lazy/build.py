@@ -186,7 +186,7 @@ def operation(
             show_slotted_grid(x)
     if not (cubeds or isinstance(function, Reduction)):
         made = [_with_boundaries_of(given, x) for x in made]
-    return tuple(made) if several else made[0]
+    return tuple(made) if several else made[0]  # type: ignore[return-value]
 
 
 def grid_of(x: CoreArray) -> Grid:
@@ -280,8 +280,9 @@ def _with_boundaries_of(operands: Sequence[Chunk], result: Lazy) -> Lazy:
     for x, axes in uneven:
         for along, cut in zip(axes, cuts_of(x), strict=True):
             axis = along.axis if isinstance(along, Spans) else along
-            is_followed = isinstance(axis, int) and isinstance(cut, tuple)
-            if is_followed and (sum(cut), max(cut)) == (result.shape[axis], cuts[axis]):
+            if not (isinstance(axis, int) and isinstance(cut, tuple)):
+                continue
+            if (sum(cut), max(cut)) == (result.shape[axis], cuts[axis]):
                 cuts[axis] = cut
     return reblocked(result, cuts)
 

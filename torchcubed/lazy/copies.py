@@ -92,7 +92,7 @@ def kept(values: np.ndarray, spec: Spec, in_memory: bool = False) -> np.ndarray 
         return copy if copy.shape == values.shape else np.broadcast_to(copy, values.shape)
     axes = [axis for axis, length in enumerate(distinct.shape) if length > 1]
     axes.sort(key=lambda axis: -abs(values.strides[axis]))
-    upright = np.flip(distinct, [axis for axis in axes if values.strides[axis] < 0])[...]
+    upright = np.flip(distinct, tuple(axis for axis in axes if values.strides[axis] < 0))[...]
     upright = upright.transpose(*axes, *(a for a in range(values.ndim) if a not in axes))
     upright = upright.reshape([values.shape[axis] for axis in axes])
     region = _Region(byte_bounds(upright)[0], upright.shape, upright.strides, values.itemsize)

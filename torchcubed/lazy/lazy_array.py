@@ -84,10 +84,10 @@ class LazyArray(CubedArray):
     def __getstate__(self) -> dict[str, Any]:
         return state_of(self)
 
-    def __copy__(self) -> "LazyArray":
+    def __copy__(self) -> Lazy:
         return snapshot(self)
 
-    def __deepcopy__(self, memo: Any) -> "LazyArray":
+    def __deepcopy__(self, memo: Any) -> Lazy:
         return self.__copy__()  # nothing in a plan ever changes
 
     def rechunk(self, *args: Any, **kwargs: Any) -> Lazy:

@@ -5,6 +5,7 @@ either: its base class is Cubed's, which has no types, and its operators come fr
 """
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,6 +63,8 @@ class Lazy(Protocol):
 
     def compute(self, **options: Any) -> np.ndarray: ...
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray: ...
+
+    def __array_namespace__(self) -> ModuleType: ...
 
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator["Lazy"]: ...

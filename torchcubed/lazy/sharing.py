@@ -87,7 +87,7 @@ def refresh(x: Lazy) -> None:
     stale = []
     while is_stale(x):
         stale.append(x)
-        x = base_of(x)
+        x = vars(x)[TIES].base
     for each in reversed(stale):
         ties = vars(each)[TIES]
         _adopt(each, ties.view.get(ties.base))
@@ -97,7 +97,7 @@ def write(x: Lazy, values: Lazy) -> None:
     """`x[...] = values`, for lazy values of the same shape and dtype."""
     changes = [(x, snapshot(values))]
     while (view := view_of(x)) is not None and view.put is not None:
-        x = base_of(x)
+        x = vars(x)[TIES].base
         refresh(x)
         changes.append((x, view.put(x, changes[-1][1])))
     if view is not None:  # NumPy would refuse the write, and Dask would make it to this array alone

@@ -244,7 +244,8 @@ def _is_reversed(scan: Scan, walk: Walk, track: Track) -> bool:
     """Whether the ticks go through a scan's chunks from its last to its first."""
     earlier = _earlier(walk, track)
     steps = (track.starts - earlier.starts)[earlier.lengths > 0]
-    return 2 * len(steps) >= np.count_nonzero(track.lengths) and (steps * scan.direction < 0).all()
+    goes_against = (steps * scan.direction < 0).all()
+    return bool(2 * len(steps) >= np.count_nonzero(track.lengths) and goes_against)
 
 
 def _fan(length: int, most_carries: int) -> tuple[int, int]:

@@ -130,7 +130,7 @@ def _has_nan(x: Lazy) -> bool:
 def _masked_by(mask: Lazy, x: Lazy, kind: type) -> Lazy:
     result = _of_class(_missing_where(mask, x), kind)
     if not _has_nan(x):
-        result._mask = snapshot(mask)
+        vars(result)["_mask"] = snapshot(mask)
     return result
 
 

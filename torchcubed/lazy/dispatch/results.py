@@ -94,7 +94,9 @@ def detached(result: Any, arguments: Any) -> Any:
     return replaced(result, alone)
 
 
-def delivered(result: Lazy, out: Any, where: Any = True, casting: Any = "same_kind") -> Any:
+def delivered(
+    result: Lazy | np.ndarray, out: Any, where: Any = True, casting: Any = "same_kind"
+) -> Any:
     """Put the result where `out=` says, and return that."""
     if out is None:
         return result if where is True else lazy.where(where, result, np.zeros((), result.dtype))

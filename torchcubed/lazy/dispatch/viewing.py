@@ -110,7 +110,11 @@ def _indexed(call: Call, base: Lazy, result: Lazy) -> View | None:
 def _put_field(name: str, base: Lazy, values: Lazy) -> Lazy:
     values = rechunked(values, chunk_shape(base))
     return pointwise(
-        "setitem", partial(_with_field, base.dtype.names, name), base, values, dtype=base.dtype
+        "setitem",
+        partial(_with_field, base.dtype.names or (), name),
+        base,
+        values,
+        dtype=base.dtype,
     )
 
 
@@ -176,7 +180,8 @@ def _unsummed(call: Call, base: Lazy, result: Lazy) -> View | None:
     if len(call.args) - isinstance(call.args[-1], list) > 2 or not result.ndim:
         return None
     sample = np.zeros((1,) * base.ndim)
-    is_view = np.einsum(*(sample if each is base else each for each in call.args)).base is sample
+    operands: list[Any] = [sample if each is base else each for each in call.args]
+    is_view = np.einsum(*operands).base is sample
     get = _again(call, base)
 
     def put(base: Lazy, values: Lazy) -> Lazy:

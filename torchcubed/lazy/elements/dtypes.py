@@ -53,7 +53,8 @@ def astype(
     dtype = any_dtype(dtype)
     if not isinstance(x, CoreArray):
         # xarray casts its operands in memory with this, and they must not dictate the chunks.
-        return np.asarray(on_host(x)).astype(dtype, casting=casting, copy=copy)
+        in_memory: Any = np.asarray(on_host(x))
+        return in_memory.astype(dtype, casting=casting, copy=copy)
     if _depends_on_values(x.dtype, dtype):
         cast = call_on_values(
             f"astype({dtype})", np.ndarray.astype, (x, dtype), {"casting": casting}

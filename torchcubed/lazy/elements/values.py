@@ -24,7 +24,7 @@ def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET, /) -> Lazy:
     [0.5, 0.5, 2.0, 3.0]
     """
     if x is _UNSET and y is _UNSET:
-        return lazy.nonzero(condition)
+        return lazy.nonzero(condition)  # type: ignore[return-value]
     if x is _UNSET or y is _UNSET:
         raise ValueError("either both or neither of x and y should be given")
     return elementwise("where", np.where, condition, x, y)

@@ -112,7 +112,7 @@ class Evaluation:
         """A chunk, and those of any other arrays that are made with it."""
         op = self._step.producers.get(name)
         if op is None or op.loads:
-            load = op and self._loader(op, coords)
+            load = None if op is None else self._loader(op, coords)
             return {name: self._fetch(self._step.variables[name], coords, load)}
         if isinstance(op.function, Reduction):
             return self._reduce(self._step.passes.get(name, (op,)), coords, scope)
