@@ -9,7 +9,7 @@ from benchmarks.chunk_files import CODECS
 from benchmarks.settings import Settings
 from benchmarks.speed import RUNNERS
 
-_DEFAULT = ("field", "speed", "slicing", "scaling", "inference", "training", "latency")
+_DEFAULT = ("field", "archives", "speed", "slicing", "scaling", "inference", "training", "latency")
 _ALL = (*_DEFAULT, "large", "cluster", "memory", "memory_families", "leaks", "gpu")
 
 
@@ -41,10 +41,10 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--workloads",
         nargs="+",
-        help="for field, speed, memory or memory_families: names from their tables",
+        help="names from the table of the chosen benchmark",
     )
     add("--packings", nargs="+", choices=("float32", "int16"), help="for field")
-    add("--runners", nargs="+", choices=RUNNERS, help="for field and speed")
+    add("--runners", nargs="+", choices=RUNNERS, help="for field, archives and speed")
     add("--codecs", nargs="+", choices=CODECS, help="for speed, inference and training")
     add("--scale", type=float, help="about how many times the standard amount of data")
     add("--repeats", type=int, help=f"timed runs, of which the best counts ({Settings.repeats})")

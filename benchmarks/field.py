@@ -62,9 +62,9 @@ RUNNERS = {
     "io": Runner("I/O alone", "benchmarks.field:run_io_alone", checked=False),
 }
 TARGETS = (
-    ("built", "dask", "geometric mean", 3),
-    ("built", "dask", "worst case", 1),
-    ("cold", "dask", "geometric mean", 1.5),
+    ("built", "dask", "geometric mean", 5.5),
+    ("built", "dask", "worst case", 1.5),
+    ("cold", "dask", "geometric mean", 3),
 )
 
 

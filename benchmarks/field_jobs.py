@@ -24,6 +24,8 @@ PACKINGS = ("float32", "int16")
 COMPRESSOR = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
 # Of the largest magnitude in the answer. Differences of float32 have no relative accuracy.
 TOLERANCE = 1e-4
+# Fills need numbagg or bottleneck, and the former would spend seconds on compiling.
+_WITHOUT_NUMBA = {"use_numbagg": False, "use_bottleneck": True}
 # The mean and the amplitude of each variable.
 _VARIABLES = {"t": (280, 20), "forecast": (281, 20), "sst": (290, 8), "u": (5, 15), "v": (0, 8)}
 
@@ -45,9 +47,15 @@ class FieldJob:
     def output(self) -> Path:
         return self.scratch / "output.zarr"
 
+    def opened(self, **opening: Any) -> xr.Dataset:
+        return xr.open_zarr(self.store(self.source), consolidated=False, **opening)
+
     def run(self, **opening: Any) -> None:
-        """From Zarr to Zarr. `opening` goes to `open_zarr`, and chooses the engine."""
-        source = xr.open_zarr(self.store(self.source), consolidated=False, **opening)
+        """From the source to Zarr. `opening` goes to xarray, and chooses the engine."""
+        with self.opened(**opening) as source:  # or HDF5 would keep chunks for the next run
+            self._write_results(source)
+
+    def _write_results(self, source: xr.Dataset) -> None:
         results = xr.Dataset(self.program.compute(source[list(self.program.inputs)]))
         encoding = {name: {"compressors": [COMPRESSOR]} for name in results.data_vars}
         results = results.drop_encoding()
@@ -66,7 +74,7 @@ class FieldJob:
 
     def load_libraries(self) -> None:
         """xarray, Zarr and flox import much on first use."""
-        with xr.set_options(use_numbagg=False):
+        with xr.set_options(**_WITHOUT_NUMBA):
             self.run(chunks=None)
 
     def reset(self) -> None:
@@ -93,17 +101,23 @@ def prepare(program: Program, packing: str, scale: float, folder: Path) -> Field
     if not source.exists():
         _write_input(unfinished := source.with_suffix(".unfinished"), shape, packing)
         finish(unfinished, source)
-    if not answers.exists():
-        exact = xr.open_zarr(source, chunks=None, consolidated=False)[list(program.inputs)]
-        with xr.set_options(use_numbagg=False), warnings.catch_warnings(action="ignore"):
-            results = xr.Dataset(program.compute(exact.astype("float64"))).drop_encoding()
-        unfinished = answers.with_suffix(".unfinished")
-        encoding = {name: {"dtype": "float32", "compressors": None} for name in results.data_vars}
-        results.to_zarr(unfinished, mode="w", encoding=encoding, consolidated=False)
-        finish(unfinished, answers)
+    job = FieldJob(program, packing, source, answers, folder / "scratch" / str(os.getpid()))
+    write_answers(job)
     for name in program.inputs:
         read_into_cache(source / name)
-    return FieldJob(program, packing, source, answers, folder / "scratch" / str(os.getpid()))
+    return job
+
+
+def write_answers(job: FieldJob) -> None:
+    if job.answers.exists():
+        return
+    exact = job.opened(chunks=None)[list(job.program.inputs)].astype("float64")
+    with xr.set_options(**_WITHOUT_NUMBA), warnings.catch_warnings(action="ignore"):
+        results = xr.Dataset(job.program.compute(exact)).drop_encoding()
+    unfinished = job.answers.with_suffix(".unfinished")
+    encoding = {name: {"dtype": "float32", "compressors": None} for name in results.data_vars}
+    results.to_zarr(unfinished, mode="w", encoding=encoding, consolidated=False)
+    finish(unfinished, job.answers)
 
 
 def _write_input(path: Path, shape: tuple[int, ...], packing: str) -> None:

@@ -11,6 +11,7 @@ import zarr
 
 import torchcubed
 from benchmarks import (
+    archives,
     comparison,
     field,
     field_jobs,
@@ -78,6 +79,13 @@ def test_the_fields_jobs_give_xarrays_answers_on_torch(program, packing, folder)
     assert report.chunks and not report.fallbacks
 
 
+@pytest.mark.parametrize("program", archives.PROGRAMS)
+def test_the_archives_jobs_give_xarrays_answers_on_torch(program, folder):
+    with torchcubed.Report() as report:
+        run_and_check(archives.RUNNERS["eager"], archives.prepare(program, TINY, folder))
+    assert report.chunks and not report.fallbacks
+
+
 def test_a_wrong_answer_to_a_job_of_the_field_is_found(folder):
     job = field_jobs.prepare(PROGRAMS["vorticity"], "float32", TINY, folder)
     run_and_check(field.RUNNERS["dask"], job)
@@ -114,9 +122,9 @@ def test_a_runner_that_writes_nothing_cannot_pass_on_earlier_output(job, folder,
 
 
 def test_the_speed_targets_take_the_mean_and_the_worst_case():
-    times = {"dask": np.array([32, 0.5]), "built": np.array([1, 1]), "cold": np.array([4, 4])}
+    times = {"dask": np.array([72, 0.5]), "built": np.array([1, 1]), "cold": np.array([4, 4])}
     targets = comparison.targets("raw", ["a", "b"], times, field.RUNNERS, field.TARGETS)
-    assert [target.value for target in targets] == pytest.approx([4, 0.5, 1])
+    assert [target.value for target in targets] == pytest.approx([6, 0.5, 1.5])
     assert [target.met for target in targets] == [True, False, False]
     assert targets[1].measure.endswith("(b)")
 
