@@ -30,7 +30,7 @@ def exclusive(chunks: Iterable[str], *, are_files: bool) -> Iterator[None]:
 
 
 def _lock_file(path: str) -> AcquireReturnProxy:
-    """The file's existence is the lock, as `flock` fails on Lustre and NFS, or holds on one node.
+    """A lock that is a file's existence, as `flock` fails on Lustre and NFS, or holds on one node.
 
     One that a killed process left is taken over, if that process ran on this machine.
     """

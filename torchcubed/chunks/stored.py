@@ -34,7 +34,7 @@ class StoredArray:
             self._reader = DirectArray(directory, key_of, self.shape, encoding, is_scratch(array))
             self.direct = True
             self.compressed = encoding.compressed
-        # zarr has the say on writing to a store that was opened for reading.
+        # Writes to a read-only array go through zarr, so that zarr decides whether to refuse.
         self._writer = self._indirect if array.read_only else self._reader
 
     def read(self, region: Region, allocate: Allocate = host_array) -> np.ndarray:

@@ -45,7 +45,7 @@ def on_device(value: Value, device: torch.device) -> Value:
 
 
 def from_host(array: np.ndarray, device: torch.device, *, copy: bool = False) -> Value:
-    """Contiguous unless it is broadcast, so that a kernel serves chunks from every source."""
+    """A value on `device`, contiguous unless broadcast, so that one kernel serves every source."""
     if not torch_holds(array.dtype):
         return array.copy() if copy else array
     if not array.ndim:  # unlike a scalar in a function, it is reported if it cannot go there
@@ -58,7 +58,7 @@ def from_host(array: np.ndarray, device: torch.device, *, copy: bool = False) ->
 
 
 def to_host(value: Value) -> Any:
-    """NumPy arrays that may share the value's memory."""
+    """The value as NumPy's arrays, which may share its memory."""
     return map_fields(lambda part: record.to_host(part) if isinstance(part, Node) else part, value)
 
 

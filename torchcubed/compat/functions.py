@@ -10,7 +10,7 @@ import numpy as np
 from cubed.core import ops
 from cubed.primitive.blockwise import ChunkKey
 
-# Beside the ufuncs.
+# Cubed's pointwise functions that are not ufuncs.
 _POINTWISE = {"_astype", "_clip", "clip", "imag", "real", "round", "where"}
 _POINTWISE |= {"_store_array.<locals>.<lambda>"}
 _CHEAP = _POINTWISE | {"_expand_dims", "expand_dims", "squeeze", "transpose"}
@@ -79,7 +79,7 @@ def blockwise_axes(key_function: Any, ndim: int) -> list[tuple[str, list[int | N
     """For Cubed's `blockwise`: each operand, and the output axis that each of its axes follows."""
     if cubed_name(key_function) != "blockwise_fn_flattened":
         return None
-    # It only passes coordinates on, or zero where it broadcasts, so numbered ones show the way.
+    # The key function copies coordinates, or gives 0 to broadcast, so (1, 2, ...) reveals its map.
     keys = key_function(ChunkKey("out", tuple(range(1, ndim + 1)))).args
     if not all(isinstance(key.name, str) for key in keys):
         return None

@@ -40,7 +40,7 @@ def note_write(x: Any, note: Any) -> None:
 
 
 def noted_writes(dag: nx.MultiDiGraph) -> dict[str, Any]:
-    """Those notes, by the name of their operation."""
+    """The notes that `note_write` attached, by the name of their operation."""
     return {name: note for name, note in dag.nodes(data="write") if note and dag.pred[name]}
 
 

@@ -18,6 +18,7 @@ from torchcubed.lazy.groups import reducing
 from torchcubed.lazy.groups.scans import SCANS, scan_groups
 from torchcubed.lazy.groups.table import Request
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
+from torchcubed.lazy.protocol import Lazy
 from torchcubed.plan.options import options_of
 
 _PICKING = ("min", "max", "first", "last")

@@ -117,7 +117,7 @@ def resume() -> None:
 
 
 def _command_name() -> str:
-    """It differs when anything that might have turned to `compile=False` does."""
+    """A digest of this command. It changes with anything that could have set `compile=False`."""
     settings = sorted(each for each in os.environ.items() if each[0].startswith("CUBED_"))
     edited = os.path.isfile(sys.argv[0]) and os.path.getmtime(sys.argv[0])
     command = repr((sys.executable, sys.orig_argv, settings, edited))

@@ -88,7 +88,7 @@ def generate_from(recipe: Recipe) -> Build:
 
 
 def _only_widens_shorts(program: Program) -> bool:
-    """Whether its 16-bit integers, if any, are inputs that it only converts, as in unpacking."""
+    """Whether the program's int16 values, if any, are inputs that it only casts, as to unpack."""
     steps = program.instructions
     is_short = [each.dtype in ("int16", "uint16") for each in steps]
     for each, gives_short in zip(steps, is_short, strict=True):
@@ -109,7 +109,7 @@ def build(call: Call, device: torch.device) -> Build:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Use the compiler, alone, and say so if that takes long."""
+    """Hold the compiler's lock, and tell the user if compiling takes long."""
     with COMPILER_LOCK:
         _prepare_for_inductor()
         notice = threading.Timer(_SECONDS_BEFORE_NOTICE, _announce)
@@ -127,7 +127,7 @@ def _announce() -> None:
 
 
 def _prepare_for_inductor() -> None:
-    """Its import fails where warnings are errors, and where it cannot write to its cache."""
+    """Importing Inductor would fail where warnings are errors, or its cache is read-only."""
     warnings.filterwarnings("ignore", "`torch.jit.script_method` is deprecated")
     if chosen := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
         try:

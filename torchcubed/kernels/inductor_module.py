@@ -19,7 +19,7 @@ from torchcubed.devices.driver import CPU
 from torchcubed.devices.torch_internals import inductor
 from torchcubed.kernels.program import Runner
 
-# Inductor's accelerator kernels assume it of every input.
+# Inductor's accelerator kernels assume that every input is aligned to this many bytes.
 _ALIGNMENT = 16
 # A kernel's first launch times its variants and unloads the losers. Modules may share a kernel.
 TUNING_LOCK = threading.Lock()

@@ -26,7 +26,7 @@ def on_bytes(function: Runner, dtypes: Sequence[torch.dtype]) -> Runner:
 
 
 def on_booleans(kernel: Runner, program: Program) -> Runner:
-    """The program, given the kernel that was built from `on_bytes`."""
+    """Wrap a kernel that was built from `on_bytes`, so that it takes and returns booleans."""
     are_masks = [program.instructions[slot].dtype == bool for slot in program.outputs]
 
     def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

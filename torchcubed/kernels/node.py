@@ -95,7 +95,7 @@ class Node:
 
     @property
     def owner(self) -> "Node":
-        """Of a node that has its tensor: the one whose memory it shows."""
+        """The node whose memory this evaluated node is a view of, or this node itself."""
         node = self
         while node.inputs:
             node = node.inputs[0]

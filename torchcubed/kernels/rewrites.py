@@ -19,7 +19,7 @@ _NAN_FILLS = {
     -math.inf: "nan_to_lowest",
     math.inf: "nan_to_highest",
 }
-# Whether each is true for a NaN that is its only operand.
+# Operations that test for NaN, such as `x != x`, and whether each is true for one.
 _TESTS = {
     f"{name}[{dtype}]": finds_nan
     for name, finds_nan in (("isnan", True), ("not_equal", True), ("equal", False))

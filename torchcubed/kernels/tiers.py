@@ -19,7 +19,8 @@ from torchcubed.kernels.tiles import run_tiled
 
 # A graph is compiled once this much of its eager work lies ahead of a worker, or behind it.
 _SECONDS_OF_EAGER_WORK = 5.0
-# Or when it comes back, after computations that took this long in all. Shorter ones don't count.
+# A graph is also compiled when it recurs, once its computations have taken the first of these
+# times in all. A computation that is shorter than the second doesn't count.
 _SECONDS_TO_EARN, _SHORTEST_EARNING = 0.8, 0.1
 _SIGNS_OF_ANOTHER_TORCH = (
     "UnsupportedTorch",
@@ -78,7 +79,7 @@ def run_call(call: Call) -> list[torch.Tensor]:
 
 
 def computation_ended(seconds: float) -> None:
-    """Credit its time to the graphs that ran eagerly, so that a job that is repeated earns them."""
+    """Credit a computation's time to its eager graphs, so that a repeated job gets kernels."""
     entries = list(_ran_eagerly)
     _ran_eagerly.clear()
     for entry in entries if seconds >= _SHORTEST_EARNING else ():

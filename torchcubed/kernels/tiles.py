@@ -43,7 +43,7 @@ def run_tiled(call: Call) -> list[torch.Tensor]:
 
 
 def _cached_tile(size: int) -> int:
-    """Twice the size is a tenth quicker, where its scratch memory is small beside the chunk."""
+    """The CPU's tile size. It is doubled, a tenth quicker, if that is small beside the chunk."""
     return TILE_SIZE * torch.get_num_threads() * (2 if size >= 32 * TILE_SIZE else 1)
 
 

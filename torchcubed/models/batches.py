@@ -58,7 +58,7 @@ class Batched(NamedTuple):
 
 
 class Caller:
-    """Serves one task."""
+    """Calls the function on the batches of one task."""
 
     def __init__(self, batched: Batched, chunks: Sequence[Any], batches: float) -> None:
         self._batched = batched
@@ -95,7 +95,7 @@ class Caller:
                 note_lacking(self._batched.function.__name__, self.device)
                 batch = tree_map_only(torch.Tensor, lambda each: move(each, CPU), make())
                 found = self._run(batch, CPU, meters)
-            # The next to have a turn may fill the same buffer.
+            # The next thread to call the model may fill the same buffer.
             found = list(map(tensors.private_copy, found)) if self._model.takes_turns else found
         return [move(each, self.device) for each in found]
 

@@ -27,7 +27,7 @@ from torchcubed.models.traced import Traced
 
 # A model's time goes mostly to convolutions and products, which compiling leaves as they are.
 _SECONDS_TO_COMPILE, _SAVING = 60.0, 0.2
-# Within Dynamo's own limit.
+# The most graphs compiled for one model, which is within Dynamo's limit on recompiling.
 _MOST_GRAPHS = 6
 
 

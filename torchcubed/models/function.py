@@ -68,7 +68,7 @@ class TensorFunction:
 
     @property
     def __signature__(self) -> inspect.Signature | None:
-        """Cubed looks for `block_id` in it."""
+        """The wrapped function's signature, in which Cubed looks for `block_id`."""
         inner = self.function.forward if isinstance(self.function, nn.Module) else self.function
         try:
             return inspect.signature(inner)
@@ -184,7 +184,7 @@ def note_lacking(name: str, device: torch.device) -> None:
 
 
 def _is_split(argument: Any) -> bool:
-    """An axis of length one is broadcast against every batch."""
+    """Whether an argument is cut into batches. One of length one is broadcast against each."""
     return isinstance(argument, torch.Tensor) and argument.ndim > 0 and len(argument) != 1
 
 

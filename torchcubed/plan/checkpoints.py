@@ -42,7 +42,10 @@ def add_checkpoints(flow: Dataflow, workers: int) -> Dataflow:
 
 
 def _spacing(op: Op, scan: Scan, flow: Dataflow, workers: int) -> int | None:
-    """A power of two, so that the checkpoints of chained scans fall on the same chunks."""
+    """How many chunks lie between two checkpoints, or None if the scan needs no checkpoints.
+
+    It is a power of two, so that the checkpoints of chained scans fall on the same chunks.
+    """
     length = len(op.visited[scan.axis])
     if scan.carry_dtype is None or not all(op.tasks):
         return None
@@ -75,7 +78,7 @@ def _checkpointed(op: Op, scan: Scan, spacing: int, flow: Dataflow) -> list[Op]:
         return [op]
 
     starts = np.arange(runs) * spacing
-    # Chunks are added in increasing order whichever way the scan goes, as scans before it prefer.
+    # Totals add chunks in increasing order, which suits any forward scan that feeds this one.
     merge = partial(_swapped, scan.totals.merge) if scan.backward else scan.totals.merge
     first_pass = replace(
         op,
@@ -147,6 +150,6 @@ def _running(merge: Any, carry: Carry, total: Carry) -> tuple[Carry, Carry]:
 
 
 def _from_checkpoint(advance: Any, carry: Carry, *operands: Any, **where: Any) -> tuple[Any, Carry]:
-    """A checkpoint also replaces a carry, so that no value depends on where its task began."""
+    """Advance from the checkpoint even if there is a carry, so that tasks all round alike."""
     *chunks, checkpoint = operands
     return advance(next(checkpoint, carry), *chunks, **where)

@@ -1,4 +1,12 @@
-"""Leaving out the chunks of an intermediate array that nothing reads."""
+"""Leaving out the chunks of an intermediate array that nothing reads.
+
+Take `np.exp(x)[25:45]`, where x has ten chunks of ten. Operations are visited from the last:
+
+    slice  was asked for, so it keeps all its tasks, which read chunks 2 to 4 of exp
+    exp    keeps the tasks for chunks 2 to 4, so seven chunks of x are never read
+
+What is kept is one box. If another reader wanted chunk 9, exp would keep chunks 2 to 9.
+"""
 
 from dataclasses import replace
 

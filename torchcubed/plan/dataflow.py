@@ -75,7 +75,7 @@ def read_dataflow(
     for name, target in targets.items():
         role = _role(name, target, name in read_afterwards, work_stores)
         if role is Role.INTERMEDIATE and target.store is not work_stores[0]:
-            # Perhaps made with no Spec, in a directory that the workers cannot see.
+            # An array made with no Spec may be in a directory that the workers cannot see.
             target = copy.copy(target)
             target.store = work_stores[0]
         is_zarr = name in in_blocks and isinstance(target, zarr.Array)

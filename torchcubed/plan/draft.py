@@ -15,7 +15,7 @@ class Draft:
     flow: Dataflow
     tasks: Tasks
     ops: list[Op]
-    roots: list[Op]  # those whose outputs have the task's own coordinates
+    roots: list[Op]  # the last operations, whose outputs have the task's own coordinates
     needs: dict[str, Needs]
     walk: Walk = field(default_factory=Walk)
     running: dict[Scope, tuple[Op, ...]] = field(default_factory=dict)  # the operations, by scope
@@ -88,13 +88,13 @@ class Draft:
         )
 
     def keeping(self, name: str, room: int) -> "Draft | None":
-        """With the latest chunks of an array kept in `room` bytes, if that saves making some."""
+        """A draft that keeps an array's latest chunks in `room` bytes. None if that saves none."""
         variable = self.flow.variables[name]
         found = walks.keeping(self.walk, self.tasks, variable, self.needs[name], room)
         return found and replace(self, walk=found[0], needs=self.needs | {name: found[1]})
 
     def scanning(self, op: Op, room: int) -> "Draft | None":
-        """Ready for a scan, unless the order in which its chunks are wanted is unknown."""
+        """A draft that holds the scan's carries. None if its chunks are read in no known order."""
         assert op.scan is not None
         name = op.outputs[0]
         found = walks.scanning(self.walk, self.tasks, name, op.scan, self.needs[name], room)
@@ -131,7 +131,7 @@ class Draft:
 
 
 def _union(ours: Needs, theirs: Needs) -> Needs:
-    """Where two ways lead to the same chunks, each figure is that of the costlier."""
+    """All the needs of both. For a need that both have, each count is the larger of the two."""
     both = {
         need: Usage(*map(max, usage[:-1], theirs[need][:-1]), None)  # type: ignore[arg-type, call-arg, call-overload]
         for need, usage in ours.items()

@@ -1,4 +1,14 @@
-"""Computing equal subexpressions of a plan once."""
+"""Computing equal subexpressions of a plan once.
+
+`(x - x.mean()) / (x - x.mean()).std()` spells the mean and the subtraction twice. Operations are
+visited in order, and each is compared with those before it by its function, inputs and chunks:
+
+    second mean      has the same function and input as the first, so it is dropped
+    second subtract  now reads the first mean, and so equals the first subtract: dropped too
+    std              reads the first subtract
+
+Users' functions are never merged: they may be random, or count their calls.
+"""
 
 import hashlib
 from collections.abc import Callable, Hashable
@@ -22,7 +32,7 @@ _LARGEST_COMPARED = 1 << 17
 
 
 def merge_duplicates(flow: Dataflow) -> Dataflow:
-    """Users' functions are never merged: they may be random, or count their calls."""
+    """Keep the first of each set of equal operations, and point the others' readers at it."""
     produced = {name for op in flow.ops for name in op.outputs}
     first: dict[Hashable, str] = {}
     same_as: dict[str, str] = {}
@@ -80,7 +90,10 @@ def _source_identity(variable: Variable) -> Any:
 
 
 def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Any:
-    """Equal only for values that behave alike, once arrays are called by `names`."""
+    """A hashable key that is equal only for values that behave alike, such as two equal partials.
+
+    Any array's name within the value is first replaced by its entry in `names`.
+    """
     if isinstance(value, CoreArray):
         value = value.name
     if isinstance(value, str):

@@ -1,4 +1,14 @@
-"""A bound on the data that one task of a step holds, from the bound of each operation alone."""
+"""A bound on the data that one task of a step holds, from the bound of each operation alone.
+
+Take `np.exp(a + b)` in chunks of 10 MB, where add alone needs 30 MB and exp 20 MB:
+
+    throughout  a, b and the result stay until the task ends              30 MB
+    at add      its 30, less a and b, which are counted above             10 MB
+    at exp      the sum, and its 20, less the sum and the result          10 MB
+
+The bound is the first row and the largest of the others: 40 MB. Models' weights, and what a walk
+holds, come on top. A reduction's loop is a scope of its own, counted in the same way.
+"""
 
 from collections import defaultdict
 
@@ -23,7 +33,7 @@ def task_bytes(draft: Draft, order: dict[str, int]) -> int:
             running[scope].append(op)
     computed = {name for op in ops if not op.loads for name in op.outputs}
     own = {scope: _peak(draft, running[scope], held[scope], computed) for scope in list(held)}
-    # A scope lives inside those that it was opened in, and never beside another.
+    # A task has one nest of scopes open at a time, so its peak is that of the costliest nest.
     return throughout + max(
         sum(own.get(scope[:depth], 0) for depth in range(len(scope) + 1)) for scope in own
     )

@@ -1,4 +1,8 @@
-"""Which chunks of an array each task of a step needs, as the read maps that lead there."""
+"""Which chunks of an array each task of a step needs, as the read maps that lead there.
+
+A step for `x * x + x.T` has two needs of x. Task (i, j) wants chunk (i, j) for both operands of the
+product, which is one need and so one read, and chunk (j, i) for the transposition.
+"""
 
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -8,10 +12,11 @@ from torchcubed.plan.reads import Axis, Table
 from torchcubed.plan.steps import Op
 from torchcubed.plan.usage import Usage
 
-# From an axis of the task, or from none, through each table on the way.
+# How a task finds its chunks along one axis of an array: it starts from its own index along an
+# axis (or from zero, for None), and looks that up in the table of each operation on the way.
 Chain = tuple[int | None, tuple[Table, ...]]
-# A task shares a chunk among its readers within one scope. Its own is the empty one. Each position
-# of a reduction's loops and each chunk of a stream has a scope inside that of its operation.
+# The part of a task during which a chunk is held and shared among its readers. `()` is the whole
+# task. Each turn of a reduction's loop, and each chunk of a stream, is a scope within that.
 Scope = tuple[Hashable, ...]
 
 
@@ -34,7 +39,7 @@ ONCE = Usage(1, 1, 1, 1, None)
 
 
 class _Loop(NamedTuple):
-    """In a scope: the loops of the reductions that share a pass."""
+    """One level of a `Scope`: the loops of the reductions that share a pass."""
 
     axes: tuple[Hashable, ...]
     gates: frozenset[Hashable]
@@ -47,13 +52,13 @@ def loop_scope(op: Op, need: Need) -> Scope:
 
 
 def loops_around(need: Need) -> Scope:
-    """Its scope, as far as the innermost reduction."""
+    """The need's scope, without any streams inside its innermost reduction."""
     ends = [depth + 1 for depth, each in enumerate(need.scope) if isinstance(each, _Loop)]
     return need.scope[: max(ends, default=0)]
 
 
 def needs_of_inputs(op: Op, need: Need, ndims: list[int]) -> Iterator[Need]:
-    """One for each of `op.inputs`, whose numbers of axes are `ndims`."""
+    """What a task needs of each input, to have `need` of the output. Inputs have `ndims` axes."""
     if op.opaque:
         for index, ndim in enumerate(ndims):
             unique = (op.name, index, need.axes)

@@ -100,7 +100,7 @@ def _as_cubeds(node: dict[str, Any], grid: Grid, grids: dict[str, Grid]) -> dict
 
 
 def _load(grid: Grid, input_array: Any, block_id: Coords) -> np.ndarray:
-    """Cubed's own function would add up the lengths of all the chunks for each one."""
+    """Read one chunk of a `from_array`. Cubed's function would add up all the lengths each time."""
     return np.asarray(input_array[grid.region(block_id)])
 
 

@@ -53,7 +53,7 @@ class Options:
 
 
 def options_of(spec: Any) -> Options | None:
-    """None for a Spec that does not ask for torchcubed."""
+    """A Spec's options, or None if it does not ask for torchcubed."""
     return getattr(spec, "_torchcubed", None)
 
 

@@ -1,7 +1,12 @@
 """Plans that store into an array that they also read.
 
-Such a result goes to a temporary array first, and is copied over its target once every reader of
-the old values has finished. The copy reads nothing that it changes, so it may be run again.
+Take `x[::-1]`, stored over the two chunks of `x`. The task that writes chunk 0 would destroy what
+the task for chunk 1 has yet to read. So the one operation becomes two:
+
+    flip  reads x, and writes a temporary array, x-staged
+    copy  writes x-staged over x, once every reader of the old values has finished
+
+The copy reads nothing that it changes, so it may be run again.
 """
 
 from dataclasses import replace

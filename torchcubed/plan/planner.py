@@ -1,4 +1,9 @@
-"""Turning operations into the steps that run."""
+"""Turning operations into the steps that run.
+
+Each pass has a module, which begins with a worked example. In their order they are `duplicates`,
+`overwrites`, `culling`, `checkpoints`, `reduction_trees` and `fusion`. Fusion asks `footprint` what
+a step would hold, and `walks` what its tasks could keep from one chunk to the next.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,10 +23,11 @@ from torchcubed.plan.steps import Op, Role, Step, Walk
 from torchcubed.plan.usage import usages
 from torchcubed.plan.walks import with_runs
 
+# The most small chunks that a task joins end to end, to call a function once for them all.
 _MOST_CHUNKS = 16
 # Beyond this, copying chunks together costs more than the calls that it saves.
 _MOST_BYTES = 8 << 20
-# It comes out of the quarter of the memory that the budget leaves free.
+# Joined chunks come out of the quarter of the memory that the budget leaves free.
 _SHARE_OF_MEMORY = 1 / 16
 
 
@@ -38,7 +44,7 @@ def join_limit(task_bytes: int, allowed_bytes: int) -> int:
 
 
 def plan_steps(flow: Dataflow, options: Options, workers: int | None, devices: int = 1) -> Planned:
-    """`workers` is how many tasks run at once, or None if that is not known."""
+    """Run every pass. `workers` is how many tasks run at once, or None if that is not known."""
     flow = merge_duplicates(flow)
     overwrites = find_overwrites(flow)
     least_tasks = max(workers or WORKERS_OF_A_CLUSTER, devices)

@@ -90,7 +90,10 @@ def _is_free_to_reorder(op: Op, flow: Dataflow) -> bool:
 
 
 def _rounds(op: Op, wanted: int, flow: Dataflow) -> tuple[Op, Op] | None:
-    """The outermost loops are cut first, so that states are merged in the order of their chunks."""
+    """An operation that adds `wanted` runs and one that merges them, or None if one run will do.
+
+    The outermost loops are cut first, so that states are merged in the order of their chunks.
+    """
     first = next(index for index, loop in enumerate(op.loops) if loop.longest != 1)
     if wanted > 1 and op.loops[first].follows is not None:
         return _split_rows(op, first, wanted, flow)
@@ -103,7 +106,7 @@ def _rounds(op: Op, wanted: int, flow: Dataflow) -> tuple[Op, Op] | None:
 
 
 def _split(op: Op, runs: list[int], flow: Dataflow) -> tuple[Op, Op]:
-    """The states of the runs lie along new axes, after the state's own."""
+    """Cut each loop into its number of `runs`, whose states lie along new last axes."""
     state, ndim = flow.variables[op.outputs[0]], len(op.tasks)
     cut = [count for count in runs if count > 1]
     loops: list[Axis] = []
@@ -136,7 +139,7 @@ def _split(op: Op, runs: list[int], flow: Dataflow) -> tuple[Op, Op]:
 
 
 def _split_rows(op: Op, index: int, wanted: int, flow: Dataflow) -> tuple[Op, Op] | None:
-    """For a loop that goes through other chunks for each chunk of the result, as by season.
+    """Cut a loop that goes through other chunks for each chunk of the result, as by season.
 
     The states of the runs lie along the axis that the loop follows, each beside those of its row.
     """
@@ -192,7 +195,7 @@ def _own_axes(op: Op) -> list[Axis]:
 
 
 def _placed(op: Op, as_before: Any) -> Reduction:
-    """The reduction, which `as_before` calls with the position that it had before the split."""
+    """The reduction, wrapped by `as_before` so that its `block_id` is as it was before the cut."""
     reduction: Reduction = op.function
     if not op.takes_block_id:
         return reduction

@@ -121,7 +121,7 @@ class Op:
 
     @cached_property
     def visited(self) -> Tasks:
-        """Its tasks, and for a scan the chunks that it goes through on the way to those."""
+        """The chunks that it computes: those of its tasks, and any that a scan passes first."""
         if not (scan := self.scan):
             return self.tasks
         return tuple(scan.visited(x) if i == scan.axis else x for i, x in enumerate(self.tasks))
@@ -149,7 +149,7 @@ class Kept(NamedTuple):
 
     axis: int  # along which they slide
     chunks: int
-    # A scan makes them, so this many are made in order, even if the last is wanted first.
+    # How many are made together, in order, even if the last is wanted first. A scan needs that.
     width: int
     backward: bool
 
@@ -179,7 +179,7 @@ class Walk:
         return replace(self, held_bytes={**self.held_bytes, name: nbytes})
 
     def merged(self, other: "Walk") -> "Walk | None":
-        """None if the two go different ways."""
+        """One walk that holds what both do. None if their axes or directions differ."""
         ways = {(each.axis, each.backward) for each in (self, other) if each.axis is not None}
         if len(ways) > 1:
             return None
@@ -197,7 +197,7 @@ class Step:
     outputs: tuple[str, ...]
     variables: dict[str, Variable]  # all that it reads, computes or writes
     options: Options
-    chunks: Tasks  # of its outputs, that it computes
+    chunks: Tasks  # which chunks of its outputs it computes
     task_bytes: int  # the data that a task may hold at once
     # For each stored or loaded input, how many times the step reads each chunk on average.
     rereads: dict[str, float] = field(default_factory=dict)
@@ -209,13 +209,13 @@ class Step:
     # As Cubed gives them for the last operation, for tools that inspect a plan.
     num_input_blocks: tuple[int, ...] = ()
     num_output_blocks: tuple[int, ...] = ()
-    on_host: bool = False  # whichever devices its operations name
+    on_host: bool = False  # it runs on the CPU, whichever devices its operations name
     walk: Walk = field(default_factory=Walk)
     finished: np.ndarray | None = None  # which of its chunks a resumed computation has already
 
     @cached_property
     def tasks(self) -> Tasks:
-        """A task is known by the coordinates of the lowest of its chunks."""
+        """The tasks' coordinates. A task that makes a run has those of its lowest chunk."""
         axis, length = self.walk.axis, self.walk.length
         return tuple(x[::length] if i == axis else x for i, x in enumerate(self.chunks))
 

@@ -17,7 +17,7 @@ _NONE = np.iinfo(np.int64).max
 
 
 class ByTick(Table):
-    """In a chain of tables: the rows are ranges for the ticks themselves, in their order."""
+    """A table with a row for each tick, where other tables have one for each chunk."""
 
 
 class Track(NamedTuple):
@@ -27,7 +27,7 @@ class Track(NamedTuple):
     places: np.ndarray  # the index along that axis at each tick
     starts: np.ndarray
     stops: np.ndarray
-    is_exact: bool = True  # or else only some of the chunks in each range are wanted
+    is_exact: bool = True  # False if only some of the chunks in each range are wanted
 
     @property
     def loop(self) -> int | None:
@@ -49,13 +49,13 @@ class Track(NamedTuple):
         return max(1, int(self.lengths.sum())) / self.distinct
 
     def between(self, starts: np.ndarray, stops: np.ndarray) -> "Track":
-        """With other ranges. An empty one is always [0, 0)."""
+        """The same ticks with other ranges of chunks. An empty range is always [0, 0)."""
         is_used = starts < stops
         return self._replace(starts=starts * is_used, stops=stops * is_used)
 
 
 def track_of(chain: Any, tasks: Tasks) -> Track | None:
-    """For an axis of a `Need`. None if an operation on the way does not declare its reads."""
+    """The track of one axis of a `Need`. None if an operation on the way declares no reads."""
     start, tables = chain
     track: Track | None
     if start is None:

@@ -1,4 +1,8 @@
-"""How an operation uses each of its inputs, over all of its tasks."""
+"""How often an operation reads the chunks of each of its inputs, over all of its tasks.
+
+In `x - row`, where x has 4 by 3 chunks and row has 3, each chunk of x is read once and each chunk
+of row four times. So fusing whatever makes row into the subtraction would repeat it four times.
+"""
 
 import itertools
 import math
@@ -52,7 +56,7 @@ class _Tally(NamedTuple):
 
 
 def usages(op: Op) -> list[Usage]:
-    """One for each of `op.inputs`."""
+    """How often the operation reads the chunks of each of its inputs."""
     if not all(op.tasks):
         return [Usage(0, 0, 0, 0, (range(0),))] * len(op.inputs)
     return _of_opaque(op, op.opaque) if op.opaque else [_of_read(op, read) for read in op.reads]

@@ -4,6 +4,8 @@
 0 to 99 in order and keeps two chunks of x therefore makes each of those once, and only chunk 100
 is made by the next task too. That chunk is the next task's warm-up. A scan holds a carry instead.
 
+A tick is one chunk of the result, or one turn of a reduction's loop: see `tracks.py`.
+
 All of this decides only what a step costs. A task makes again whatever it finds that it lacks.
 """
 
@@ -29,7 +31,7 @@ class _Choice(NamedTuple):
 
     walk: Walk
     needs: Needs
-    nbytes: int  # that it holds
+    nbytes: int  # of the kept chunks
 
     @property
     def makes(self) -> float:
@@ -64,7 +66,7 @@ def keeping(
 
 
 def _ways_to_keep(walk: Walk, tasks: Tasks, variable: Variable, needs: Needs) -> list[_Choice]:
-    """One for each axis along which the kept chunks could slide."""
+    """A choice for each axis along which a window of kept chunks could slide."""
     tracks = [_tracks(need, tasks) for need in needs]
     if not all(tracks):
         return []
@@ -156,7 +158,7 @@ def with_runs(walk: Walk, tasks: Tasks, workers: int) -> Walk:
     warm_ups = sum(by_array.values(), np.zeros(count))
 
     def duration(length: int) -> float:
-        """In ticks. Infinite if the runs would spend over a third of their time warming up."""
+        """The step's time in ticks with runs of `length`. Infinite if a third is warming up."""
         firsts = np.arange(0, count, length)
         warm = warm_ups[np.minimum(firsts + length, count) - 1 if walk.backward else firsts]
         if warm.sum() > count / 2 and length < count:
@@ -174,7 +176,7 @@ def with_runs(walk: Walk, tasks: Tasks, workers: int) -> Walk:
 
 
 def _tracks(need: Need, tasks: Tasks) -> list[Track]:
-    """One for each axis, or none if any is unknown."""
+    """The need's track along each axis. The list is empty if any track is unknown."""
     tracks = [track_of(chain, tasks) for chain in need.axes]
     return [] if any(each is None for each in tracks) else tracks  # type: ignore[return-value]
 
@@ -260,7 +262,10 @@ def _fan(length: int, most_carries: int) -> tuple[int, int]:
 def _warmed(
     walk: Walk, turned: Walk, name: str, tasks: Tasks, track: Track, warm_ups: np.ndarray
 ) -> Walk:
-    """With the chunks that a task must make first at each tick, if they make it walk."""
+    """The walk, with the cost of warming up `name` for a task that begins at each place.
+
+    If warming up costs nothing anywhere, tasks need not walk, and `walk` is returned as it was.
+    """
     if turned.axis is None or len(along := tasks[turned.axis]) < 2:
         return walk
     used = np.flatnonzero(track.lengths)

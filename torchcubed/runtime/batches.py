@@ -30,7 +30,7 @@ class Finished(NamedTuple):
 
 
 class Handouts:
-    """What workers are given: single tasks or batches. Together they take them in order."""
+    """A step's tasks as workers are given them, singly or in batches, in the order of the tasks."""
 
     def __init__(self, step: Step, workers: int, largest: int) -> None:
         self._tasks, self._workers = step.tasks, workers
@@ -85,7 +85,10 @@ def _joined(places: Sequence[Coords], join: Join, config: Assignment) -> list[Fi
 
 
 def _never_waits(config: Assignment) -> bool:
-    """A lone task hides the wait for a device or a slow store, which is worth more than a join."""
+    """Whether the step waits for no device and no slow store, and so gains from joining tasks.
+
+    A task that runs alone overlaps such waits with its work, which is worth more than a join.
+    """
     step, computation = config.step, config.computation
     exchange = computation.exchange
     if computation.devices(step.devices) != (CPU,):
@@ -93,7 +96,7 @@ def _never_waits(config: Assignment) -> bool:
     for name, variable in step.variables.items():
         op = step.producers.get(name)
         is_stored = name in step.outputs or (op is None and variable.role is not Role.VIRTUAL)
-        # Asking opens the array, which can fail like any read.
+        # `is_slow` opens the array, which can fail like any read, so it is retried.
         if is_stored and computation.retries.run(partial(exchange.is_slow, variable)):
             return False
         is_known_quick = exchange.wraps_zarr(variable) and not exchange.loads_slowly(variable)

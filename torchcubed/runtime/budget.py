@@ -23,7 +23,8 @@ from torchcubed.runtime.placement import usable_devices
 
 # The share of spare memory that chunks may take. Allocators keep some of what has been freed.
 _USABLE = 0.75
-# A task's bound counts the buffers in which chunks are decoded and encoded. No device holds those.
+# This share of a task's bound is for decoding and encoding chunks, which happens on the host. On a
+# device it is free for temporaries.
 _WORKSPACE_IN_A_TASK = 1 / 6
 _WORKSPACE_OF_SPARE = 1 / 8
 # The share of a GPU that worker processes may take up before they hold any data.
@@ -45,7 +46,7 @@ class Budget(NamedTuple):
 
 
 def share_memory(steps: Iterable[Step], spec: Spec, workers: int) -> Budget:
-    """Raises if a device is missing, or too small for one of its steps."""
+    """Budget the host and each device. Raises if a device is missing, or too small for a step."""
     ordered = sorted(steps, key=lambda step: step.task_bytes)
     budget = Budget({}, {}, {})
     for names, step in {step.devices: step for step in ordered}.items():
@@ -57,7 +58,7 @@ def share_memory(steps: Iterable[Step], spec: Spec, workers: int) -> Budget:
             room = spare_bytes([step], spec) * workers
             budget.resident_bytes[CPU] = min(room, available_memory() * 3 // 8)
         else:
-            # A device that does not say is taken to be like the host.
+            # A device that does not report its memory is taken to have as much as the host.
             allowed = allowed_bytes(step, device, spec.allowed_mem * workers)
             check_device_fits(step, str(device), allowed)
             share = share_device(step, allowed, driver(device.type).tasks_at_once or workers)
@@ -165,7 +166,7 @@ def check_device_fits(step: Step, device: str, allowed: int) -> None:
 
 
 def _refuse(step: Step, problem: str, allowed: int, memory: str) -> None:
-    """Say what would fit."""
+    """Raise an error for a step that is too large, and say what would fit."""
     weights = sum(op.weight_bytes for op in step.ops)
     stored = [each for each in step.variables.values() if each.role is not Role.VIRTUAL]
     largest = max(stored, key=lambda variable: variable.chunk_bytes)

@@ -28,7 +28,7 @@ class Cluster(Pool):
     # Half of the ten tasks below which Cubed runs no backup.
     least_samples = 5
     largest_batch = 128
-    computation: str  # the name of the one whose tasks it runs
+    computation: str  # the name of the computation whose tasks it runs
 
     def __init__(self, workers: int, spec: Spec, options: dict[str, Any]) -> None:
         self.workers = max(workers, 1)
@@ -77,7 +77,7 @@ class _Dask(Cluster):
         for future in futures:
             future.cancel()
 
-        # Pickled by value, as it is local. A worker that lacks torchcubed runs none of its tasks.
+        # A local function is pickled by value, so it runs even on a worker without torchcubed.
         async def call_off(computation: str, steps: list[str]) -> None:
             name = "torchcubed.runtime.computation"
             await asyncio.to_thread(importlib.import_module, "torchcubed")
@@ -124,7 +124,7 @@ class _Ray(Cluster):
         self._references: WeakKeyDictionary[Future[Outcome], Any] = WeakKeyDictionary()
 
     def submitter(self, name: str, pipeline: CubedPipeline) -> Submit:
-        # Through Cubed's module, where `ray_gpus` makes tasks ask for a GPU.
+        # Ray is reached through Cubed's module, where `ray_gpus` makes tasks ask for a GPU.
         self._function = self._function or self._module.ray.remote(
             memory=self._memory, max_retries=self._retries, retry_exceptions=True
         )(_by_value())

@@ -28,7 +28,7 @@ from torchcubed.runtime.task.exchange import Exchange
 from torchcubed.runtime.task.read_ahead import ReadAhead
 
 CREATE_ARRAYS = "create-arrays"  # as Cubed names the operation that comes before all steps
-# Of the host's spare memory: for chunks that are read ahead, and as much for those being written.
+# The share of the host's spare memory for chunks that are read ahead. Writes get as much again.
 _SHARE_IN_FLIGHT = 1 / 3
 
 
@@ -42,7 +42,7 @@ _called_off: set[tuple[str, str]] = set()  # the names of a computation and of o
 
 
 def call_off(computation: str, steps: Iterable[str]) -> None:
-    """On a cluster's worker. Once this returns, no task of these steps writes anything here."""
+    """Stop these steps on a cluster's worker. Once this returns, their tasks write nothing here."""
     _called_off.update((computation, step) for step in steps)
     for reference in _in_this_process.valuerefs():
         if (each := reference()) is not None and each.name == computation:
@@ -50,7 +50,10 @@ def call_off(computation: str, steps: Iterable[str]) -> None:
 
 
 class Computation:
-    """In the calling process it holds the resident chunks. A worker unpickles one with none."""
+    """What the tasks of one execution share in a process: chunks, cores, devices and threads.
+
+    Only the calling process has resident chunks. A worker unpickles a `Computation` with none.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class Computation:
     ) -> None:
         """A worker in another process may read ahead into `spare_bytes`."""
         self.name = name or uuid.uuid4().hex
-        # How many tasks share this machine's cores, or None if the executor has the say.
+        # How many tasks share this machine's cores, or None if the executor decides that.
         self.workers = workers
         # A DataLoader's worker is one of several, each of which torch gives one thread.
         self.cores = 1 if get_worker_info() else core_count()
@@ -153,13 +156,13 @@ class Computation:
         return (step.num_tasks - self._done[step.name]) / (self.workers or self.cores)
 
     def wants(self, step: Step | None) -> bool:
-        """False for a task that comes too late: a backup, or one left over after an error."""
+        """Whether the step is still running. A backup, or a task after an error, comes too late."""
         name = CREATE_ARRAYS if step is None else step.name
         return not (self._closed or name in self._ended or (self.name, name) in _called_off)
 
     @contextmanager
     def writing_for(self, step: Step | None) -> Iterator[None]:
-        """Refuses a late task. A step or the computation ends only once those let in have left."""
+        """Wraps each write, and refuses a late task's. A step ends only once its writes have."""
         try:
             with self._write_ended:
                 if not self.wants(step):

@@ -12,7 +12,10 @@ from torchcubed.plan.steps import Op, Step
 
 
 def donating_chunks(step: Step) -> Step:
-    """A function that the task calls directly has arrays that nothing reads afterwards."""
+    """The step, with its tensor functions free to write to their arguments.
+
+    That is safe when the task calls one directly, as nothing reads those arrays afterwards.
+    """
     ops = tuple(map(_donating, step.ops))
     return step if ops == step.ops else replace(step, ops=ops)
 

@@ -29,7 +29,7 @@ def interruptible() -> Iterator[None]:
 
 
 def asyncio_run(original: Callable[..., Any], coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Under a running loop, as in Jupyter, Cubed's waits for the whole job even after Ctrl-C."""
+    """Replaces Cubed's `asyncio_run`, which in Jupyter waits for the whole job after Ctrl-C."""
     if not _is_ours.get():
         return original(coroutine)
     started: list[asyncio.Task[Any]] = []
@@ -58,6 +58,6 @@ def asyncio_run(original: Callable[..., Any], coroutine: Coroutine[Any, Any, Any
 
 
 def _unless_unretrieved(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """The first task to fail gives the computation its error. The others need no traceback."""
+    """Log the loop's errors, except those of tasks that failed after the first, which is raised."""
     if not context["message"].endswith("Future exception was never retrieved"):
         loop.default_exception_handler(context)

@@ -45,7 +45,7 @@ def is_in_process(executor: Any) -> bool:
 
 
 def chosen_options(executor: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """The executor's options, overridden by those of `compute`, with any given as text read."""
+    """The executor's options, overridden by those of `compute`. Text such as "false" is parsed."""
     return parse_executor_options(getattr(executor, "kwargs", {}) | options)
 
 
@@ -101,7 +101,7 @@ def tries(executor: Any, options: dict[str, Any]) -> int:
 
 
 def without_backups(executor: Any, options: dict[str, Any], spec: Spec) -> dict[str, Any]:
-    """For an executor with a loop of its own, where nothing stops a late backup from writing.
+    """Turn backups off for an executor with its own loop, where a late one could still write.
 
     Beam and Coiled have no backups, and would hand the option on to their libraries.
     """

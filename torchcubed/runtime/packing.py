@@ -28,7 +28,10 @@ class Packer:
     def pack(
         self, pipeline: CubedPipeline, devices: set[tuple[str, ...]], *, is_kept: bool = True
     ) -> CubedPipeline:
-        """If the work `is_kept`, the tasks in one worker share it and the stores that it opens."""
+        """The pipeline, ready for any executor.
+
+        With `is_kept`, a worker unpickles the work once, and its tasks share the open stores.
+        """
         work = PackedWork(self, pipeline, self._ask_for_gpus(devices), is_kept)
         return replace(pipeline, function=_task_function(), config=work)
 
@@ -38,6 +41,8 @@ class Packer:
 
 
 class PackedWork:
+    """A step's function and settings. Pickling turns it into plain bytes, made only once."""
+
     def __init__(
         self, packer: Packer, pipeline: CubedPipeline, gpus: ray_gpus.Request | None, is_kept: bool
     ) -> None:
@@ -73,7 +78,8 @@ def run_packed(item: Any, packed: bytes) -> Any:
 def _task_function() -> Callable[..., Any]:
     version = sys.modules["torchcubed"].__version__
 
-    # Pickled by value, as it is local. It must name nothing of torchcubed's.
+    # A local function is pickled by value, so this one runs on a worker that lacks torchcubed,
+    # and can say so. It must therefore name nothing of torchcubed's.
     def run_task(item: Any, *, config: Any) -> Any:
         if not isinstance(config, bytes):
             return config.run(item)

@@ -30,7 +30,7 @@ def run_here(pipeline: CubedPipeline, item: Any) -> Outcome:
 
 
 def pickled_call(pipeline: CubedPipeline, **more: Any) -> Callable[[bytes], Outcome]:
-    """Runs a pickled task. Whoever passes it on needs only Cubed."""
+    """A function that runs a pickled task. A scheduler needs only Cubed to pass it on."""
     shared = {"func": pipeline.function, "config": pipeline.config, **more}
     pickled = {key: cloudpickle.dumps(value) for key, value in shared.items()}
     return partial(unpickle_and_call, cloudpickle.dumps(run_func_processes), **pickled)
@@ -68,7 +68,7 @@ class Threads(Pool):
         self._has_stragglers = False
 
     def room(self, *, use_backups: bool) -> int:
-        """With a task in reserve for each thread, none waits while the callbacks run."""
+        """Each thread has a task in reserve, so that no thread waits while the callbacks run."""
         return self.workers * (1 if use_backups else 2)
 
     def submitter(self, name: str, pipeline: CubedPipeline) -> Submit:
@@ -91,7 +91,7 @@ class Threads(Pool):
 
 
 class Processes(Pool):
-    """No task waits in the pool's queue, as it could not be taken back."""
+    """Worker processes. No task waits in their queue, as it could not be taken back from there."""
 
     name = "processes"
 

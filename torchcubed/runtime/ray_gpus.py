@@ -21,7 +21,7 @@ _ALL_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 @dataclass(frozen=True)
 class Request:
-    """For the tasks that use these sets of devices, each of which has a CUDA device or "auto"."""
+    """What a step's tasks ask of Ray. Each of its sets of devices has a CUDA device or "auto"."""
 
     devices: frozenset[tuple[str, ...]]
     share: float | None  # of a GPU, if the user chose

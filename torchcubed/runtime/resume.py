@@ -111,7 +111,7 @@ class OldChunks:
                 (self.begun_blank if was_blank else self.may_be_old).add(name)
 
     def flag(self, steps: Iterable[Step]) -> None:
-        """Before any task of these steps runs."""
+        """Mark the targets of these steps as being written, before any of their tasks runs."""
         for step in steps:
             for name, flag in self._flags[step.name].items():
                 if name not in self.begun_blank and _is_writable(directory()):

@@ -7,7 +7,11 @@ T = TypeVar("T")
 
 
 class Retries:
-    """Uses may nest, as a write does inside its task, without multiplying the tries."""
+    """Tries work up to `tries` times.
+
+    Calls may nest, as a write does inside its task. An error that has used up the inner call's
+    tries is not tried again by the outer one.
+    """
 
     def __init__(self, tries: int) -> None:
         self.tries = tries

@@ -32,7 +32,7 @@ class Schedule:
     options: Options
     steps: dict[str, Step]  # each after its inputs
     variables: dict[str, Variable]  # those that are stored or virtual
-    # False if the user chose Cubed's own optimisation, and so its use of storage too.
+    # False if the user chose Cubed's own optimisation: intermediates are then stored as in Cubed.
     owns_storage: bool
     overwrites: Overwrites
     workers: int | None  # that it was planned for, or None for a cluster of unknown size
@@ -95,7 +95,10 @@ def finalize(
 def fitted_to(
     plan: FinalizedPlan, schedule: Schedule, workers: int | None, in_process: bool
 ) -> FinalizedPlan:
-    """Cubed finalizes a plan before it knows the executor of `compute`, or a cluster's size."""
+    """The plan for this number of workers, made again if it was planned for another.
+
+    Cubed finalizes a plan before it knows the executor of `compute`, or a cluster's size.
+    """
     named = {op.devices for step in schedule.steps.values() for op in step.ops}
     if not any(step.has_runs for step in schedule.steps.values()):
         return plan

@@ -81,7 +81,7 @@ class Scratch:
         return self
 
     def task_ended(self) -> None:
-        """The first tasks create the arrays. A job that never starts has nothing to delete."""
+        """Note that the arrays exist, once a task has ended. Until then there is none to delete."""
         if self._has_begun or (self._is_users_store and _is_forked):  # a sibling may read those
             return
         self._has_begun = True
@@ -155,7 +155,7 @@ def _result_is_gone(array_id: int) -> None:
 
 
 def _release_soon(place: _Place, holder: Hashable) -> None:
-    """The collector may interrupt a thread that has the lock, or zarr's own event loop."""
+    """Release on another thread: the garbage collector may run under our lock or zarr's loop."""
     if _lock.locked() or is_loop_running():
         threading.Thread(target=_release, args=(place, holder)).start()
     else:
@@ -164,7 +164,7 @@ def _release_soon(place: _Place, holder: Hashable) -> None:
 
 @atexit.register
 def _delete_all() -> None:
-    """For object stores. It runs before zarr stops its event loop, as it is registered later."""
+    """Clear object stores at exit. Registered after zarr's handler, it runs before zarr stops."""
     for held in list(_held.values()):
         if held.to_delete is not None and not held.outlasts_process:
             storage.delete(held.to_delete)

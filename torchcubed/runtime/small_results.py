@@ -18,7 +18,7 @@ _kept: ContextVar[dict[str, np.ndarray] | None] = ContextVar("torchcubed_results
 
 @contextmanager
 def returning(*, in_memory: bool) -> Iterator[None]:
-    """Around a computation and the reading of its results."""
+    """Wraps a computation and the reading of its results, which are kept only until it exits."""
     token = _kept.set({} if in_memory else None)
     try:
         yield
@@ -42,6 +42,6 @@ def allocate(schedule: Schedule) -> dict[str, np.ndarray]:
 
 
 def kept_result(name: str) -> np.ndarray | None:
-    """A copy, as the caller may have asked for one array twice."""
+    """A copy of a result in memory, or None. The caller may have asked for one array twice."""
     found = (_kept.get() or {}).get(name)
     return None if found is None else found.copy()

@@ -20,7 +20,7 @@ from torchcubed.compat.internals import Spec
 
 
 def work_dir_of(spec: Spec) -> str:
-    """A local path or a URL, with no slash at its end."""
+    """The Spec's work directory: a local path or a URL, with no slash at its end."""
     given = os.fspath(spec.work_dir or tempfile.gettempdir())
     if given.startswith("file://"):
         given = os.path.expanduser(unquote(given.removeprefix("file://").removeprefix("localhost")))
@@ -49,7 +49,7 @@ def sweep(work_dir: str) -> None:
 
 
 def _machine() -> str:
-    """The same for all processes that can see each other's ids, so each container has its own."""
+    """A name shared by the processes that can see each other's ids. Each container has its own."""
     facts = [platform.node()]
     with suppress(OSError):  # not Linux
         facts.append(os.readlink("/proc/self/ns/pid"))

@@ -32,7 +32,7 @@ _SMALLEST_PENDING_LIMIT = 8 << 20
 Writes = list[Future[None]]
 
 
-# These are not dataclasses or tuples, which Dask would take apart.
+# What is sent to tasks is in plain classes, as Dask would take dataclasses or tuples apart.
 class Assignment:
     def __init__(self, step: Step, computation: Computation) -> None:
         self.step = step
@@ -221,7 +221,7 @@ def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op 
         if task.debug
         else ". Spec(debug=True) runs each operation at once, to find the one at fault."
     )
-    # In the message where that is safe: not every executor or logger shows an error's notes.
+    # Add to the message itself where that is safe: not every executor or logger shows notes.
     if len(error.args) == 1 and str(error) == error.args[0]:
         error.args = (f"{error.args[0]}\n{where}",)
     if where not in str(error):

@@ -45,7 +45,7 @@ class Evaluation:
         self._carried: list[Node] = []  # since the last evaluation
 
     def outputs(self, coords: Coords) -> dict[str, Value]:
-        """One chunk of each output. A walk is quick only if it asks for them in its order."""
+        """One chunk of each output. Ask in the walk's order, or kept chunks are made again."""
         step, scope = self._step, Scope()
         results = {}
         for name in step.outputs:
@@ -57,7 +57,7 @@ class Evaluation:
         return results
 
     def _settle(self, nodes: Iterable[Node]) -> None:
-        """New carries are evaluated beside these, so that one kernel updates them all."""
+        """Evaluate `nodes` together with any new carries, so that one kernel updates them all."""
         carried, self._carried = self._carried, []
         evaluate([*nodes, *carried])
 
@@ -119,7 +119,7 @@ class Evaluation:
         return self._scan(op, coords, scope) if op.scan else self._apply(op, coords, scope)
 
     def _to_keep(self, name: str, kept: Kept, coords: Coords) -> Any:
-        """None for a chunk that the plan has left out."""
+        """Make a chunk for the walk to keep. None for one that the plan has left out."""
         op = self._step.producers.get(name)
         if op and coords[kept.axis] not in op.tasks[kept.axis]:
             return None
@@ -166,7 +166,7 @@ class Evaluation:
                 for name, result in zip(op.outputs, results, strict=False)
             }
         if is_fused and not op.traits.pure:
-            # As if it had been stored. What could not have been is left to its reader.
+            # Give the value its stored shape. If it has none, its reader gets it as it is.
             with suppress(TypeError, ValueError):
                 return function_calls.fitted(found, op.grids[0].shape(coords), op)  # type: ignore[return-value]
         return found

@@ -30,7 +30,10 @@ Early = Callable[[Variable, Coords], Future[Any] | None]
 
 
 class Exchange:
-    """With no resident arrays, as on a worker in another process, everything goes through Zarr."""
+    """Fetches and keeps chunks for tasks.
+
+    With no resident arrays, as on a worker in another process, everything goes through Zarr.
+    """
 
     def __init__(
         self,
@@ -190,7 +193,7 @@ class Exchange:
 
     def _spill_of(self, variable: Variable) -> Storage:
         def create() -> Storage:
-            # It holds only some of the chunks, so it must never be taken for the array itself.
+            # A spill holds only some of the chunks, so it must never be taken for the array.
             target = self._spills[variable.name] = copy.copy(variable.target)
             target.path = f"{variable.name}-spill-{uuid.uuid4().hex}"
             storage.create(target, scratch=True)

@@ -1,4 +1,4 @@
-"""Between the values that a task holds and the arrays that chunk functions take and return."""
+"""Calling a chunk function: turning a task's values into its arguments, and its results back."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -23,7 +23,7 @@ from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 from torchcubed.plan.steps import Op
 
-# How code that takes only real NumPy arrays turns down anything else.
+# The errors with which code that takes only real NumPy arrays turns down ours.
 _REFUSALS = (
     TypeError,
     AttributeError,
@@ -86,7 +86,11 @@ def summary(error: Exception) -> str:
 
 
 def _is_true_cause(on_numpy: Exception, on_ours: Exception) -> bool:
-    """The error on NumPy's arrays is, unless it repeats the first or objects to those arrays."""
+    """Whether to raise the error of the second try, on NumPy's arrays, when both tries failed.
+
+    That is usually the function's own fault. But if it repeats the first error, or objects to
+    NumPy's arrays, as a function that wants tensors does, the first error says more.
+    """
     objects = isinstance(on_numpy, _REFUSALS) and "numpy.ndarray" in str(on_numpy)
     return not objects and summary(on_numpy) != summary(on_ours)
 
@@ -124,7 +128,7 @@ def _to_numpy(value: Any, op: Op) -> Any:
 
 
 def to_argument(value: Any, op: Op) -> Any:
-    """An array of the function's own: whatever it writes there, no other reader sees."""
+    """A value as a function's argument. No other reader sees what the function writes to it."""
     if isinstance(value, Node):
         return wrap(value, scalar=op.traits.pure)
     if isinstance(value, dict):

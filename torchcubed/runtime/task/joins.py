@@ -38,14 +38,14 @@ class Join(NamedTuple):
 
 
 def stretches(items: Sequence[T], limit: int) -> list[Sequence[T]]:
-    """As few runs as there can be, of about one length."""
+    """Cut `items` into the fewest even runs of at most `limit`, as 10 by 8 into 5 and 5."""
     count = math.ceil(len(items) / limit)
     edges = [len(items) * index // count for index in range(count + 1)] if items else []
     return [items[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 def join_of_tasks(step: Step, places: Sequence[Coords]) -> Join | None:
-    """For several tasks whose chunks have one shape."""
+    """How to run several tasks whose chunks have one shape as one task, if that can be done."""
     if any(len(set(_shapes(step, name, places))) > 1 for name in step.outputs):
         return None
     shapes = [step.grid_of(name).shape(places[0]) for name in step.outputs]
@@ -58,7 +58,7 @@ def join_of_tasks(step: Step, places: Sequence[Coords]) -> Join | None:
 
 
 def join_of_run(step: Step, ops: Sequence[Op], positions: Sequence[Coords]) -> Join | None:
-    """For reductions that share a pass, at these positions. Each of their operands is wanted."""
+    """How to make the operands of reductions that share a pass, at several positions at once."""
     if len(positions) < 2 or not all(map(_ignores_chunking, ops)):
         return None
     loops = range(-len(ops[0].loops), 0)
@@ -82,7 +82,7 @@ def _ignores_chunking(op: Op) -> bool:
 
 
 def _plan(step: Step, count: int, wanted: list[Joined | Key]) -> Join | None:
-    """None unless all that lies between the step's inputs and `wanted` is pointwise."""
+    """The calls that make `wanted` from the step's inputs. None unless all are pointwise."""
     join = Join(count, wanted, set(), {}, [], {})
     return join if all(_add(join, step, each) for each in wanted) else None
 

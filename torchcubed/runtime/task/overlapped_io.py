@@ -40,7 +40,7 @@ class OverlappedIO:
         self._readers = list(map(self._ahead.start, places))
 
     def early(self, variable: Variable, coords: Coords) -> Future[Any] | None:
-        """Called for each chunk that must be read: its read, if that began ahead of time."""
+        """The read of a chunk that the task needs now, if it has begun. This also starts more."""
         future = self._ahead.take(self._readers[0], (variable.name, coords))
         if depth := self._read_depth(variable):
             self._ahead.refill(self._readers[0], self._window(depth), self._begin)
@@ -88,7 +88,7 @@ class OverlappedIO:
         return self._depth(variable, is_slow=is_slow)
 
     def _cost(self, nbytes: int) -> int:
-        """A chunk in flight is held both encoded and decoded."""
+        """The memory of a chunk in flight, which is held both encoded and decoded."""
         return nbytes + driver(self._device.type).staged_bytes(nbytes) + 1
 
     def _window(self, depth: int) -> Window:
@@ -104,7 +104,7 @@ class OverlappedIO:
         if computation.exchange.table.locate(name, coords) or not self._read_depth(variable):
             return None
         if name in step.producers:
-            # On one thread, the user's array may never have met a second.
+            # With one worker, the user's array need not be thread-safe, so it is not read ahead.
             is_threaded = computation.is_shared and computation.workers != 1
             if not (
                 computation.exchange.wraps_zarr(variable)

@@ -1,4 +1,4 @@
-"""Cubed's stored arrays, opened once for a computation and read and written by region."""
+"""Cubed's arrays as tasks read and write them: stored, virtual, or inside xarray's wrappers."""
 
 import copy
 import os
@@ -39,7 +39,7 @@ from torchcubed.plan.steps import Variable
 
 
 class Storage:
-    """A structured array is a group with an array for each field, and its chunks are dicts."""
+    """An open array. A structured one is a Zarr group of fields, and its chunks are dicts."""
 
     def __init__(self, target: Any) -> None:
         opening: Any = _Objects if _holds_objects(target) else open_if_lazy_zarr_array
@@ -257,7 +257,7 @@ def direct_getitem(original: Callable[..., Any], array: zarr.Array, selection: A
     # The array is kept too, so that no other can take its id.
     _, stored = once(("zarr", id(array)), lambda: (array, StoredArray(array)))
     bounds = [part.indices(length) for part, length in zip(selection, stored.shape, strict=True)]
-    with reading_directly(None):  # some layouts come back here
+    with reading_directly(None):  # some layouts are read through `__getitem__` again
         return stored.read(tuple(slice(start, max(start, stop)) for start, stop, _ in bounds))
 
 

@@ -18,7 +18,7 @@ class Held:
         self._inner: dict[Hashable, Held] = defaultdict(Held)
 
     def inside(self, loop: Hashable) -> "Held":
-        """A reduction's loop goes at its own pace, and goes on where its last one stopped."""
+        """What a reduction's loop holds, apart from the task. It lasts from one run to the next."""
         return self._inner[loop]
 
     def kept_chunk(
