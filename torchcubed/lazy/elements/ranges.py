@@ -16,6 +16,7 @@ from torchcubed.compat.internals import CoreArray, Spec, empty_virtual_array
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
 from torchcubed.lazy.elements.creation import asarray, chosen_chunks, lengths_of
+from torchcubed.lazy.grids import cut_as_asked
 from torchcubed.lazy.operands import on_host, spec_of
 from torchcubed.lazy.placement import placed
 from torchcubed.plan.declared import CHEAP
@@ -28,7 +29,8 @@ def _from_positions(
     spec = spec or spec_of()
     lengths = chosen_chunks(chunks, shape, dtype, spec)
     template = empty_virtual_array(shape, dtype=np.bool, chunks=lengths, spec=spec)
-    return _with_positions(label, partial(_positions_only, function), template, dtype)
+    x = _with_positions(label, partial(_positions_only, function), template, dtype)
+    return cut_as_asked(x, chunks)
 
 
 def _with_positions(label: str, function: Callable[..., Any], x: Lazy, dtype: Any) -> Lazy:

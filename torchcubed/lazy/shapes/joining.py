@@ -2,26 +2,34 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from torchcubed.array_api.rules.axes import joined_axis
+from torchcubed.compat.internals import LazyZarrArray, storage_of
 from torchcubed.lazy.build import (
     Block,
     Lazy,
+    Picks,
     Shape,
     Spans,
+    Stream,
     chunk_bytes,
     chunk_ranges,
     chunk_shape,
+    cuts_of,
     fitted_chunks,
+    fitted_grid,
+    grid_of,
 )
-from torchcubed.lazy.chunking import can_read_in, chunk_room, rechunked
+from torchcubed.lazy.chunking import recut
+from torchcubed.lazy.grids import as_asked, common_cut
 from torchcubed.lazy.operands import as_lazy, default_chunks, shrunk, spec_of
-from torchcubed.lazy.recipes import snapshot, with_recipe
+from torchcubed.lazy.recipes import snapshot
 from torchcubed.lazy.shapes.moves import (
     array_of,
     is_lazy,
@@ -29,10 +37,15 @@ from torchcubed.lazy.shapes.moves import (
     replaced,
 )
 from torchcubed.lazy.shapes.rechunking import chunk_lengths
+from torchcubed.plan.grid import Cut
+from torchcubed.plan.options import options_of
+from torchcubed.plan.reads import Table
 
 # Each operand has a table with a row for each chunk of the result, and each task looks at every
-# operand. So more parts than this are joined in a tree, whose upper levels only pass chunks on.
-_MOST_PARTS = 32
+# operand. So more parts than this are joined in a tree, whose levels only pass chunks on.
+_MOST_PARTS = 16
+# By the storage of a concatenation: its axis and its operands, which a longer one can take over.
+_PARTS: WeakKeyDictionary[Any, tuple[int, list[Lazy]]] = WeakKeyDictionary()
 
 
 class Part(NamedTuple):
@@ -48,7 +61,10 @@ def concatenated(
     casting: Any = "same_kind",
     chunks: Any = None,
 ) -> Lazy:
-    """Arrays with any dtypes and chunks, lazy or not, joined along an axis that they have."""
+    """Arrays with any dtypes and chunks, lazy or not, joined along an axis that they have.
+
+    Along that axis each keeps its chunks, as on Dask.
+    """
     spec, arrays = spec_of(*arrays), list(map(array_of, arrays))
     axis = joined_axis([x.shape for x in arrays], axis)
     kinds = [np.empty(0, each) for each in dict.fromkeys(x.dtype for x in arrays)]
@@ -58,60 +74,85 @@ def concatenated(
         return as_lazy(np.empty(shape, dtype), spec)
     arrays = [x for x in arrays if x.size]
     model = max(arrays, key=lambda x: (is_lazy(x), x.size))
-    lengths = default_chunks(shape, dtype, spec)
-    if is_lazy(model):
-        own = chunk_shape(model)
-        # A sliver of a lazy array says nothing about good chunks for a long one in memory.
-        if any(x.size > model.size for x in arrays):
-            own = replaced(own, axis, max(own[axis], lengths[axis]))
-        widening = max(1, dtype.itemsize // max(model.dtype.itemsize, 1))
-        lengths = shrunk(own, max(chunk_room(model) // widening, math.prod(lengths)))
-    if chunks is not None:
-        lengths = chunk_lengths(chunks, shape, lengths, dtype, spec)
-    lazies = [_readable(as_lazy(x, spec, lengths), axis, lengths) for x in arrays]
-    starts = itertools.accumulate((x.shape[axis] for x in lazies), initial=0)
-    return joined(label, list(map(Part, lazies, starts)), axis, shape, lengths, dtype)
+    lengths = chunk_shape(model) if is_lazy(model) else default_chunks(shape, dtype, spec)
+    (room,) = default_chunks((1 << 60,), dtype, spec)
+    room = max(room, math.prod(lengths) * model.dtype.itemsize // max(dtype.itemsize, 1))
+    lengths = shrunk(lengths, room)
+    owns = list(dict.fromkeys(cuts_of(x) for x in arrays if is_lazy(x)))
+    cuts = [common_cut([own[a] for own in owns], n, lengths[a]) for a, n in enumerate(shape)]
+    longest = max(1, room // math.prod(replaced(lengths, axis)))
+    parts = [_part(x, spec, axis, cuts, longest) for x in arrays]
+    if options_of(spec):
+        parts = [each for x in parts for each in _operands_of(x, axis, dtype)]
+        result = _tree(label, parts, axis, dtype)
+    else:  # plain Cubed stores only regular chunks
+        starts = itertools.accumulate((x.shape[axis] for x in parts), initial=0)
+        result = joined(label, list(map(Part, parts, starts)), axis, shape, lengths, dtype)
+    if chunks is None:
+        return result
+    lengths = chunk_lengths(chunks, shape, chunk_shape(result), dtype, spec)
+    return recut(result, as_asked(chunks, lengths, cuts_of(result)))
 
 
-def _readable(x: Lazy, axis: int, chunks: Shape) -> Lazy:
-    """`x` with the result's chunks on the other axes, and with any that serve along `axis`."""
-    own = chunk_shape(x)
-    agree = replaced(own, axis) == replaced(fitted_chunks(chunks, x.shape), axis)
-    return snapshot(x if agree and can_read_in(x, chunks) else rechunked(x, chunks))
+def _part(x: Any, spec: Any, axis: int, cuts: Sequence[Cut], longest: int) -> Lazy:
+    """`x` in the result's chunks. Along `axis` those are its own, unless they exceed `longest`."""
+    own, length = (cuts_of(x)[axis], chunk_shape(x)[axis]) if is_lazy(x) else [x.shape[axis]] * 2
+    wanted = replaced(cuts, axis, own if length <= longest else shrunk([length], longest)[0])
+    return snapshot(recut(as_lazy(x, spec, fitted_grid(wanted, x.shape).largest), wanted))
+
+
+def _operands_of(x: Lazy, axis: int, dtype: np.dtype[Any]) -> list[Lazy]:
+    """Those of `x` if it was joined alike, so that a loop of concatenations makes no long chain."""
+    is_planned = isinstance(storage_of(x), LazyZarrArray)  # Zarr's own arrays cannot be hashed
+    along, parts = _PARTS.get(storage_of(x), (None, [])) if is_planned else (None, [])
+    return parts if along == axis and x.dtype == dtype else [x]
+
+
+def _tree(label: str, parts: list[Lazy], axis: int, dtype: np.dtype[Any]) -> Lazy:
+    while len(parts) > 2 * _MOST_PARTS:
+        groups = range(0, len(parts), _MOST_PARTS)
+        parts = [_tree(label, parts[i : i + _MOST_PARTS], axis, dtype) for i in groups]
+    while len(parts) > _MOST_PARTS:
+        # Joining the neighbours with the fewest chunks keeps the tree shallow as it grows.
+        counts, width = [grid_of(x).counts[axis] for x in parts], _MOST_PARTS // 2
+        first = int(np.convolve(counts, np.ones(width), "valid").argmin())
+        group = _tree(label, parts[first : first + width], axis, dtype)
+        parts = list(replaced(parts, first, group, count=width))
+    if len(parts) == 1 and parts[0].dtype == dtype:
+        return snapshot(parts[0])
+    lengths = [grid_of(x).lengths_along(axis) for x in parts]
+    cut = tuple(itertools.chain(*lengths))
+    operands, indices = [], np.arange(len(cut))
+    for x, own in zip(parts, lengths, strict=True):
+        is_its = (indices >= 0) & (indices < len(own))
+        picks = Picks(axis, Table.of_ranges(indices * is_its, (indices + 1) * is_its))
+        operands.append(Stream(x, replaced(range(x.ndim), axis, picks)))
+        indices = indices - len(own)
+    result = moved(
+        label,
+        partial(_only_chunk, dtype),
+        *operands,
+        shape=replaced(parts[0].shape, axis, sum(cut)),
+        chunks=replaced(cuts_of(parts[0]), axis, cut),
+        dtype=dtype,
+        operand_bytes=2 * max(map(chunk_bytes, parts)),
+        by_edges=True,
+    )
+    _PARTS[storage_of(result)] = axis, parts
+    return result
+
+
+def _only_chunk(dtype: np.dtype[Any], *streams: Iterator[Any]) -> Any:
+    chunk = next(itertools.chain(*streams))
+    return chunk if chunk.dtype == dtype else chunk.astype(dtype)
 
 
 def joined(
     label: str, parts: list[Part], axis: int, shape: Shape, chunks: Shape, dtype: Any
 ) -> Lazy:
-    """Parts that cover the result in order, and have its chunks on the other axes."""
-
-    def rebuild(wanted: Shape) -> Lazy | None:
-        agree = replaced(wanted, axis) == replaced(chunks, axis)
-        if agree and all(can_read_in(part.array, wanted) for part in parts):
-            return _tree(label, parts, axis, shape, wanted, dtype)
-        return None
-
+    """In regular chunks, from parts that cover the result and have those on the other axes."""
     chunks = fitted_chunks(chunks, shape)
-    return with_recipe(_tree(label, parts, axis, shape, chunks, dtype), rebuild)
-
-
-def _tree(
-    label: str, parts: list[Part], axis: int, shape: Shape, chunks: Shape, dtype: Any
-) -> Lazy:
-    length, step = shape[axis], chunks[axis]
-    if len(parts) > _MOST_PARTS and length > step:
-        branches = min(_MOST_PARTS, -(-len(parts) // (_MOST_PARTS // 2)))
-        width = -(-length // (step * branches)) * step
-        starts = [part.start for part in parts]
-        runs = []
-        for start in range(0, length, width):
-            stop = min(start + width, length)
-            first, last = np.searchsorted(starts, [start + 1, stop])
-            inside = [Part(x, at - start) for x, at in parts[first - 1 : last]]
-            run = _tree(label, inside, axis, replaced(shape, axis, stop - start), chunks, dtype)
-            runs.append(Part(run, start))
-        parts = runs
-    edges = np.stack(chunk_ranges(length, step))
+    edges = np.stack(chunk_ranges(shape[axis], chunks[axis]))
     return moved(
         label,
         partial(_end_to_end, axis, np.dtype(dtype)),
