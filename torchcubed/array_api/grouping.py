@@ -55,7 +55,7 @@ def is_innermost(x: Array, axis: int) -> bool:
 
 
 def is_known_to_lack_nan(x: Array) -> bool:
-    """Only the CPU is asked, as the answer would make the host wait for an accelerator."""
+    """Whether `x` surely has no NaN. False on an accelerator, where looking would mean waiting."""
     return device_of(x) == CPU and not record.tensor_of(node_of(x)).sum().isnan()
 
 

@@ -130,7 +130,7 @@ def _is_mask(items: list[Any], shape: Shape) -> bool:
 
 
 def _fitted(node: Node, shape: Shape) -> Node:
-    """Without the leading axes of length one that `shape` has no room for."""
+    """A value to assign, without the leading axes of length one that `shape` has no room for."""
     extra = len(node.shape) - len(shape)
     if extra > 0 and set(node.shape[:extra]) == {1}:
         node = Rearrange(tuple(range(extra, len(node.shape)))).read(node)
@@ -157,7 +157,10 @@ def _scatter(
 
 
 def _last_occurrences(positions: list[torch.Tensor], lengths: Shape) -> torch.Tensor | None:
-    """Of several writes to one element NumPy keeps the last, and torch any. None if all differ."""
+    """The indices of the last write to each element, or None if no element is written twice.
+
+    In `x[[0, 0]] = [1, 2]` NumPy keeps the last value, and torch may keep either.
+    """
     flat = torch.zeros_like(positions[0])
     for each, length in zip(positions, lengths, strict=False):
         flat = flat * length + each % length

@@ -32,7 +32,7 @@ class NamespaceInfo:
         }
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
-        """Those of the standard that the device holds."""
+        """The standard's dtypes that the device holds."""
         holds = driver(target_device(device).type).holds
         return {
             dtype.name: dtype

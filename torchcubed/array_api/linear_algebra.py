@@ -86,7 +86,7 @@ _WORTH_A_THREAD = 1 << 25
 
 
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
-    """Both have at least two dimensions."""
+    """`a @ b` for storage tensors of one dtype, each with at least two dimensions."""
     if a.dtype == torch.bool:
         return matrix_product(a.float(), b.float()) > 0
     if not (a.is_floating_point() or a.is_complex()):
@@ -123,7 +123,7 @@ def _by_blas(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _blas_operand(x: Tensor) -> np.ndarray:
-    """Before version 2.3, NumPy multiplies matrices with other strides in a plain loop."""
+    """`x` as NumPy's array, with strides that BLAS takes. NumPy before 2.3 is slow on others."""
     (rows, columns), (down, across) = x.shape[-2:], x.stride()[-2:]
     is_dense = (across == 1 and down >= columns) or (down == 1 and across >= rows)
     return (x if is_dense else x.contiguous()).numpy(force=True)

@@ -96,7 +96,7 @@ def eye(
 
 
 def _on_host(value: Any) -> Any:
-    """One number. Python's own stay as they are, because they promote differently."""
+    """A scalar argument on the host. Python's numbers stay so, as they promote differently."""
     if isinstance(value, Array | torch.Tensor | np.ndarray):
         values = record.to_host(operand(value))
         if values.ndim:

@@ -47,7 +47,7 @@ class Quantiles(NamedTuple):
 
     @classmethod
     def asked_of(cls, function: Any, source: DType, q: Any, method: str) -> "Quantiles":
-        """By a call of NumPy's `quantile`, `percentile` or their NaN forms."""
+        """What a call of NumPy's `quantile`, `percentile` or their NaN forms asks for."""
         # NumPy checks the arguments, and says what dtype they lead to: that depends on its version.
         dtype = function(np.ones((1, 2), source), q, axis=1, method=method).dtype
         fractions = np.ravel(q) / 100 if "percentile" in function.__name__ else np.ravel(q)

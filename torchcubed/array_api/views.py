@@ -122,7 +122,7 @@ class ComplexPart(NamedTuple):
 
 
 class Diagonal(NamedTuple):
-    """Of the last two axes."""
+    """A diagonal of the last two axes."""
 
     offset: int
 
@@ -146,7 +146,7 @@ class Strided(NamedTuple):
 
     @classmethod
     def like(cls, view: torch.Tensor) -> "Strided":
-        """From a view of a contiguous tensor."""
+        """The shape, strides and offset that a view of a contiguous tensor has."""
         return cls(tuple(view.shape), view.stride(), int(view.storage_offset()))
 
     def read(self, node: Node) -> Node:

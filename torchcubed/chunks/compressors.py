@@ -46,7 +46,10 @@ def check_size(found: int, expected: int) -> None:
 
 
 def blosc_decoded_size(source: np.ndarray) -> int:
-    """Also checks that `source` is as long as its header says. Some writers pad it beyond."""
+    """The size that a Blosc header gives for the decoded bytes.
+
+    This also checks that `source` is at least as long as the header says. Some writers pad it.
+    """
     if source.size < _BLOSC_HEADER.size:
         raise ValueError("it is shorter than a Blosc header")
     decoded_size, encoded_size = _BLOSC_HEADER.unpack_from(source.data)
@@ -134,7 +137,7 @@ class _Blosc:
 
 @cache
 def _blosc_compress() -> Callable[..., int] | None:
-    """From numcodecs' own copy of Blosc, or None if that build does not export it."""
+    """The C function that compresses, from numcodecs' Blosc. None if that does not export it."""
     compress = getattr(ctypes.CDLL(numcodecs.blosc.__file__), "blosc_compress_ctx", None)
     if compress is not None:
         number, size, pointer = ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p
@@ -222,7 +225,7 @@ _COMPRESSORS: dict[str, tuple[Callable[[dict[str, Any], int], Compressor], dict[
 
 
 def compressor_for(name: str, config: dict[str, Any], itemsize: int) -> Compressor | None:
-    """None for a codec that is left to zarr: an unknown one, or one with an unexpected setting."""
+    """Our compressor for a codec, or None to leave an unknown codec or setting to zarr."""
     if name not in _COMPRESSORS:
         return None
     make, known = _COMPRESSORS[name]

@@ -29,7 +29,7 @@ def directory_of(array: zarr.Array) -> str | None:
 
 
 def root_directory(store: Any) -> str | None:
-    """None unless the store is nothing but files: a subclass or a wrapper may do anything."""
+    """The folder of a plain local store. None for a subclass or wrapper, which may do anything."""
     if type(store) is LocalStore:
         return str(store.root)
     if type(store) is FsspecStore:
@@ -88,7 +88,7 @@ def codecs_of(array: zarr.Array) -> list[_Codec]:
 
 
 def encoding_of(array: zarr.Array) -> ChunkEncoding | ShardEncoding | None:
-    """None for a layout that is left to zarr."""
+    """How to encode an array's chunks directly, or None to leave its layout to zarr."""
     metadata: Any = array.metadata
     config = config_of(array)
     shape, dtype = stored_chunks(array), array.dtype

@@ -29,14 +29,14 @@ class Driver:
         self._holds: dict[np.dtype[Any], bool] = {}
 
     def devices(self) -> tuple[torch.device, ...]:
-        """Those present in this process."""
+        """The devices of this type that this process can see."""
         module = getattr(torch, self.type, None)
         if not hasattr(module, "device_count") or not module.is_available():  # type: ignore[union-attr]
             return ()
         return tuple(torch.device(self.type, i) for i in range(module.device_count()))  # type: ignore[union-attr]
 
     def accelerators(self) -> tuple[torch.device, ...]:
-        """Those that `device="auto"` may choose."""
+        """The devices of this type that `device="auto"` may choose."""
         return self.devices()
 
     def absence_hint(self) -> str:

@@ -30,7 +30,7 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def torch_holds(dtype: np.dtype[Any]) -> bool:
-    """False for datetimes, strings, objects, records and long doubles."""
+    """Whether a tensor can hold a dtype: not times, strings, objects, records or long doubles."""
     return native(dtype) in TORCH_DTYPES
 
 

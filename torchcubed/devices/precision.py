@@ -39,7 +39,7 @@ def default_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """For CUDA, where cuDNN rounds float32 to ten bits even by default."""
+    """Keep all of float32's precision on CUDA, where cuDNN rounds to ten bits by default."""
     with TORCH_DEFAULTS.held(), _WHOLE_IN_CUDNN.held():
         yield
 

@@ -48,7 +48,7 @@ class Names:
         return self.given(array) or (f"{self.call(op)} ({array})" if op else array)
 
     def calls(self, step: Step) -> list[str]:
-        """Without the moves that a library slips in, as xarray does to broadcast an operand."""
+        """A step's calls, without the copies that a library adds, as xarray does to broadcast."""
         ops = [op for op in step.ops if self._written(op) or not op.traits.copies] or step.ops
         calls = dict.fromkeys(map(self.call, ops))
         whole = {f"partial {call}" for call in calls}

@@ -59,7 +59,7 @@ def of_transfers(transfers: Sequence[Transfer]) -> str:
 
 
 def of_memory(runs: Sequence[Progress]) -> str:
-    """Of the computation that came nearest to its bound."""
+    """The summary's line on memory, for the computation that came nearest to its bound."""
     measured = [(peak, run) for run in runs if (peak := run.peak_bytes) is not None]
     if not measured:
         return "not measured"
@@ -72,7 +72,7 @@ def of_memory(runs: Sequence[Progress]) -> str:
 
 
 def slowest_steps(runs: Sequence[Progress], limit: int) -> tuple[Sequence[StepProgress], list[str]]:
-    """In the order in which they ran, and a line that counts the others."""
+    """The slowest steps in the order in which they ran, and a line that counts the others."""
     steps = [step for run in runs for step in run.steps.values() if step.started is not None]
     slowest, others = first(sorted(steps, key=lambda step: -step.seconds), limit, "step")
     return sorted(slowest, key=lambda step: step.started or 0), others

@@ -14,7 +14,10 @@ _BINS = 512
 
 
 class Timeline:
-    """Its clock stands still between computations. Its bins double in width when they run out."""
+    """The time spent in each phase, in a fixed number of bins.
+
+    The clock stands still between computations. When the bins run out, they double in width.
+    """
 
     def __init__(self) -> None:
         self.seconds = 0.0

@@ -157,7 +157,7 @@ def _reduced(
 
 
 def _holds_dates(x: Any) -> bool:
-    """Whether its objects are cftime's, which takes computing the first."""
+    """Whether an array holds cftime's dates. This computes its first element to see."""
     from flox.xrutils import _contains_cftime_datetimes
 
     return x.dtype.kind == "O" and _contains_cftime_datetimes(np.asarray(x[(slice(1),) * x.ndim]))

@@ -26,7 +26,7 @@ def replace_method(owner: Any, name: str, replacement: Callable[..., Any]) -> No
 
 
 def replace_function(function: Any, replacement: Callable[..., Any]) -> None:
-    """In place, for the sake of every module that has already imported the function by name."""
+    """Change a function in place, so that modules that imported it by name get the change too."""
     original = function_copy(function)
     function.__signature__ = inspect.signature(function)
     function.__code__ = _forwarding_code(function.__code__)

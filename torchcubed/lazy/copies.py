@@ -136,7 +136,7 @@ def _earlier_copies(region: _Region, end: int) -> Iterator[tuple[Any, int, tuple
 
 
 def _agree(values: np.ndarray, held: Any, offset: int, strides: Any) -> bool:
-    """By bytes, so that NaN equals NaN and zeros of either sign differ."""
+    """Whether a copy still has the bytes of `values`. So NaN equals NaN, and 0.0 is not -0.0."""
     return all(
         np.array_equal(_bytes(values[key]), _bytes(_view(held, values, offset, strides)[key]))
         for key in _pieces(values)

@@ -76,7 +76,7 @@ class LazyArray(CubedArray):
             write(self, result_of(Call(lazy.shapes.set_item, (self, key, value), {})))
 
     def __getattr__(self, name: str) -> Any:
-        """A view has no attributes from a write to its base until it is next used."""
+        """Give a view its values again: a write to its base removes its attributes until now."""
         if is_stale(self):
             refresh(self)
         return object.__getattribute__(self, name)
@@ -217,13 +217,13 @@ class LazyArray(CubedArray):
             raise TypeError("only arrays with one element can be converted to Python scalars")
         return np.asarray(self).item()
 
-    # These do not.
+    # What follows computes nothing.
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, device={self.device}>"
 
     def _repr_html_(self) -> str:
-        """Cubed's own needs optional packages, and does not show the device."""
+        """A table for notebooks. Cubed's needs optional packages, and does not show the device."""
         rows = {
             "Bytes": (memory_repr(self.nbytes), memory_repr(chunk_bytes(self))),
             "Shape": (self.shape, self.chunksize),

@@ -40,7 +40,7 @@ class Activations(NamedTuple):
 
     @classmethod
     def of(cls, one: Meter, two: Meter | None = None) -> "Activations":
-        """From a call on one row, and perhaps one on two. The peak may move as batches grow."""
+        """Extrapolate from a call on one row, and perhaps on two. The peak may move with size."""
         first, second = np.array(one.levels), np.array((two or one).levels)
         if two and len(first) == len(second):
             return cls(first, np.maximum(second - first, 0))

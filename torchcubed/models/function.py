@@ -105,7 +105,7 @@ class TensorFunction:
     def _run_somewhere(
         self, model: Model, device: torch.device, args: Any, kwargs: Any
     ) -> _Outputs:
-        """On the device, or on the CPU if the device lacks an operation."""
+        """Run the model on the device, or on the CPU if the device lacks an operation."""
         own = [each for each in args if tensors.is_private(each)]
         writes = list(map(write_count, own))
         try:

@@ -51,7 +51,7 @@ class Model:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Around a call, and the copying of its results. One that runs alone has all the cores."""
+        """Wraps a call and the copying of its results. A model that runs alone has all cores."""
         if not self.takes_turns:
             take_threads()
             yield

@@ -25,7 +25,7 @@ from torchcubed.runtime.schedule import Schedule
 def unfinished_steps(
     schedule: Schedule, lost: Container[str], begun_blank: Container[str]
 ) -> dict[str, Step]:
-    """Those with an incomplete result, and those whose lost intermediates they need.
+    """The steps with an incomplete result, and those that make lost intermediates for them.
 
     No stored chunk of a `lost` array counts. A step goes on from the chunks that it had finished,
     if its outputs are scratch or were `begun_blank`, so that none of those can be an old one.
@@ -89,8 +89,8 @@ def _written(array: zarr.Array, blocks: Grid, chunks: Sequence[range]) -> Any:
 # Flags that keep `resume=True` from taking a target's old chunks for finished ones.
 #
 # A flag is a file that stands from the start of a computation until the step that writes the target
-# has ended, and says whether the target was blank at that start. It is in torchcubed's cache, as the
-# target must stay plain Zarr, and `work_dir` is freed after a kill.
+# has ended, and says whether the target was blank at that start. It is in torchcubed's cache, as
+# the target must stay plain Zarr, and `work_dir` is freed after a kill.
 
 
 _BLANK = "blank"
@@ -101,7 +101,7 @@ class OldChunks:
 
     def __init__(self, steps: Iterable[Step], *, resume: bool) -> None:
         self._flags = {step.name: _flags_of(step) for step in steps}
-        # The arrays whose last write did not finish. With nowhere to keep flags, that is all.
+        # The arrays whose last write did not finish. If flags cannot be kept, that is every array.
         self.may_be_old: set[str] = set()
         self.begun_blank: set[str] = set()
         flags = (each for of_step in self._flags.values() for each in of_step.items())
@@ -143,7 +143,7 @@ def _flags_of(step: Step) -> dict[str, Path]:
 
 
 def _is_blank(target: Any) -> bool:
-    """One that does not exist yet is."""
+    """Whether a target holds no chunks, as one that does not exist yet."""
     return all(
         each.store.supports_listing and is_blank(each) for each in stored_arrays(target) or ()
     )

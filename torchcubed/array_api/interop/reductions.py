@@ -33,7 +33,7 @@ def _filled(a: Array, where: Any, value: Any) -> Array:
 
 
 def has_nan(a: Array) -> bool:
-    """Whether its dtype does."""
+    """Whether an array's dtype can hold NaN. Its values are not looked at."""
     return a.dtype.kind not in "biu"
 
 

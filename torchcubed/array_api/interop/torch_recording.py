@@ -47,7 +47,7 @@ _TABLE: dict[str, tuple[Function, int, set[str]]] = {
 
 
 def recorded_form(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function | None:
-    """For a function of torch's own that only reads. None where the two might differ."""
+    """Our function that records this call of torch's, or None if their results might differ."""
     function, most, keywords = _TABLE.get(name, (None, 0, set()))
     if not 0 < len(args) <= most or not kwargs.keys() <= keywords or type(args[0]) is not Array:
         return None

@@ -54,7 +54,7 @@ def cross_components(a: Sequence[Any], b: Sequence[Any]) -> list[Any]:
 
 
 def matrix_power(xp: Any, x: Any, n: int) -> Any:
-    """For any `n` but zero. It squares once for each binary digit of `n`."""
+    """`x` to any power but zero, by squaring once for each binary digit of `n`."""
     base = result = xp.linalg.inv(x) if n < 0 else x
     for digit in f"{abs(operator.index(n)):b}"[1:]:
         result = xp.matmul(result, result)

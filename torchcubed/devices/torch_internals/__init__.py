@@ -84,7 +84,7 @@ def watching_operations(seen: Callable[[str, Sequence[Any], Any], None]) -> Any:
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
-    """On every type of device at once. Code inside may turn it on again."""
+    """Turn autocast off on every type of device. Code inside may turn it on again."""
     if disable := getattr(torch._C, "_DisableAutocast", None):
         return disable()
     stack = contextlib.ExitStack()

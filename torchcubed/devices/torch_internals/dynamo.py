@@ -18,7 +18,7 @@ def compiled_alike(compiled: Any, inner: torch.nn.Module) -> torch.nn.Module:
 
 
 def compiler_and_source(each: Any) -> tuple[Any, Callable[..., Any]] | None:
-    """For a function that `torch.compile` returned: what compiles alike, and what it was given."""
+    """The compiler, with its options, and the function behind a result of `torch.compile`."""
     if not isinstance(each, FunctionType) or "_torchdynamo_orig_callable" not in vars(each):
         return None
     cell = dict(zip(each.__code__.co_freevars, each.__closure__ or (), strict=True)).get("self")

@@ -267,7 +267,7 @@ def _name_large_expressions(module: torch.fx.GraphModule) -> None:
 
 
 def _element_count(node: torch.fx.Node) -> int:
-    """In the call that the graph was traced for. Zero for anything but a tensor."""
+    """A node's size in the call that was traced. Zero for anything but a tensor."""
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor):
         return 0
@@ -275,7 +275,7 @@ def _element_count(node: torch.fx.Node) -> int:
 
 
 def _computes(node: torch.fx.Node) -> bool:
-    """Whether it is more than a view of an input."""
+    """Whether a node is more than a view of an input."""
     while getattr(node.target, "is_view", False):
         node = node.all_input_nodes[0]
     return node.op == "call_function"

@@ -26,7 +26,7 @@ def _mend_beam(beam: Any) -> None:
 
 
 def wait_for_beam(original: Callable[..., None], job: Any, callbacks: Any) -> None:
-    """With callbacks, which torchcubed always has, Cubed takes any end of a job for success."""
+    """Raise if a Beam job fails. Given callbacks, Cubed takes any end of a job for success."""
     original(job, callbacks)
     if execution.is_ours(callbacks):
         job.wait_until_finish()  # raises the runner's own error, if it has one

@@ -41,7 +41,7 @@ def install() -> None:
 
 
 def namesakes() -> Iterator[tuple[Function, Function]]:
-    """Each function of Cubed that torchcubed has its own of, with that one."""
+    """Pairs of a function of Cubed and the function of `torchcubed.lazy` that replaces it."""
     yield indexing.index, lazy.shapes.get_item
     for module, chapter in ((linalg, "linalg"), (cubed.array_api, ""), (cubed, "")):
         for name, theirs in vars(module).items():

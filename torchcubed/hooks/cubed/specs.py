@@ -100,7 +100,7 @@ def _is_ours(array_namespace: Any) -> bool:
 
 
 def _expanded(path: Any) -> Any:
-    """No shell has expanded a `~` that comes from a file, or from Python."""
+    """The path with a leading `~` expanded, as no shell has done for one in a file or in code."""
     is_from_home = isinstance(path, str | os.PathLike) and str(path).startswith("~")
     return os.path.expanduser(path) if is_from_home else path
 

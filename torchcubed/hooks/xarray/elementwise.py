@@ -50,7 +50,7 @@ def is_missing(original: Original, data: Any) -> Any:
 
 @hook("xarray.core.duck_array_ops:cross", "*args, **kwargs")
 def cross(original: Original, /, *chunks: Any, **options: Any) -> Any:
-    """This is called in tasks. The standard, and so a chunk's namespace, has it in `linalg`."""
+    """xarray's `cross` of chunks, by NumPy's: a chunk's namespace has it only in `linalg`."""
     is_in_task = any(isinstance(each, Array) for each in chunks)
     return (np.cross if is_in_task else original)(*chunks, **options)
 

@@ -70,7 +70,7 @@ def _lazy_array_of(indexable: Any) -> Lazy | None:
 
 @hook("xarray.core.indexing:create_mask", "indexer, shape, data")
 def gaps(original: Original, indexer: Any, shape: Any, data: Any = None) -> Any:
-    """Where `reindex` found no label. It spans only the axes that were reindexed."""
+    """A mask of where `reindex` found no label, which spans only the reindexed axes."""
     key = indexer.tuple
     is_outer = isinstance(indexer, OuterIndexer)
     if not (is_ours(data) and is_outer and all(isinstance(k, slice | np.ndarray) for k in key)):

@@ -155,7 +155,7 @@ def _refuse_mixture(*values: Any) -> None:
 def _delegate(
     name: str, original: Callable[..., Any], manager: Any, /, *args: Any, **kw: Any
 ) -> Any:
-    """For a caller who took cubed-xarray's manager from xarray's list."""
+    """Pass a call on cubed-xarray's own manager to ours, if the arguments have our Spec."""
     spec = spec_in(args)
     if spec is None or isinstance(manager, Manager):
         return original(manager, *args, **kw)

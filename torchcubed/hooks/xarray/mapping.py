@@ -110,7 +110,7 @@ class _Outline:
         return array
 
     def block(self, arrays: list[np.ndarray], where: dict[Hashable, slice]) -> Labelled:
-        """It takes its arrays from the front of the list."""
+        """One block of the xarray object, whose arrays are popped from the front of `arrays`."""
         variables = {
             name: xr.Variable(dims, arrays.pop(0), attrs)
             for name, (dims, attrs) in self.variables.items()

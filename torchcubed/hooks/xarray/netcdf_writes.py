@@ -68,7 +68,7 @@ def _unstaged(dataset: xr.Dataset, path: str, compute: bool, **options: Any) -> 
 
 
 def _is_file(path: Any) -> bool:
-    """Not a URL, a file object or a device, none of which can be renamed."""
+    """Whether `path` can be replaced by a rename, unlike a URL, a file object or a device."""
     if not isinstance(path, str | os.PathLike) or "://" in str(path):
         return False
     path = os.path.expanduser(path)

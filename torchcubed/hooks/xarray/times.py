@@ -22,7 +22,7 @@ _BYTES_OF_AN_OBJECT = 200
 
 @hook("xarray.core.accessor_dt:_get_date_field", "values, name, dtype")
 def field(original: Original, values: Any, name: str, dtype: Any) -> Any:
-    """As in memory, whole numbers become floats if a time is missing."""
+    """A field of the `dt` accessor. As in memory, integers become floats if a time is missing."""
     if not is_ours(values):
         return original(values, name, dtype)
     if name == "season":

@@ -44,7 +44,7 @@ def absolute(x: Tensor) -> Tensor:
 
 
 def _safe_divisor(b: Tensor) -> Tensor:
-    """One in place of zero, and of minus one, which traps under the lowest dividend."""
+    """The divisor with 1 in place of 0, and of -1, as the lowest integer over -1 would trap."""
     return torch.where((b == 0) | (b == -1) if b.dtype.is_signed else b == 0, 1, b)
 
 

@@ -60,7 +60,7 @@ def _nan_to_highest(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.T
 
 
 def _one_if_number(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-    """On the CPU a comparison is vectorised only if its result has its operands' dtype."""
+    """0 for NaN and otherwise 1, in the dtype of `x`, so that the CPU vectorises the comparison."""
     return torch.eq(x, x).to(x.dtype) if out is None else torch.eq(x, x, out=out)
 
 

@@ -37,7 +37,7 @@ _ON_VALUES = "dump dumps getfield tobytes tofile"
 
 
 def is_foreign(value: Any) -> bool:
-    """Whether it is an array of a library such as xarray, which has its own say in an operation."""
+    """Whether `value` is an array of a library such as xarray, which handles the operator itself."""
     kind = type(value)
     return hasattr(kind, "__array_ufunc__") and not (is_plain(kind) or issubclass(kind, np.ndarray))
 

@@ -42,7 +42,7 @@ def has_missing(call: Call) -> bool:
 
 
 def _own_keywords(call: Call) -> set[str]:
-    """The rest are passed on to a user's function, which must get them as they are."""
+    """The keywords that the function itself takes. The rest go to a user's function unchanged."""
     return call.kwargs.keys() & signature_of(call.function).parameters if call.kwargs else set()
 
 

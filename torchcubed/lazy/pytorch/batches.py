@@ -109,7 +109,7 @@ def _rows_that_fit(budget: Budget, activations: Activations, row_bytes: int, siz
 
 
 def _chunk_rows(arrays: Sequence[Lazy], fewest: int, most: int) -> int:
-    """Those of the largest array's chunks, or a multiple or an equal share of them."""
+    """The rows in a task: those in a chunk of the largest array, or a multiple or share of them."""
     x = max(arrays, key=lambda each: each.nbytes)
     own = max(chunk_shape(x)[0], 1)
     if chunk_bytes(x) * x.shape[0] < own * x.nbytes:  # rows that are cut grow as they are joined

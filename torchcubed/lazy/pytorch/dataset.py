@@ -184,7 +184,7 @@ class _Window(NamedTuple):
 
 
 def _read_ahead(windows: Iterator[_Window]) -> Iterator[_Window]:
-    """Each is read while the one before it is in use. A loop that stops early leaves no thread."""
+    """Read each window while the one before is in use. A loop that stops early leaves no thread."""
     with ThreadPoolExecutor(1, "torchcubed-dataset") as pool:
         coming = pool.submit(next, windows, None)
         while window := coming.result():

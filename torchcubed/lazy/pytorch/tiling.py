@@ -138,7 +138,7 @@ class Cover(NamedTuple):
         return self.step + 2 * self.margin
 
     def weights(self, blend: str, index: int) -> np.ndarray:
-        """Of one tile. At each position those of all the tiles add up to one."""
+        """The blending weights of one tile. At each position, all tiles' weights add up to one."""
         to_rim = self.width / 2 - abs(np.arange(self.width) + 0.5 - self.width / 2)
         if blend == "linear":
             own = np.minimum(to_rim, max(2 * self.margin, 0.5))
@@ -153,7 +153,7 @@ class Cover(NamedTuple):
 
 
 def folded(label: str, sums: Lazy, space: Shape, margins: Shape) -> Lazy:
-    """From whole chunks with margins, the array whose last axes have the lengths `space`."""
+    """Add each chunk's margins to its neighbours, giving last axes of the lengths `space`."""
     first, chunks = sums.ndim - len(space), list(chunk_shape(sums))
     reads: list[Any] = list(range(sums.ndim))
     for axis, margin in enumerate(margins, first):

@@ -18,7 +18,7 @@ class Dim(NamedTuple):
 
 
 class Key(keys.Key):
-    """Its arrays are lazy or NumPy's, and its flags are NumPy's."""
+    """An index of a lazy array. Its arrays are lazy or NumPy's, and its flags are NumPy's."""
 
     @property
     def sole_mask(self) -> tuple[int, Any] | None:

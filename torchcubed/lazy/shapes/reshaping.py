@@ -155,7 +155,7 @@ def _from_stretches(axis: int, *blocks: Any) -> Any:
 
 
 def _split(x: Lazy, axis: int, rows: int, row: int) -> Lazy:
-    """One axis as two that are both cut.
+    """Reshape one axis into two, of lengths `rows` and `row`, which are both cut into chunks.
 
     What is read along an axis can follow only one axis of the result. So there is an operation for
     each row or for each column of chunks, whichever are fewer.

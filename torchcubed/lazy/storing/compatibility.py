@@ -40,7 +40,7 @@ def region_in(target: Any, region: Any, x: Lazy) -> Region:
 
 
 def check_dtype(x: Lazy, target: Any, *, may_narrow: bool) -> None:
-    """With `may_narrow`, numbers may go into a smaller dtype of their own kind."""
+    """Raise unless the target's dtype holds `x`. `may_narrow` allows a smaller one of its kind."""
     given, stored = np.dtype(x.dtype), np.dtype(target.dtype)
     if not _holds(stored, given) and not (may_narrow and _is_narrowing(stored, given)):
         raise ValueError(

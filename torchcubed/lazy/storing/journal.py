@@ -233,7 +233,7 @@ def journals_at(root: StorePath) -> list[Journal]:
 
 
 def journals_above(root: StorePath) -> Iterator[tuple[Journal, str]]:
-    """Those of the groups around `root`, each with the path from there to `root`."""
+    """The journals of the groups around `root`, each with the path from there to `root`."""
     if directory := directory_at(root):
         for parent in Path(directory).parents:
             if os.path.isdir(parent / JOURNALS):
@@ -256,7 +256,10 @@ def leftovers(root: StorePath) -> list[str]:
 
 
 def needs_metadata_first(store: Store) -> bool:
-    """Icechunk takes no chunk outside an array's shape. Nobody else sees a session, though."""
+    """Whether metadata must be stored before chunks, as Icechunk takes none outside the shape.
+
+    That is safe there, because nobody else sees a session until it is committed.
+    """
     return type(store).__name__ == "IcechunkStore"
 
 
@@ -265,7 +268,10 @@ def holds_journals(store: Store) -> bool:
 
 
 def _journals_of(root: StorePath) -> StorePath:
-    """Changes to an Icechunk session or a zip file die with the process, so their journals may."""
+    """Where the journals of `root` are kept.
+
+    Changes to an Icechunk session or a zip file die with the process, so their journals may too.
+    """
     if holds_journals(root.store):
         return root / JOURNALS
     owner = getattr(root.store, "session", root.store)

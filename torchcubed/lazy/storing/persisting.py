@@ -128,7 +128,10 @@ _held: weakref.WeakValueDictionary[str, "Lease"] = weakref.WeakValueDictionary()
 
 
 class Lease:
-    """The opened Zarr array holds it, and every plan that reads the values holds that array."""
+    """Keeps persisted values in the work directory for as long as it is alive.
+
+    The opened Zarr array holds the lease, and every plan that reads the values holds that array.
+    """
 
     def __init__(self, target: LazyZarrArray) -> None:
         self.name = name_of(target)

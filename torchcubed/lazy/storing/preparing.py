@@ -111,7 +111,7 @@ def execute_writes(
 
 
 def _is_ours_to_journal(write: Write) -> bool:
-    """An array of another storage library, such as TensorStore, has no store to hold a journal."""
+    """Whether the target is Zarr's. One of TensorStore, say, has no store to hold a journal."""
     is_zarrs = isinstance(arrays_in(write.target)[0], zarr.Array | NewArray)
     return is_zarrs and write.needs_transaction
 
@@ -200,7 +200,7 @@ def _check_apart(writes: list[Write], address: Place, in_process: bool) -> None:
 
 
 def _any_overlap(bounds: np.ndarray) -> bool:
-    """Among boxes, each of which has a start and a stop on every axis."""
+    """Whether any two boxes overlap. Each has a start and a stop on every axis."""
     starts, stops = bounds[..., 0], bounds[..., 1]
     return any(
         ((starts[:box] < stops[box]) & (starts[box] < stops[:box])).all(axis=1).any()

@@ -87,7 +87,7 @@ def write_to(
     overwrite: bool = False,
     options: dict[str, Any] | None = None,
 ) -> Write:
-    """Looks at the store, and changes nothing in it. Raises ValueError if `x` doesn't fit."""
+    """Describe a write without changing the store. Raises ValueError if `x` doesn't fit."""
     options = dict(options or {})
     if store is None:
         raise ValueError("Target store must be specified when setting a region, or saving an array")

@@ -36,7 +36,10 @@ _INTERMEDIATE_STORE = "<intermediate_store>"
 
 
 def work_dir_for(root: StorePath, spec: Spec, *, replaces: bool) -> str | None:
-    """None to keep the stage within the target, which has room and which every machine reaches."""
+    """The work directory for a write's stage, or None to keep the stage within the target.
+
+    The target has room for the values, and every machine reaches it.
+    """
     is_chosen = spec.work_dir is not None or spec.intermediate_store is not None
     if holds_journals(root.store) and (replaces or not is_chosen):
         return None

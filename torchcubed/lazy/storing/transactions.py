@@ -211,7 +211,7 @@ def finish_write(
 
 
 def compute_all(arrays: Sequence[Lazy], **options: Any) -> None:
-    """Those of one Spec are computed together."""
+    """Compute arrays, those of each Spec together."""
     while arrays:
         spec = arrays[0].spec
         alike, arrays = [x for x in arrays if x.spec == spec], [x for x in arrays if x.spec != spec]
@@ -350,7 +350,7 @@ def _settle(
 
 
 def _collide(ours: Record, our_path: str, theirs: Record, their_path: str) -> bool:
-    """Each record's root is at its path below some common folder."""
+    """Whether two writes may change the same values. Both paths are below one folder."""
     if ours.replaces and is_within(their_path, our_path):
         return True
     if theirs.replaces and is_within(our_path, their_path):
