@@ -37,7 +37,7 @@ _ON_VALUES = "dump dumps getfield tobytes tofile"
 
 
 def is_foreign(value: Any) -> bool:
-    """Whether `value` is an array of a library such as xarray, which handles the operator itself."""
+    """Whether `value` is an array of a library such as xarray, which handles operators itself."""
     kind = type(value)
     return hasattr(kind, "__array_ufunc__") and not (is_plain(kind) or issubclass(kind, np.ndarray))
 
