@@ -19,6 +19,7 @@ from torchcubed.lazy.dispatch.results import call_on_values
 from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
 from torchcubed.lazy.elements.applying import elementwise
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.sharing import view_of, write
 
 Method = Callable[..., Any]
@@ -184,7 +185,7 @@ def reinterpreted(x: Lazy, dtype: Any) -> Lazy:
     return elementwise("view", _viewed, x, dtype=dtype)
 
 
-def _viewed(chunk: Any, dtype: np.dtype[Any]) -> Any:
+def _viewed(chunk: ChunkArray, dtype: np.dtype[Any]) -> Any:
     return chunk.view(dtype)
 
 

@@ -13,6 +13,7 @@ from torchcubed.lazy.dispatch.binding import Call, bound, lazy_function
 from torchcubed.lazy.dispatch.publishing import result_of
 from torchcubed.lazy.dispatch.results import call_on_values, delivered
 from torchcubed.lazy.elements.ufuncs import apply_ufunc, is_numpys
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.plan.reduction import Reduction
 
 _REDUCTIONS = {
@@ -90,5 +91,5 @@ def _reduce(
     return result[tuple(None if n in axes else slice(None) for n in names)] if keepdims else result
 
 
-def _reduced_chunk(ufunc: np.ufunc, axes: tuple[int, ...], chunk: Any) -> Any:
+def _reduced_chunk(ufunc: np.ufunc, axes: tuple[int, ...], chunk: ChunkArray) -> Any:
     return ufunc.reduce(chunk, axis=axes)

@@ -14,6 +14,7 @@ from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.dispatch.binding import Call, signature_of
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.assignment import set_item
 from torchcubed.lazy.shapes.reshaping import reshape
 from torchcubed.lazy.shapes.views import Selection, in_order, selection_of, viewed
@@ -162,7 +163,7 @@ def _put_part(name: str, base: Lazy, values: Lazy) -> Lazy:
     return pointwise("setitem", partial(_with_part, name), base, values, dtype=base.dtype)
 
 
-def _with_part(name: str, chunk: Any, values: Any) -> Any:
+def _with_part(name: str, chunk: ChunkArray, values: Any) -> Any:
     chunk = chunk.copy()
     getattr(chunk, name)[...] = values
     return chunk

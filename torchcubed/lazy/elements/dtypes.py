@@ -15,6 +15,7 @@ from torchcubed.lazy.dispatch.results import call_on_values
 from torchcubed.lazy.elements.applying import held_values, mapped
 from torchcubed.lazy.operands import as_lazy, on_host
 from torchcubed.lazy.placement import placed
+from torchcubed.lazy.protocol import ChunkArray
 
 can_cast = data_types.can_cast
 finfo = data_types.finfo
@@ -81,6 +82,6 @@ def _depends_on_values(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     return source.kind in "OT" and target.kind in "SU" and not target.itemsize
 
 
-def _cast(chunk: Any, dtype: np.dtype[Any]) -> Any:
+def _cast(chunk: ChunkArray, dtype: np.dtype[Any]) -> Any:
     # NumPy has already warned of the imaginary part, while the operation was built.
     return (chunk.real if chunk.dtype.kind == "c" and dtype.kind in "iuf" else chunk).astype(dtype)

@@ -19,6 +19,7 @@ from torchcubed.lazy.elements.creation import asarray, chosen_chunks, lengths_of
 from torchcubed.lazy.grids import cut_as_asked
 from torchcubed.lazy.operands import on_host, spec_of
 from torchcubed.lazy.placement import placed
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.plan.declared import CHEAP
 
 
@@ -48,7 +49,9 @@ def _with_positions(label: str, function: Callable[..., Any], x: Lazy, dtype: An
     )
 
 
-def _at_positions(function: Callable[..., Any], lengths: Shape, chunk: Any, block_id: Shape) -> Any:
+def _at_positions(
+    function: Callable[..., Any], lengths: Shape, chunk: ChunkArray, block_id: Shape
+) -> Any:
     indices = []
     for axis, (index, step, n) in enumerate(zip(block_id, lengths, chunk.shape, strict=True)):
         along = array_api.arange(index * step, index * step + n)
@@ -195,7 +198,7 @@ def _triangle(label: str, keeps: np.ufunc, x: Any, k: int) -> Lazy:
     return _with_positions(label, partial(_masked, keeps, clamped_diagonal(k, x.shape)), x, x.dtype)
 
 
-def _masked(keeps: np.ufunc, k: int, chunk: Any, *indices: Any) -> Any:
+def _masked(keeps: np.ufunc, k: int, chunk: ChunkArray, *indices: Any) -> Any:
     return np.where(keeps(indices[-2] + k, indices[-1]), chunk, np.zeros((), chunk.dtype))
 
 

@@ -24,6 +24,7 @@ from torchcubed.compat.stores import show_slotted_grid
 from torchcubed.devices.buffers import host_array
 from torchcubed.lazy.build import Chunk, Lazy, Shape, grid_of, operation
 from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.indexing import get_item
 from torchcubed.lazy.storing.persisting import persisted
 from torchcubed.plan.dataflow import array_devices, read_dataflow
@@ -161,6 +162,6 @@ class _Sink:
     def __init__(self, grid: Grid, out: np.ndarray) -> None:
         self._grid, self._out = grid, out
 
-    def __call__(self, chunk: Any, *, block_id: Shape) -> Any:
+    def __call__(self, chunk: ChunkArray, *, block_id: Shape) -> Any:
         self._out[self._grid.region(block_id)] = on_host(chunk)
         return np.ones((1,) * len(block_id), bool)

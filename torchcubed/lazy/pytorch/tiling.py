@@ -10,6 +10,7 @@ import torch
 
 from torchcubed.devices.transfers import move
 from torchcubed.lazy.build import Block, Lazy, Shape, Spans, chunk_shape, operation
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.windows.boundaries import part
 from torchcubed.models import tensors
 from torchcubed.models.batches import Batch, Batched, Caller
@@ -48,7 +49,7 @@ def on_tiles(
     tilings: Sequence[Tiling],
     cuts: Sequence[Cut],
     blend: str | None,
-    block: Any,
+    block: ChunkArray,
     *,
     block_id: Shape,
 ) -> Any:
@@ -173,7 +174,7 @@ def folded(label: str, sums: Lazy, space: Shape, margins: Shape) -> Lazy:
     )
 
 
-def _fold(space: Shape, steps: Shape, margins: Shape, block: Any, *, block_id: Shape) -> Any:
+def _fold(space: Shape, steps: Shape, margins: Shape, block: ChunkArray, *, block_id: Shape) -> Any:
     first = block.ndim - len(space)
     for axis, (length, step, margin) in enumerate(zip(space, steps, margins, strict=True), first):
         start = block_id[axis] * step

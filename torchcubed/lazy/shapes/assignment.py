@@ -12,6 +12,7 @@ from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Block, Chunk, Lazy, Shape, Spans, chunk_shape, cuts_of
 from torchcubed.lazy.chunking import rechunked, recut
 from torchcubed.lazy.operands import as_lazy
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.recipes import snapshot
 from torchcubed.lazy.shapes.broadcasting import broadcast_to
 from torchcubed.lazy.shapes.indexing import split_for_lookup, unlisted_mask, without_masks
@@ -120,13 +121,13 @@ def _masked(x: Lazy, key: Key, axis: int, mask: Any, value: Lazy) -> Lazy:
     return reshape(result, x.shape)
 
 
-def _where(chunk: Any, mask: Any, value: Any) -> Any:
+def _where(chunk: ChunkArray, mask: Any, value: Any) -> Any:
     if isinstance(chunk, dict):
         return {field: _where(each, mask, value[field]) for field, each in chunk.items()}
     return np.where(mask, value, chunk)
 
 
-def _spread(axis: int, chunk: Any, mask: Any, values: Any) -> Any:
+def _spread(axis: int, chunk: ChunkArray, mask: Any, values: Any) -> Any:
     found, result = recounted(mask, values.shape[axis]), chunk.copy()
     result[along(axis, found)] = values
     return result

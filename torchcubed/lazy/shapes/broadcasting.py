@@ -8,6 +8,7 @@ import numpy as np
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, fitted_chunks
 from torchcubed.lazy.chunking import grown_room, rechunked
 from torchcubed.lazy.operands import shrunk
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.recipes import snapshot, with_recipe
 from torchcubed.lazy.shapes.moves import extent, lazy, moved, stand_in
 from torchcubed.lazy.shapes.rechunking import chunk_lengths
@@ -43,7 +44,7 @@ def _stretched(x: Lazy, shape: Shape, chunks: Shape) -> Lazy:
     )
 
 
-def _stretched_chunk(shape: Shape, chunks: Shape, chunk: Any, *, block_id: Shape) -> Any:
+def _stretched_chunk(shape: Shape, chunks: Shape, chunk: ChunkArray, *, block_id: Shape) -> Any:
     return np.broadcast_to(chunk, tuple(map(len, map(extent, block_id, chunks, shape))))
 
 

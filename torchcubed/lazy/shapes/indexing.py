@@ -11,6 +11,7 @@ import numpy as np
 from torchcubed.array_api.rules.keys import check_bounds
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.gathering import gathered
 from torchcubed.lazy.shapes.keys import (
     Dim,
@@ -58,7 +59,7 @@ def get_item(x: Any, key: Any) -> Lazy:
     return in_order(x, names, key.names(len(shape)))
 
 
-def _field(name: str, chunk: Any) -> Any:
+def _field(name: str, chunk: ChunkArray) -> Any:
     return chunk[name]
 
 

@@ -18,6 +18,7 @@ from torchcubed.lazy.blockwise import aligned
 from torchcubed.lazy.build import Chunk, Lazy, Shape, Stream, chunk_shape, task_memory
 from torchcubed.lazy.chunking import chunk_room, consolidated, grown_room, rechunked
 from torchcubed.lazy.operands import shrunk
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.keys import Dim, dims_of, from_zero
 from torchcubed.lazy.shapes.moves import is_lazy, moved
 from torchcubed.plan.declared import PURE
@@ -146,7 +147,7 @@ def _look_up(
     return result
 
 
-def evaluated(chunk: Any) -> Any:
+def evaluated(chunk: ChunkArray) -> Any:
     """The chunk with what was recorded for it run, which lets go of the operands."""
     if isinstance(chunk, Array):
         evaluate([node_of(chunk)])

@@ -19,6 +19,7 @@ from torchcubed.lazy.build import (
     chunk_shape,
 )
 from torchcubed.lazy.chunking import can_read_in, chunk_room, rechunked
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.gathering import INDEX_BYTES, gathered, most_positions
 from torchcubed.lazy.shapes.keys import Points
 from torchcubed.lazy.shapes.moves import across, moved, replaced
@@ -101,7 +102,7 @@ def _write(
     ranges: Sequence[range],
     sets: Sequence[_Sorted],
     chunks: Shape,
-    chunk: Any,
+    chunk: ChunkArray,
     value: Any,
     *,
     block_id: Shape,

@@ -11,6 +11,7 @@ from torchcubed.array_api.rules.axes import rolled_axes
 from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import Block, Chunk, Lazy, Shape, Spans, chunk_ranges, chunk_shape
 from torchcubed.lazy.chunking import grown_room
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.recipes import snapshot
 from torchcubed.lazy.shapes.axes import expand_dims, with_ndim
 from torchcubed.lazy.shapes.broadcasting import broadcast_to
@@ -77,7 +78,7 @@ def _sources(ends: int | np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def _repeated(
-    axis: int, ends: int | np.ndarray, step: int, total: int, block: Any, *, block_id: Shape
+    axis: int, ends: int | np.ndarray, step: int, total: int, block: ChunkArray, *, block_id: Shape
 ) -> Any:
     wanted = extent(block_id[axis], step, total)
     sources = _sources(ends, np.arange(wanted.start, wanted.stop))

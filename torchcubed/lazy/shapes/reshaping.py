@@ -15,6 +15,7 @@ import numpy as np
 from torchcubed.array_api.rules.keys import along
 from torchcubed.lazy.build import Block, Lazy, Shape, Spans, chunk_ranges, chunk_shape
 from torchcubed.lazy.chunking import chunk_room, rechunked
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.axes import expand_dims, transpose
 from torchcubed.lazy.shapes.joining import concatenated
 from torchcubed.lazy.shapes.moves import (
@@ -114,7 +115,7 @@ def _by_rows(x: Lazy, axis: int, count: int, new: Shape, room: int) -> Lazy:
 
 
 def _from_rows(
-    axis: int, count: int, new: Shape, step: int, block: Any, block_id: Shape | None = None
+    axis: int, count: int, new: Shape, step: int, block: ChunkArray, block_id: Shape | None = None
 ) -> Any:
     shape = block.shape
     if block_id is not None:

@@ -13,6 +13,7 @@ import numpy as np
 from torchcubed.lazy.build import Chunk, Lazy, Shape, Stream, chunk_shape
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.operands import as_lazy
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.broadcasting import broadcast_to
 from torchcubed.lazy.shapes.keys import Dim, dims_of, from_zero
 from torchcubed.lazy.shapes.lookups import LOOKUP_BYTES, Indexed, chunked_for_lookup, within
@@ -63,7 +64,7 @@ def scattered(
 def _scatter(
     indexed: Sequence[Indexed],
     counting: Shape,
-    chunk: Any,
+    chunk: ChunkArray,
     *streams: Iterator[Any],
     block_id: Shape,
 ) -> Any:

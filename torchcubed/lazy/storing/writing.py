@@ -27,6 +27,7 @@ from torchcubed.lazy.build import (
     operation,
 )
 from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.storing.compatibility import range_check
 from torchcubed.lazy.storing.targets import Rectilinear, stored_as
 from torchcubed.plan.declared import COPY
@@ -44,7 +45,7 @@ class Write:
     attributes: dict[str, Any] | None = None  # to add, if the target exists
     needs_transaction: bool = True  # False if it runs within one, or its target is scratch
 
-    def __call__(self, block: Any, *checks: Any) -> Any:
+    def __call__(self, block: ChunkArray, *checks: Any) -> Any:
         return block
 
 
