@@ -1,23 +1,25 @@
 """Lazy arrays that read another library's array: one in memory, a masked one, or a file's."""
 
-import threading
+import math
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from torchcubed.compat.internals import Spec, cubed_from_array, normalize_chunks
-from torchcubed.lazy.build import Lazy
+from torchcubed.chunks.netcdf.arrays import FileArray
+from torchcubed.chunks.netcdf.libraries import H5pyDataset
+from torchcubed.chunks.netcdf.unpacking import UnpackedVariable, with_nan
+from torchcubed.compat.internals import Spec, cubed_from_array, normalize_chunks, to_chunksize
+from torchcubed.lazy.blockwise import CHUNKS_IN_A_TASK
+from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
+from torchcubed.lazy.chunking import consolidated, rechunked
 from torchcubed.lazy.copies import kept
 from torchcubed.lazy.grids import cut_as_asked, is_listed
 from torchcubed.lazy.lazy_array import MaskedLazyArray
-from torchcubed.lazy.operands import on_host, unchosen_spec
+from torchcubed.lazy.operands import default_chunks, on_host, unchosen_spec
 
 __all__ = ["from_array"]
-
-_MASKING_ATTRIBUTES = {"_FillValue", "missing_value", "valid_min", "valid_max", "valid_range"}
-# The netCDF library crashes if two threads are inside it.
-_NETCDF_LOCK = threading.Lock()
 
 
 def from_array(
@@ -34,55 +36,42 @@ def from_array(
     spec, x, masked = spec or unchosen_spec(), on_host(x), False
     if isinstance(x, np.ma.MaskedArray):
         masked = np.ma.is_masked(x)
-        x = _with_nan(x) if masked else x.data
+        x = with_nan(x) if masked else x.data
     elif hasattr(x, "set_auto_maskandscale"):
-        x = NetCDFVariable(x)
+        x = UnpackedVariable(x)
         masked = x.is_masked
+    elif type(x).__module__ == "h5py._hl.dataset" and type(x).__name__ == "Dataset":
+        x = FileArray(H5pyDataset(x))
     if isinstance(x, np.ndarray):
         x = kept(x, spec)
     if is_listed(chunks) or isinstance(chunks, Mapping):
         chunks = normalize_chunks(chunks, x.shape, dtype=x.dtype)
     longest = tuple(max(*each, 1) for each in chunks) if is_listed(chunks) else chunks
-    result = cut_as_asked(cubed_from_array(x, longest, asarray, spec), chunks)
+    if isinstance(x, FileArray | UnpackedVariable):
+        result = from_file(x, _automatic(x, spec) if longest == "auto" else longest, spec)
+    else:
+        result = cubed_from_array(x, longest, asarray, spec)
+    result = cut_as_asked(result, chunks)
     if masked:
         result.__class__ = MaskedLazyArray
     return result
 
 
-def _with_nan(values: Any) -> np.ndarray:
-    if values.dtype.kind not in "biufcmM":
-        raise TypeError(
-            f"{values.dtype} has no NaN to stand for masked values: pass array.filled(value)"
-        )
-    missing = values.dtype.type("NaT") if values.dtype.kind in "mM" else np.nan
-    return np.where(np.ma.getmaskarray(values), missing, np.ma.getdata(values))
+def from_file(x: FileArray | UnpackedVariable, chunks: Any, spec: Spec) -> Lazy:
+    """Chunks that cut the stored ones are made from those, which are then decoded just once."""
+    lengths = to_chunksize(normalize_chunks(chunks, x.shape, dtype=x.dtype))
+    stored = fitted_chunks(x.chunks or lengths, x.shape)
+    if not all(x.shape) or all(map(operator.ge, lengths, stored)):
+        return cubed_from_array(x, lengths, spec=spec)
+    return rechunked(cubed_from_array(x, stored, spec=spec), lengths)
 
 
-class NetCDFVariable:
-    """A netCDF4 variable with the dtype that it is read as. Its own is that of packed values."""
-
-    def __init__(self, variable: Any) -> None:
-        self._variable = variable
-        with _NETCDF_LOCK:
-            self.name, self.shape, self.ndim = variable.name, variable.shape, variable.ndim
-            sample = variable[(slice(0, 1),) * self.ndim or ...]
-            declares_mask = bool(_MASKING_ATTRIBUTES.intersection(variable.ncattrs()))
-        self.dtype = np.asarray(sample).dtype
-        # Integers stay integers unless the file says that some may be missing.
-        self.is_masked = np.ma.isMaskedArray(sample) and self.dtype.kind in (
-            "iuf" if declares_mask else "f"
-        )
-        if self.is_masked:
-            self.dtype = np.result_type(self.dtype, np.nan)
-
-    def __getitem__(self, key: Any) -> np.ndarray:
-        with _NETCDF_LOCK:
-            values = self._variable[key or ...]
-        if self.is_masked:
-            return _with_nan(values).astype(self.dtype, copy=False)
-        if np.ma.is_masked(values) and self.dtype.kind in "iu":
-            raise ValueError(
-                f"netCDF4 masks some integers of {self.name!r}, which declares no _FillValue. Call "
-                "its set_auto_mask(False) before from_array to read them as they are stored"
-            )
-        return np.asarray(values)
+def _automatic(x: FileArray | UnpackedVariable, spec: Spec) -> Shape:
+    """As many whole stored chunks as suit a task, or else a part of one."""
+    if not (x.chunks and all(x.shape)):
+        return default_chunks(x.shape, x.dtype, spec)
+    stored = fitted_chunks(x.chunks, x.shape)
+    if CHUNKS_IN_A_TASK * math.prod(stored) * x.dtype.itemsize > spec.allowed_mem:
+        return default_chunks(stored, x.dtype, spec)
+    room = math.prod(default_chunks(x.shape, x.dtype, spec))
+    return consolidated(stored, x.shape, room, range(x.ndim))

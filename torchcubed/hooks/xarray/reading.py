@@ -32,10 +32,12 @@ from xarray.core.indexing import (
 from torchcubed import array_api, lazy
 from torchcubed.compat.internals import cubed_from_array
 from torchcubed.devices.dtypes import native, torch_holds
+from torchcubed.hooks.xarray.netcdf_reads import file_array, with_file_array
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.recipes import snapshot, with_recipe
+from torchcubed.lazy.sources import from_file
 
 Decoder = Callable[[Lazy, Any], Lazy]
 # Times up to this size are read at once to see whether any is missing.
@@ -106,7 +108,9 @@ def _unwrapped(array: Any, chunks: Shape, spec: Spec) -> Lazy:
         stored = inner.get_array()
         if isinstance(stored, zarr.Array) and stored.shape == array.shape:
             return rechunked(cubed_from_array(stored, chunks=stored.chunks, spec=spec), chunks)
-    wrapped = ImplicitToExplicitIndexingAdapter(array, OuterIndexer)
+    if _selects_all(array) and torch_holds(native(inner.dtype)) and (held := file_array(inner)):
+        return from_file(held, chunks, spec)
+    wrapped = ImplicitToExplicitIndexingAdapter(with_file_array(array), OuterIndexer)
     return cubed_from_array(wrapped, chunks=chunks, spec=spec)
 
 

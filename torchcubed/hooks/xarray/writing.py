@@ -1,6 +1,7 @@
 """Writing lazy variables to Zarr or netCDF, now or when the user says so."""
 
 import importlib
+import math
 import posixpath
 import shutil
 import threading
@@ -20,12 +21,24 @@ import xarray as xr
 from cubed.runtime.create import create_executor
 from cubed.spec import Spec
 from cubed.storage.store import is_storage_array
+from xarray.backends.netCDF4_ import BaseNetCDF4Array, NetCDF4ArrayWrapper
 
 from torchcubed import array_api
+from torchcubed.chunks.netcdf.libraries import chunks_of, shrink_cache
 from torchcubed.compat.writes import inputs_of_arrays
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import is_ours
-from torchcubed.lazy.build import Chunk, Lazy, chunk_bytes, chunk_shape, grid_of, operation
+from torchcubed.lazy.build import (
+    Chunk,
+    Lazy,
+    chunk_bytes,
+    chunk_shape,
+    fitted_chunks,
+    grid_of,
+    operation,
+    task_memory,
+)
+from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.operands import on_host
 from torchcubed.lazy.storing.fingerprints import fingerprint
 from torchcubed.lazy.storing.persisting import persisted
@@ -185,7 +198,7 @@ def _write(writes: list[tuple[Lazy, Any, Any]], lock: Any, **options: Any) -> No
         cubed.store(*map(list, zip(*to_zarr, strict=True)), **options)
     if not to_files:
         return
-    sources: Sequence[Lazy] = [x for x, _, _ in to_files]
+    sources: Sequence[Lazy] = [_in_stored_chunks(x, target) for x, target, _ in to_files]
     name = cubed.config.get("executor_name", None)
     executor = options.get("executor") or (create_executor(name) if name else None)
     if (executor := executor or sources[0].spec.executor) and not is_in_process(executor):
@@ -196,6 +209,26 @@ def _write(writes: list[tuple[Lazy, Any, Any]], lock: Any, **options: Any) -> No
         for x, (_, target, region) in zip(sources, to_files, strict=True)
     ]
     cubed.compute(*copies, _return_in_memory_array=False, **options)
+
+
+def _in_stored_chunks(x: Lazy, target: Any) -> Lazy:
+    """Given whole chunks of its own, HDF5 compresses each once and need not keep any."""
+    if not (isinstance(target, BaseNetCDF4Array) and x.size):
+        return x
+    with target.datastore.lock:
+        variable = target.get_array(needs_lock=False)
+        is_netcdf4 = isinstance(target, NetCDF4ArrayWrapper)
+        if not (stored := chunks_of(variable) if is_netcdf4 else variable.chunks):
+            return x
+        triples = list(zip(chunk_shape(x), fitted_chunks(stored, x.shape), x.shape, strict=True))
+        whole = [n if n == length else max(1, n // unit) * unit for n, unit, length in triples]
+        if math.prod(whole) > task_memory(x) // (5 * x.dtype.itemsize):
+            whole = [unit for _, unit, _ in triples]
+        if math.prod(whole) > task_memory(x) // (5 * x.dtype.itemsize):
+            return x
+        if is_netcdf4:
+            shrink_cache(variable)
+    return rechunked(x, whole)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import zarr
 
+from torchcubed.chunks.netcdf.arrays import FileArray
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, Spec
 from torchcubed.compat.stores import address_of
 from torchcubed.compat.writes import contents_of, dag_of
@@ -80,6 +81,8 @@ class _Digests:
             yield from (value.co_code, value.co_consts, value.co_names)
         elif issubclass(kind, ModuleType | type):
             yield from (getattr(value, "__module__", None), value.__name__)
+        elif kind is FileArray:  # its file's times change if the write is to that file
+            yield value.library
         elif kind.__name__ == "CachingFileManager":  # xarray's, which has a random name
             yield from (value._args, value._kwargs)
         elif issubclass(kind, Spec) or kind.__name__.lower().endswith("lock"):

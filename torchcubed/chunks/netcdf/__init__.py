@@ -1,0 +1,1 @@
+"""The direct path for the arrays of netCDF and HDF5 files."""
