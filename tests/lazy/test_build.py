@@ -6,7 +6,8 @@ from cubed.core.optimization import multiple_inputs_optimize_dag
 from tests.support import random
 from torchcubed.lazy.blockwise import pointwise, reduce
 from torchcubed.lazy.build import Block, Picks, Spans, Stream, chunk_ranges, operation
-from torchcubed.lazy.chunking import rechunked, with_whole_axes
+from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.plan.reduction import Reduction
 
 X = random((23, 10), "float64")
@@ -55,5 +56,5 @@ def test_whole_axes_are_given_within_the_bound_or_refused(make_spec):
     x = cubed.ones((1000, 1000), chunks=(10, 1000), spec=make_spec(allowed_mem="1MB"))
     y = with_whole_axes("sort", x, [0])
     assert y.chunksize[0] == 1000 and 6 * y.chunkmem <= 1e6
-    with pytest.raises(ValueError, match=r"sort needs all of axes \(0, 1\).*would fit"):
+    with pytest.raises(ValueError, match=r"sort needs a block of shape.*would fit"):
         with_whole_axes("sort", x, [0, 1])

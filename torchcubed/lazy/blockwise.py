@@ -5,13 +5,13 @@ in any way. An axis of length one is broadcast.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from torchcubed.compat.internals import CoreArray, Spec, get_buffer_copies
+from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import (
     Chunk,
     Cuts,
@@ -19,28 +19,21 @@ from torchcubed.lazy.build import (
     Picks,
     chunk_shape,
     cuts_of,
+    fitted_chunks,
     fitted_grid,
-    memory_of_task,
     operation,
     reblocked,
 )
 from torchcubed.lazy.chunking import rechunked, recut
+from torchcubed.lazy.cutting import cut
+from torchcubed.lazy.fitting import Lengths, Named, Names, fit, fixes_chunks, lengths_and_steps
 from torchcubed.lazy.grids import common_cut, keeping
-from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, shrunk, spec_of
-from torchcubed.lazy.recipes import has_recipe
+from torchcubed.lazy.operands import as_lazy, as_operand, spec_of
+from torchcubed.lazy.separable import is_generated, is_large, separable
 from torchcubed.plan.declared import POINTWISE, PURE, Traits
 from torchcubed.plan.grid import Cut
 from torchcubed.plan.reads import Table
 from torchcubed.plan.reduction import Reduction
-
-Names = Sequence[Hashable]
-Named = tuple[Any, Names]
-Lengths = Mapping[Any, int]
-
-# An operation on two arrays holds each of their chunks and its result's twice.
-CHUNKS_IN_A_TASK = 6
-# A bound that needs chunks smaller than this is a mistake, which is better refused than obeyed.
-_FEWEST_ELEMENTS = 16
 
 
 def aligned(
@@ -48,13 +41,13 @@ def aligned(
 ) -> tuple[list[Named], dict[Hashable, int], dict[Hashable, int]]:
     """Lazy operands whose `chunk_shape`s agree, and each name's length and chunk length.
 
-    A name that `chunks` leaves open takes the chunks of the largest lazy operand that cuts it.
-    Of equal ones, one that can be rebuilt in other chunks gives way.
+    A name that `chunks` leaves open takes the chunks of an operand that has been cut to fit or is
+    carried along an axis, or else of the largest. Of equal ones, one that can be rebuilt gives way.
     """
     spec, given = spec_of(*(x for x, _ in operands)), _as_arrays(operands)
-    lengths, steps = _lengths_and_steps(given, chunks, spec)
+    lengths, steps = lengths_and_steps(given, chunks, spec)
     lazies: list[Named] = []
-    for x, names in given:
+    for x, names in _cut_to(given, steps, chunks is not None):
         wanted = [steps[name] for name in names]
         lazies.append((rechunked(as_lazy(x, spec, wanted), wanted), names))
     return lazies, lengths, steps
@@ -65,11 +58,12 @@ def unified(
 ) -> tuple[list[Named], dict[Hashable, int], dict[Hashable, Cut]]:
     """`aligned`, for an operation that works by edges: uneven operands keep their boundaries."""
     spec, given = spec_of(*(x for x, _ in operands)), _as_arrays(operands)
-    lengths, steps = _lengths_and_steps(given, chunks, spec)
+    lengths, steps = lengths_and_steps(given, chunks, spec)
+    given = _cut_to(given, steps, chunks is not None)
     own: dict[Hashable, list[Cut]] = {name: [] for name in lengths}
     for x, names in given:
-        for name, length, cut in zip(names, x.shape, _cuts_if_lazy(x), strict=False):
-            own[name] += [cut] * (length == lengths[name])
+        for name, length, each in zip(names, x.shape, _cuts_if_lazy(x), strict=False):
+            own[name] += [each] * (length == lengths[name])
     cuts = {name: common_cut(own[name], lengths[name], steps[name]) for name in lengths}
     lazies: list[Named] = []
     for x, names in given:
@@ -83,70 +77,22 @@ def _cuts_if_lazy(x: Any) -> Cuts:
 
 
 def _as_arrays(operands: Sequence[Named]) -> list[Named]:
-    return [(x if isinstance(x, CoreArray) else np.asarray(on_host(x)), n) for x, n in operands]
+    return [(as_operand(x), names) for x, names in operands]
 
 
-def _lengths_and_steps(
-    given: Sequence[Named], chunks: Lengths | None, spec: Spec
-) -> tuple[dict[Hashable, int], dict[Hashable, int]]:
-    lengths: dict[Hashable, int] = {}
+def _cut_to(given: list[Named], steps: Lengths, are_fitted: bool) -> list[Named]:
+    """Chunks that are too large are cut at the read. A transposition is left to the caller."""
+    follows_cut = any(fixes_chunks(x) for x, _ in given)
+    found = []
     for x, names in given:
-        for name, length in zip(names, x.shape, strict=True):
-            if lengths.get(name, 1) != 1 and length not in (1, lengths[name]):
-                shapes = " ".join(str(each.shape) for each, _ in given)
-                raise ValueError(f"operands could not be broadcast together with shapes {shapes}")
-            lengths[name] = lengths.get(name, 1) if length == 1 else length
-    steps = dict(chunks or {})
-    by_size = sorted(
-        given, key=lambda p: (-isinstance(p[0], CoreArray), -p[0].size, has_recipe(p[0]))
-    )
-    for x, names in by_size:
-        own = chunk_shape(x) if isinstance(x, CoreArray) else default_chunks(x.shape, x.dtype, spec)
-        for name, length, step in zip(names, x.shape, own, strict=True):
-            if length == lengths[name]:
-                steps.setdefault(name, step)
-    return lengths, {name: max(1, min(steps[name], length)) for name, length in lengths.items()}
-
-
-def steps_that_fit(
-    operands: Sequence[Named],
-    out: Names,
-    result_bytes: int,
-    scratch: int = 0,
-    fixed_bytes: int = 0,
-    chunks: Lengths | None = None,
-) -> dict[Hashable, int]:
-    """A chunk length for each name, for a function that may be given any part of `out`.
-
-    They are those of `aligned`, unless a task would exceed the bound, or broadcasting or a wider
-    dtype would leave the next operation no room. `result_bytes` and `scratch` are for each element
-    of the result, and the function needs `fixed_bytes` besides.
-    """
-    spec, given = spec_of(*(x for x, _ in operands)), _as_arrays(operands)
-    steps = _lengths_and_steps(given, chunks, spec)[1]
-    copies, memory = get_buffer_copies(spec), memory_of_task(spec)
-
-    def sizes() -> list[int]:
-        return [
-            x.dtype.itemsize * math.prod(map(min, x.shape, map(steps.__getitem__, names)))
-            for x, names in given
-        ]
-
-    def elements() -> int:
-        return math.prod(steps[name] for name in out)
-
-    def needed() -> int:
-        made = elements() * ((1 + copies.write) * result_bytes + scratch)
-        return (1 + copies.read) * sum(sizes()) + made
-
-    room, roomy = memory - fixed_bytes, memory // CHUNKS_IN_A_TASK
-    if needed() <= room and elements() * result_bytes <= max(roomy, *sizes()):
-        return steps
-    own = dict(steps)
-    # Half of the memory is left for the operations that will run in the same task.
-    while needed() > room // 2 and elements() > _FEWEST_ELEMENTS:
-        steps |= zip(out, shrunk([steps[name] for name in out], -(-elements() // 2)), strict=True)
-    return steps if needed() <= room else own
+        if isinstance(x, CoreArray) and is_large(x):
+            own, wanted = chunk_shape(x), fitted_chunks([steps[name] for name in names], x.shape)
+            grown = [axis for axis in range(x.ndim) if own[axis] < wanted[axis]]
+            is_transposed = any(wanted[axis] == x.shape[axis] for axis in grown)
+            if (follows_cut and not is_transposed) or (are_fitted and not grown) or is_generated(x):
+                x = cut(x, wanted)
+        found.append((x, names))
+    return found
 
 
 def blockwise(
@@ -157,12 +103,14 @@ def blockwise(
     dtype: Any,
     new_axes: Lengths | None = None,
     chunks: Lengths | None = None,
+    lanes: Names = (),
     **options: Any,
 ) -> Lazy:
-    """Apply `function` to each set of chunks. `options` are those of `build.operation`.
+    """Apply `function` to each set of chunks. `options` are those of `separable`.
 
-    An axis that `out` lacks must have one chunk: see `chunking.whole_axes_chunks`, and `chunks`.
+    An axis that `out` lacks must have one chunk: see `fitting.fit`, and `chunks`.
     `new_axes` gives the length of each that no operand has. A list of dtypes gives several results.
+    `lanes` are the names along which the function treats each position alone.
     The chunks may be uneven, unless the function takes `block_id`.
     """
     by_edges = not options.get("block_id")
@@ -172,13 +120,14 @@ def blockwise(
     )
     count = len(dtype) if isinstance(dtype, list) else 0
     out = list(out)
-    return operation(
+    return separable(
         label,
         function,
         *(Chunk(x, [out.index(n) if n in out else None for n in names]) for x, names in lazies),
         shape=[shape] * count if count else shape,
         chunks=[chunk] * count if count else chunk,
         dtype=dtype,
+        lanes=[out.index(name) for name in lanes],
         by_edges=by_edges,
         **options,
     )
@@ -208,7 +157,8 @@ def pointwise(
         [(x, range(-n, 0)) for x, n in zip(arrays, ndims, strict=True)],
     )
     itemsize = sum(np.dtype(d).itemsize for d in (dtype if isinstance(dtype, list) else [dtype]))
-    steps = steps_that_fit(named, out, itemsize, scratch, chunks=options.pop("chunks", None))
+    traits, chunks = options.pop("traits", POINTWISE), options.pop("chunks", None)
+    steps = fit(label, named, [(out, itemsize)], work=[(out, scratch)], chunks=chunks)
     return blockwise(
         label,
         partial(_with_scalars, function, scalars) if scalars else function,
@@ -217,7 +167,8 @@ def pointwise(
         dtype=dtype,
         chunks=steps,
         extra_bytes=scratch * math.prod(steps.values()),
-        traits=options.pop("traits", POINTWISE),
+        traits=traits,
+        lanes=out if traits.pure and not options.get("block_id") else (),
         **options,
     )
 

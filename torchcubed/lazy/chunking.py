@@ -3,32 +3,36 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from torchcubed.compat.functions import rechunk_stages, unchanged
-from torchcubed.compat.internals import VirtualArray, get_buffer_copies, memory_repr, storage_of
+from torchcubed.compat.internals import VirtualArray, get_buffer_copies, storage_of
 from torchcubed.lazy.build import (
     Block,
+    Cuts,
     Lazy,
     Shape,
     Spans,
     chunk_bytes,
-    chunk_ranges,
     chunk_shape,
     cuts_of,
     fitted_chunks,
     fitted_grid,
     grid_of,
-    operation,
+    is_uneven,
     reblocked,
     task_memory,
 )
 from torchcubed.lazy.grids import keeping
+from torchcubed.lazy.lineage import lineage_of, share_of
 from torchcubed.lazy.operands import as_lazy, shrunk
 from torchcubed.lazy.recipes import rebuilt, snapshot, with_recipe
 from torchcubed.lazy.rewrapping import rewrapped
+from torchcubed.lazy.separable import is_large, load_of, separable
 from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Cut, Grid
 
@@ -41,6 +45,17 @@ _CHUNKS_IN_A_TASK, _LARGEST_CHUNK = 16, 32 << 20
 _COPIES_IN_A_TASK = 5
 # Handling a piece takes about as long as copying this many bytes.
 _SMALLEST_PIECE = 256 << 10
+# An array is stored in at most about this many pieces for each chunk that it had or will have.
+PIECES_FOR_A_CHUNK = 16
+# Storing a copy and reading it back takes about as long as this many reads.
+_READS_FOR_A_COPY = 8
+# A chunk whose decoding takes more than this share of the memory leaves no room to work on a piece.
+MOST_FOR_DECODING = 0.75
+# How many copies to store and how often to read each, cheapest first. Over two is a last resort.
+_TRANSPOSITIONS = [
+    *((1, 1), (1, 2), (2, 1), (1, 4), (2, 2), (2, 3), (2, 4), (2, 6), (2, 8), (2, 12), (2, 16)),
+    *((stores, 2) for stores in range(3, 12)),
+]
 
 
 def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Lazy:
@@ -56,9 +71,13 @@ def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Laz
         return again
     if (again := rebuilt(x, chunks)) is not None:
         return again
+    # A task can walk along one axis, and take piece after piece from the chunk that it has decoded.
+    changed = [old / new for old, new in zip(chunk_shape(x), chunks, strict=True) if old != new]
+    if len(changed) == 1 and 1 < changed[0] <= x.nbytes / task_memory(x) and not is_too_large:
+        return copied(x, chunks, chunks)
     result = source = snapshot(x)
-    for copied, stored in _stages(x, chunks, min_mem):
-        result = _copied(result, fitted_chunks(copied, x.shape), fitted_chunks(stored, x.shape))
+    for block, stored in _stages(x, chunks, min_mem):
+        result = copied(result, fitted_chunks(block, x.shape), fitted_chunks(stored, x.shape))
 
     def rebuild(wanted: Shape) -> Lazy | None:
         return snapshot(rechunked(source, wanted)) if can_read_in(source, wanted) else None
@@ -74,7 +93,9 @@ def recut(x: Lazy, cuts: Sequence[Cut], min_mem: int | None = None) -> Lazy:
     fits = _COPIES_IN_A_TASK * chunk_bytes(x) <= task_memory(x)
     if grid.is_regular or not (fits and can_read_in(x, grid.largest)):
         x = rechunked(x, grid.largest, min_mem)
-    return reblocked(x, grid.cuts)
+    # Only `copied` lets a later cut reach the operations that make `x`.
+    is_made = lineage_of(x) and grid != grid_of(x)
+    return copied(x, grid.cuts, grid.cuts) if is_made else reblocked(x, grid.cuts)
 
 
 def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape]]:
@@ -100,13 +121,14 @@ def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape
                     new,
                 )
             ]
-        return [(part, part), *_stages(_copied(x, part, part), new, min_mem)]
+        return [(part, part), *_stages(copied(x, part, part), new, min_mem)]
     cut = [axis for axis in range(x.ndim) if new[axis] < old[axis]]
     grown = [axis for axis in range(x.ndim) if new[axis] > old[axis]]
     if not grown:
         return [(_whole_multiples(old, new, x.shape), new)]
-    largest = task_memory(x) // (_COPIES_IN_A_TASK * itemsize)
-    smallest = min(min_mem or min(_SMALLEST_PIECE, task_memory(x) // 200), x.nbytes)
+    largest = block_room(x)
+    count = PIECES_FOR_A_CHUNK * (grid_of(x).size + Grid.of(new, x.shape).size)
+    smallest = min(min_mem, x.nbytes) if min_mem else least_piece(x, count)
     some, more = grown_room(x), chunk_room(x)
     for reading, writing in [(0, 0), (0, some), (0, more), (more, more), (largest, largest)]:
         read = consolidated(old, _whole_multiples(new, old, x.shape), reading, grown)
@@ -114,16 +136,47 @@ def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape
         piece = tuple(map(_piece, read, write, x.shape))
         if math.prod(piece) * itemsize >= smallest:
             return [(_whole_multiples(read, piece, x.shape), piece), (write, new)]
-    # Where it is memory that keeps the pieces small, going half of the way at a time mends them.
-    middle = fitted_chunks(list(map(_halfway, old, new)), x.shape)
-    if min_mem is None and math.prod(map(max, old, new)) > largest and middle not in (old, new):
-        return [*_stages(x, middle, None), *_stages(_copied(x, middle, middle), new, None)]
+    # Memory keeps the pieces small. Reading more often mends that, and so does another stage.
+    for stores, rereads in _TRANSPOSITIONS if min_mem is None else ():
+        stages = _transposition(x, new, min(largest, beside), stores, rereads)
+        pieces = sum(Grid.of(piece, x.shape).size for _, piece in stages)
+        is_few = pieces <= count or stores > 2
+        if is_few and all(math.prod(piece) * itemsize >= smallest for _, piece in stages):
+            return [*stages, (new, new)]
     return rechunk_stages(x, new, min_mem)
 
 
-def _halfway(old: int, new: int) -> int:
-    """The multiple of the shorter length that is just below their geometric mean."""
-    return min(old, new) * math.isqrt(max(old, new) // min(old, new))
+def _transposition(
+    x: Lazy, new: Shape, room: int, stores: int, rereads: int
+) -> list[tuple[Shape, Shape]]:
+    """The stages that store pieces, when every task wants only one part in `rereads` of each.
+
+    Take maps that are to be time series. Each stage's block of `room` elements is longer in time
+    than the last and has fewer places, by the same factor. Its pieces are as long as the block.
+    """
+    old, shape = chunk_shape(x), x.shape
+    narrow = tuple(map(min, old, new))
+    widest = tuple(map(max, narrow, map(min, old, _whole_multiples(old, new, shape))))
+    # The last task walks along the innermost axis that is cut, and keeps a row of pieces meanwhile.
+    inner = max((axis for axis in range(x.ndim) if new[axis] < old[axis]), default=0)
+    one_axis = tuple(widest[a] if a == inner else n for a, n in enumerate(narrow))
+    block = widened(narrow, room / (rereads * math.prod(new)), one_axis, shape)
+    backwards = []
+    for left in range(stores, 0, -1):
+        piece = widened(block, rereads, widest, shape)
+        fan = (math.prod(widest) / math.prod(piece) / rereads**left) ** (1 / left)
+        block = widened(piece, min(math.ceil(fan), room / math.prod(piece)), widest, shape)
+        backwards.append((block, piece))
+    stages, rows = [], narrow
+    for block, piece in reversed(backwards):
+        block = tuple(r if a < b else n for n, r, a, b in zip(block, rows, old, new, strict=True))
+        longest = tuple(
+            max(n, w) if a < b else n for n, w, a, b in zip(block, new, old, new, strict=True)
+        )
+        rows = block = widened(block, room / math.prod(block), longest, shape)
+        piece = tuple(r if a < b else n for n, r, a, b in zip(piece, rows, old, new, strict=True))
+        stages.append((block, piece))
+    return stages
 
 
 def _whole_multiples(lengths: Shape, units: Shape, shape: Shape) -> Shape:
@@ -140,32 +193,43 @@ def _piece(read: int, write: int, length: int) -> int:
     return next((read // n for n in range(fewest, 2 * fewest + 1) if read % n == 0), write)
 
 
-def whole_axes_chunks(
-    label: str, x: Lazy, axes: Sequence[int], bytes_per_element: float | None = None
-) -> Shape:
-    """Chunks that span `axes`, for a function that needs so many bytes for each of their elements.
+def can_cut(x: Lazy, rereads: float) -> bool:
+    """Whether to read the stored chunks behind `x` so often, rather than store a copy of it.
 
-    That counts operands and results, and is six times the dtype's size unless it is given.
+    A copy takes as long as several reads. It also takes room on a disk, so the more an array
+    outgrows the memory, the more reads are accepted in its place.
     """
-    itemsize = np.dtype(x.dtype).itemsize
-    cost = bytes_per_element or 6 * itemsize
-    lane = math.prod(x.shape[axis] for axis in axes)
-    if lane * cost > task_memory(x):
-        raise ValueError(
-            f"{label} needs all of axes {tuple(axes)} of an array of shape {x.shape} at once. That "
-            f"takes {memory_repr(int(lane * cost))}, which exceeds allowed_mem "
-            f"({memory_repr(task_memory(x))}). Up to {int(task_memory(x) // cost):,} elements "
-            "along those axes would fit: select fewer, or allow more memory"
-        )
-    chunks = [x.shape[axis] if axis in axes else n for axis, n in enumerate(chunk_shape(x))]
-    wanted = max(chunk_bytes(x), _SMALLEST_CUT) // max(itemsize, 1)
-    return shrunk(chunks, min(wanted, int(task_memory(x) // cost)), keep=axes)
+    decoding = (1 + get_buffer_copies(x.spec).read) * load_of(x).largest_source
+    most = max(_READS_FOR_A_COPY, x.nbytes / task_memory(x))
+    return is_large(x) and rereads <= most and decoding <= MOST_FOR_DECODING * task_memory(x)
 
 
-def with_whole_axes(
-    label: str, x: Lazy, axes: Sequence[int], bytes_per_element: float | None = None
-) -> Lazy:
-    return recut(x, keeping(cuts_of(x), whole_axes_chunks(label, x, axes, bytes_per_element)))
+def in_blocks(x: Lazy, chunks: Shape) -> Lazy:
+    """`x` in these chunks, each read straight from those that hold it, however often that is."""
+    if chunks == chunk_shape(x):
+        return x
+    if not (is_uneven(x) or lineage_of(x)):
+        for again in (partial(rewrapped, any_source=True), rebuilt):
+            if (found := again(x, chunks)) is not None:
+                return found
+    cuts = keeping(cuts_of(x), chunks)
+    return copied(x, cuts, cuts, load_of(x).rereads / share_of(chunks, chunk_shape(x)))
+
+
+def least_piece(x: Lazy, count: float = math.inf) -> float:
+    """The bytes of the least piece of `x` that is worth storing, if `count` would be many."""
+    return min(max(min(_SMALLEST_PIECE, task_memory(x) // 200), x.nbytes / count), x.nbytes)
+
+
+def block_room(x: Lazy) -> int:
+    """How many elements a task can put together from the chunks of `x`, and store."""
+    return task_memory(x) // (_COPIES_IN_A_TASK * max(x.dtype.itemsize, 1))
+
+
+def widened(chunks: Shape, times: float, limits: Shape, shape: Shape) -> Shape:
+    """Chunks grown up to so many times, by whole multiples along the axes that `limits` allows."""
+    grown = consolidated(chunks, limits, int(times * math.prod(chunks)), range(len(shape)))
+    return _whole_multiples(grown, chunks, shape)
 
 
 def can_read_in(x: Lazy, chunks: Sequence[int]) -> bool:
@@ -187,27 +251,29 @@ def grown_room(x: Lazy) -> int:
     return max(math.prod(chunk_shape(x)), min(chunk_room(x), worthwhile))
 
 
-def _copied(x: Lazy, copied: Shape, stored: Shape) -> Lazy:
-    """Each task copies one block of shape `copied`, which is whole chunks of shape `stored`."""
-    old, new = grid_of(x), Grid.of(copied, x.shape)
+def copied(x: Lazy, block: Cuts, stored: Cuts, rereads: float = 1) -> Lazy:
+    """Each task copies one block of shape `block`, which is whole chunks of shape `stored`."""
+    old, new = grid_of(x), fitted_grid(block, x.shape)
     axes = [
-        axis if old.edges[axis] == new.edges[axis] else Spans(axis, *chunk_ranges(length, step))
-        for axis, (length, step) in enumerate(zip(x.shape, copied, strict=True))
+        axis if ours == theirs else Spans(axis, *sliding_window_view(new.edges_along(axis), 2).T)
+        for axis, (ours, theirs) in enumerate(zip(old.edges, new.edges, strict=True))
     ]
     in_pieces: dict[str, Any] = {"target_chunks_": stored, "fusable_with_successors": False}
-    return operation(
+    return separable(
         "rechunk",
         unchanged,
         Block(x, axes),
         shape=x.shape,
-        chunks=copied,
+        chunks=block,
+        lanes=range(x.ndim if block == stored else 0),
+        rereads=rereads,
         dtype=x.dtype,
         traits=COPY,
         # The block is the result.
         operand_bytes=(1 + get_buffer_copies(x.spec).read) * chunk_bytes(x),
         by_edges=True,
         op_name="rechunk",
-        **(in_pieces if copied != stored else {}),
+        **(in_pieces if block != stored else {}),
     )
 
 

@@ -85,6 +85,11 @@ def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:
     return cubed_from_array(kept(values, spec), chunks=chunks, spec=spec)
 
 
+def as_operand(x: Any) -> Any:
+    """A lazy array or NumPy's. The latter gets its chunks from the lazy arrays that it meets."""
+    return x if isinstance(x, CoreArray) else np.asarray(on_host(x))
+
+
 def lazy_of(x: Any, *others: Any) -> Lazy:
     """`as_lazy`, with the Spec of whichever operands of the call are lazy."""
     return as_lazy(x, spec_of(x, *others))

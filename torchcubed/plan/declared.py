@@ -108,7 +108,8 @@ def assemble(read: Read, source: Source, position: Coords, chunks: Iterator[Any]
     """A block, from the chunks that hold it. No chunk is kept once its part has been copied."""
     region, places = read.region(position, source.grid), list(read.chunks(position))
     shape = shape_of(region)
-    if len(places) == 1 and 2 * math.prod(shape) >= math.prod(source.grid.shape(places[0])):
+    # A view keeps its whole chunk alive, so a smaller part is copied.
+    if len(places) == 1 and 3 * math.prod(shape) > 2 * math.prod(source.grid.shape(places[0])):
         whole = source.grid.region(places[0])
         return next(chunks) if whole == region else _part(next(chunks), relative_to(whole, region))
     block = _empty(shape, source.dtype)

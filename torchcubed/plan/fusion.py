@@ -27,12 +27,12 @@ _MAX_REPEATED = 8
 _MOST_REMADE = 3
 _ABOUT_ONCE = 1.25
 # An array is large if it takes more than this share of a task's memory.
-_ROOM_TO_STAY = 1 / 5
+ROOM_TO_STAY = 1 / 5
 # A large array is made again this often, in one step or in several, rather than stored.
 _MOST_REMADE_IF_LARGE = 8
 # An array is small beside what it is made from. At the first share it is stored rather than made
 # in two steps, and at the second rather than made twice at all.
-_SMALL, _TINY = 1 / 20, 1 / 64
+_SMALL, TINY = 1 / 20, 1 / 64
 # The share of a task's memory for the chunks that it keeps of one array, or for a scan's carries.
 _ROOM_TO_HOLD = 1 / 3
 
@@ -80,7 +80,7 @@ class Fusion:
         """Whether its result is large, and over this share of what it is made from."""
         name = op.outputs[0]
         nbytes = self.flow.variables[name].chunk_bytes * math.prod(map(len, op.tasks))
-        is_large = nbytes > _ROOM_TO_STAY * self._host_bytes
+        is_large = nbytes > ROOM_TO_STAY * self._host_bytes
         return op.traits.pure and is_large and self._shares[name] > share
 
     def _place(self, op: Op) -> None:
@@ -137,8 +137,8 @@ class Fusion:
             return draft
         if op.devices != draft.ops[0].devices:
             return "it is read on another device"
-        is_large = self._is_large(op, _TINY)
-        may_repeat = op.traits.pure and self._shares[name] > _TINY and (is_large or not op.loops)
+        is_large = self._is_large(op, TINY)
+        may_repeat = op.traits.pure and self._shares[name] > TINY and (is_large or not op.loops)
         if may_repeat and not draft.computes_once(name):
             draft = draft.keeping(name, self._room(draft)) or draft
         if op.scan:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from torchcubed.compat.internals import CoreArray
-from torchcubed.lazy.algebra.fitting import as_operand, fitting_chunks, lengths_of
-from torchcubed.lazy.blockwise import Named, Names, blockwise, reduce
+from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
-from torchcubed.lazy.operands import as_lazy, spec_of
+from torchcubed.lazy.fitting import ROOMY_RESULT, Named, Names, fit, lengths_of
+from torchcubed.lazy.operands import as_lazy, as_operand, spec_of
 from torchcubed.plan.declared import CHEAP, COPY, PURE
 from torchcubed.plan.reduction import Reduction
 
@@ -108,7 +108,14 @@ def _contract_once(
         work = np.promote_types(dtype, "float64") if summed and dtype.kind in "fc" else dtype
         function = partial(_multiply_and_sum, places, kept, dtype, work)
     # Operands are cast and put in order for BLAS. Outside the CPU's tiles a product exists whole.
-    chunks = fitting_chunks(label, terms, [(out, work.itemsize)], scratch=work.itemsize)
+    chunks = fit(
+        label,
+        terms,
+        [(out, work.itemsize)],
+        scratch=work.itemsize,
+        largest=ROOMY_RESULT,
+        squares=True,
+    )
     sizes = [math.prod(chunks[name] for name in _long_names(term)) for term in terms]
     options: dict[str, Any] = {
         "chunks": chunks,

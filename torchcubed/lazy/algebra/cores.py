@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed.lazy.algebra.fitting import fitting_chunks, lengths_of
-from torchcubed.lazy.blockwise import Named, Names, unified
+from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Chunk, Lazy, chunk_shape, cuts_of, operation
+from torchcubed.lazy.fitting import ROOMY_RESULT, Named, Names, fit, lengths_of
 from torchcubed.plan.declared import COPY
 
 
@@ -37,8 +37,16 @@ def along_cores(
     results = [([*loop, *core], np.dtype(dtype).itemsize) for core, dtype in outputs]
     whole = {name for _, core in inputs for name in core} | {n for c, _ in outputs for n in c}
     lengths: dict[Hashable, int] = lengths_of(named) | dict(sizes or {})
-    steps = fitting_chunks(
-        label, named, results, whole=whole, new_axes=sizes, scratch=scratch, fixed_bytes=extra_bytes
+    steps = fit(
+        label,
+        named,
+        results,
+        whole=whole,
+        new_axes=sizes,
+        scratch=scratch,
+        fixed_bytes=extra_bytes,
+        largest=ROOMY_RESULT,
+        squares=not whole,
     )
     lazies, _, cuts = unified(named, steps)
     elements = sum(math.prod(chunk_shape(x)) for x, _ in lazies)

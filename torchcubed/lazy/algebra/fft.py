@@ -16,9 +16,9 @@ from numpy.lib.array_utils import normalize_axis_index
 import torchcubed.lazy as lazy
 from torchcubed.array_api import fft as on_chunks
 from torchcubed.array_api.rules.fft import Lengths, passes, shifted, transform_lengths
-from torchcubed.lazy.algebra.fitting import fitting_chunks
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.fitting import ROOMY_RESULT, fit
 from torchcubed.lazy.operands import lazy_of
 
 __all__ = [
@@ -51,13 +51,14 @@ def _along(name: str, x: Lazy, n: int | None, axis: int, norm: str | None) -> La
     out = ["transformed" if each == axis else each for each in names]
     new_axes = {"transformed": length}
     scratch = np.promote_types(dtype, "complex64").itemsize
-    chunks = fitting_chunks(
+    chunks = fit(
         name,
         [(x, names)],
         [(out, dtype.itemsize)],
         whole=[axis, *new_axes],
         new_axes=new_axes,
         scratch=scratch,
+        largest=ROOMY_RESULT,
     )
     return blockwise(
         name,

@@ -29,10 +29,9 @@ from torchcubed.lazy.algebra.factorisations import (
     svd,
     svdvals,
 )
-from torchcubed.lazy.algebra.fitting import as_operand
 from torchcubed.lazy.algebra.products import matmul, tensordot, vecdot
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.operands import lazy_of
+from torchcubed.lazy.operands import as_operand, lazy_of
 from torchcubed.lazy.shapes import matrix_transpose
 
 __all__ = [

@@ -15,10 +15,9 @@ from torchcubed.array_api.rules.axes import paired_axes
 from torchcubed.array_api.rules.linalg import cross_components
 from torchcubed.lazy.algebra.contraction import contract
 from torchcubed.lazy.algebra.cores import along_cores
-from torchcubed.lazy.algebra.fitting import as_operand
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.operands import lazy_of
+from torchcubed.lazy.operands import as_operand, lazy_of
 
 _SUBSCRIPTS = re.compile(r"[^\W\d_]*(\.\.\.)?[^\W\d_]*")
 

@@ -11,14 +11,16 @@ import numpy as np
 import torchcubed.lazy as lazy
 from torchcubed import array_api
 from torchcubed.array_api.grouping import is_known_to_lack_nan
-from torchcubed.lazy.algebra.fitting import fitting_chunks
 from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
+from torchcubed.lazy.fitting import fit
 from torchcubed.lazy.operands import lazy_of, on_host
 from torchcubed.plan.reduction import Reduction
 
 # The elements that are in double precision at one time.
 _TILE = 1 << 19
+# Solving holds the sums as they were read, the solution, and six more arrays of that size.
+_STATE_COPIES = 10
 _EPSILON = float(np.finfo(np.float64).eps)
 
 
@@ -48,11 +50,12 @@ def least_squares(
     dtype, lanes = np.promote_types(y.dtype, np.float64), list(range(1, y.ndim))
     new_axes = {"sums": rank + skipna * (rank * rank + 1), "solution": order + 1}
     operands = [(y, range(y.ndim)), (basis[:, :rank], [0, "basis"])]
-    steps = fitting_chunks(
+    steps = fit(
         "least_squares",
         operands,
-        [(["sums", *lanes], 3 * dtype.itemsize)],
+        held=[(["sums", *lanes], _STATE_COPIES * dtype.itemsize)],
         whole=["basis", *new_axes],
+        along=[0],
         new_axes=new_axes,
         scratch=4 * dtype.itemsize if math.prod(chunk_shape(y)) < 4 * _TILE else dtype.itemsize,
     )

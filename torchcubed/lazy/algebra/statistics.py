@@ -8,10 +8,9 @@ import numpy as np
 import torchcubed.lazy as lazy
 from torchcubed.lazy.algebra import linalg
 from torchcubed.lazy.algebra.contraction import contract
-from torchcubed.lazy.algebra.fitting import as_operand
 from torchcubed.lazy.algebra.products import conjugated
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.operands import lazy_of
+from torchcubed.lazy.operands import as_operand, lazy_of
 
 
 def cov(

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from torchcubed import array_api
-from torchcubed.lazy.algebra.fitting import fitting_chunks
 from torchcubed.lazy.build import (
     Block,
     Chunk,
@@ -23,6 +22,7 @@ from torchcubed.lazy.build import (
     operation,
 )
 from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.fitting import ROOMY_RESULT, fit
 
 # Each round shortens the stack of factors by this much if memory allows, and by half at least.
 _FAN_IN = 16
@@ -79,8 +79,13 @@ def multiplied_out(label: str, rounds: list[Lazy], right: Lazy) -> Lazy:
 
 def _factorised(label: str, x: Lazy, *, keeps_q: bool) -> tuple[list[Lazy], Lazy]:
     rounds, width, scratch = [], x.shape[1], lapack_scratch(x.dtype)
-    rows = fitting_chunks(
-        label, [(x, "ij")], [("ij", x.dtype.itemsize)], whole="j", scratch=scratch
+    rows = fit(
+        label,
+        [(x, "ij")],
+        [("ij", x.dtype.itemsize)],
+        whole="j",
+        scratch=scratch,
+        largest=ROOMY_RESULT,
     )["i"]
     while True:
         x = evened(rechunked(x, (max(rows, 2 * width), width)))

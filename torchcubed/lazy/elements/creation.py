@@ -19,11 +19,11 @@ from torchcubed.compat.internals import (
     cubed_full,
     normalize_chunks,
 )
-from torchcubed.lazy.blockwise import CHUNKS_IN_A_TASK
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, cuts_of, fitted_chunks
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.elements.dtypes import astype
+from torchcubed.lazy.fitting import CHUNKS_IN_A_TASK
 from torchcubed.lazy.grids import cut_as_asked
 from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, spec_of
 from torchcubed.lazy.placement import placed

@@ -14,9 +14,9 @@ from torchcubed.array_api.array import Array, device_of
 from torchcubed.array_api.grouping import gathered, members_by_length, running_maximum
 from torchcubed.array_api.interop.fallback import on_host
 from torchcubed.devices.driver import CPU
-from torchcubed.lazy.algebra.fitting import fitting_chunks
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Picks, Shape, Stream, chunk_shape, operation
+from torchcubed.lazy.fitting import ROOMY_RESULT, fit
 from torchcubed.lazy.groups.layout import HostLabels, lay_out
 from torchcubed.lazy.groups.members import indices_along
 from torchcubed.lazy.groups.table import Request
@@ -46,13 +46,14 @@ def of_whole_groups(
         new_axes = {("extra", i): n for i, n in enumerate(extra)} | {"group": size}
         out, operands = [*new_axes, *range(lanes)], [(x, range(x.ndim)), (labels, range(x.ndim))]
         scratch = each_member + 24  # with its label, and its place in the order of labels
-        chunks = fitting_chunks(
+        chunks = fit(
             label,
             operands,
             [(out, dtype.itemsize)],
             whole=[*new_axes, *range(lanes, x.ndim)],
             new_axes=new_axes,
             scratch=scratch,
+            largest=ROOMY_RESULT,
         )
         return blockwise(
             label,
@@ -67,7 +68,7 @@ def of_whole_groups(
     each_member += math.ceil(32 / math.prod(chunk_shape(x)[:lanes]))
     members = int(labels.lengths(size).max()) * each_member
     held = members + 4 * math.prod(extra) * dtype.itemsize
-    x, step, reads = lay_out(label, x, count, labels, size, 3 * itemsize + 1, held)
+    x, step, reads = lay_out(label, x, count, labels, size, 3 * itemsize + 1, held, may_store=True)
     chunks_of_x, first = chunk_shape(x), len(extra)
     axes = [Picks(first if len(each.starts) > 1 else None, each) for each in reads]
     return operation(

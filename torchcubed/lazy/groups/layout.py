@@ -1,15 +1,27 @@
 """Choosing how many groups a task holds, and which chunks it reads for them."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchcubed.compat.internals import memory_repr
-from torchcubed.lazy.build import Lazy, Shape, chunk_shape, task_memory
-from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.operands import shrunk
+from torchcubed.lazy.build import Lazy, Shape, chunk_shape, grid_of, task_memory
+from torchcubed.lazy.chunking import (
+    PIECES_FOR_A_CHUNK,
+    block_room,
+    copied,
+    in_blocks,
+    least_piece,
+    widened,
+)
+from torchcubed.lazy.cutting import cut
+from torchcubed.lazy.fitting import fit
+from torchcubed.lazy.lineage import share_of, warm_up_of
+from torchcubed.lazy.separable import is_large
 from torchcubed.plan.reads import Table
 
 # Chunks of groups grow until the input is read about once.
@@ -17,8 +29,8 @@ _ABOUT_ONCE = 1.2
 # Reading the input more often than this costs more than cutting its lanes by a rechunk.
 _MOST_READS = 4
 _FEWEST_ELEMENTS = 1 << 16
-# The share of a task's memory for the chunk that it reads and for the work on that.
-_CHUNKS_SHARE = 0.6
+# Whole groups are transposed through the work directory if that saves this many reads.
+_READS_WORTH_A_COPY = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,53 +70,141 @@ class Layout(NamedTuple):
 
 
 def lay_out(
-    label: str, x: Lazy, count: int, labels: Any, size: int, work: float, held: float
+    label: str,
+    x: Lazy,
+    count: int,
+    labels: Any,
+    size: int,
+    work: float,
+    held: float,
+    may_store: bool = False,
 ) -> Layout:
     """For a reduction of the last `count` axes of `x` into `size` groups.
 
     Args:
         work: The bytes that a task needs for each element of the chunk that it reads.
         held: The bytes that it needs for each of its groups, in each lane.
+        may_store: Whether `held` grows with the groups, so that a transposition may be cheaper.
     """
-    room = task_memory(x)
-    chunks = shrunk(chunk_shape(x), int(_CHUNKS_SHARE * room // work))
-    lanes, reduced = chunks[:-count], chunks[-count:]
-    counts = [max(1, -(-n // step)) for n, step in zip(x.shape[-count:], reduced, strict=True)]
-    room -= int(work * math.prod(chunks))
-    if held > room:
+    if held + work > task_memory(x):
         raise ValueError(
             f"{label} needs all of a group at once. That takes {memory_repr(int(held))}, which "
-            f"exceeds what allowed_mem leaves. A group of {memory_repr(room)} would fit: make "
+            f"exceeds allowed_mem. A group of {memory_repr(task_memory(x))} would fit: make "
             "smaller groups, or allow more memory"
         )
-    everything = [Table.of_ranges([0], [n]) for n in counts]
-    is_known = isinstance(labels, HostLabels)
-    meetings = [labels.meetings(i, n, size) for i, n in enumerate(reduced)] if is_known else []
+    axes, first = range(x.ndim), x.ndim - count
 
-    def reads_for(step: int) -> list[Table]:
-        if step >= size or not is_known:
-            return everything
-        return [_table(a, b, step, size, n) for (a, b), n in zip(meetings, counts, strict=True)]
+    def chunks_for(groups: int, chunks: Shape) -> Shape:
+        steps = fit(
+            label,
+            [(x, axes)],
+            work=[(axes, work - 2 * x.dtype.itemsize)],
+            held=[(axes[:first], groups * held)],
+            along=axes[first:],
+            chunks=dict(enumerate(chunks)),
+        )
+        return tuple(steps[axis] for axis in axes)
 
-    def passes(step: int) -> float:
-        rows = math.prod(each.stops - each.starts for each in reads_for(step))
-        return float(np.broadcast_to(rows, -(-size // step)).sum()) / math.prod(counts)
-
-    fitting = min(int(room // (held * math.prod(lanes))), size)
-    step = fitting
-    is_small = size * held <= work * max(math.prod(reduced), _FEWEST_ELEMENTS // math.prod(lanes))
-    if is_known and len(meetings[0][0]) and not (is_small and fitting == size):
+    chunks = chunks_for(1, chunk_shape(x))
+    calendar = _Calendar(x, labels, size, chunks[first:])
+    lanes = math.prod(chunks[:first])
+    # How many groups a task can hold with no further cut.
+    most = min(size, int(task_memory(x) // (held * lanes)))
+    fitting = 1 + bisect_left(
+        range(2, most + 1), True, key=lambda n: chunks_for(n, chunks) != chunks
+    )
+    is_small = size * held <= work * max(math.prod(chunks[first:]), _FEWEST_ELEMENTS // lanes)
+    step = size
+    if calendar.meetings and len(calendar.meetings[0][0]) and not (is_small and fitting == size):
         # Starting from the groups in one chunk keeps a regular resampling aligned with the chunks.
-        step = int(np.median([n for n in np.bincount(meetings[0][1]) if n]))
-        while step < fitting and (
-            step * held * math.prod(lanes) < _FEWEST_ELEMENTS or passes(step) > _ABOUT_ONCE
+        step = int(np.median([n for n in np.bincount(calendar.meetings[0][1]) if n]))
+        while step < size and (
+            (step < fitting and step * held * lanes < _FEWEST_ELEMENTS)
+            or calendar.passes(step) > _ABOUT_ONCE
         ):
             step *= 2
-        step = min(step, fitting)
-    if not step or (step < size and math.prod(lanes) > 1 and passes(step) > _MOST_READS):
-        lanes = shrunk(lanes, int(room // (held * size)))
-        step = min(int(room // (held * math.prod(lanes))), size)
-    return Layout(rechunked(x, (*lanes, *reduced)), step, reads_for(step))
+    step = max(1, min(step, size))
+    if step > fitting and (lanes == 1 or calendar.passes(fitting) <= _MOST_READS):
+        step = fitting
+    elif step > fitting:
+        step = min(step, max(fitting, int(task_memory(x) // (2 * held))))
+        chunks = chunks_for(step, chunks)
+        calendar = _Calendar(x, labels, size, chunks[first:])
+    reads = calendar.passes(step) / share_of(chunks, chunk_shape(x))
+    if may_store and is_large(x) and reads > _READS_WORTH_A_COPY:
+        steps = [n for n in (1, size) if n * held <= task_memory(x) / 2]
+        ways = _transpositions(x, labels, size, count, steps, chunks_for)
+        if (best := min(ways, default=None)) and best.reads + _READS_WORTH_A_COPY < reads:
+            x = cut(x, tuple(map(min, best.block, chunk_shape(x))))
+            x = in_blocks(copied(x, best.block, best.piece), best.chunks)
+            return Layout(
+                x, best.step, _Calendar(x, labels, size, best.chunks[first:]).reads(best.step)
+            )
+    return Layout(cut(x, chunks), step, calendar.reads(step))
+
+
+class _Calendar:
+    """Which groups have members in which chunks of the last axes of `x`."""
+
+    def __init__(self, x: Lazy, labels: Any, size: int, chunks: Shape) -> None:
+        axes = range(x.ndim - len(chunks), x.ndim)
+        self.size = size
+        self.counts = [max(1, -(-x.shape[a] // n)) for a, n in zip(axes, chunks, strict=True)]
+        self.warm_ups = [warm_up_of(x, a) / n for a, n in zip(axes, chunks, strict=True)]
+        is_known = isinstance(labels, HostLabels)
+        self.meetings = [labels.meetings(i, n, size) for i, n in enumerate(chunks) if is_known]
+
+    def reads(self, step: int) -> list[Table]:
+        """For each reduced axis, the chunks that each `step` groups have members in."""
+        if step >= self.size or not self.meetings:
+            return [Table.of_ranges([0], [n]) for n in self.counts]
+        pairs = zip(self.meetings, self.counts, strict=True)
+        return [_table(a, b, step, self.size, n) for (a, b), n in pairs]
+
+    def passes(self, step: int) -> float:
+        """How often each chunk is made. After a gap, a window or a scan must warm up again."""
+        rows: Any = 1
+        for table, warm_up in zip(self.reads(step), self.warm_ups, strict=True):
+            made = table.stops - table.starts
+            if warm_up and table.values is not None:
+                gaps = np.minimum(np.diff(table.values).clip(1) - 1, np.ceil(warm_up))
+                before = np.concatenate([[0], np.cumsum(gaps)])
+                made = made + before[table.stops - 1] - before[table.starts]
+            rows = rows * made
+        return float(np.broadcast_to(rows, -(-self.size // step)).sum()) / math.prod(self.counts)
+
+
+class _Transposition(NamedTuple):
+    reads: float  # of the input and of its copy, together
+    block: Shape  # that a task copies
+    piece: Shape  # in which it stores that
+    chunks: Shape  # in which the groups are read from the pieces
+    step: int
+
+
+def _transpositions(
+    x: Lazy,
+    labels: HostLabels,
+    size: int,
+    count: int,
+    steps: list[int],
+    chunks_for: Callable[[int, Shape], Shape],
+) -> Iterator[_Transposition]:
+    """Ways to store `x` once, in narrow pieces that are large enough by being long or shared."""
+    own, first = chunk_shape(x), x.ndim - count
+    least = least_piece(x, PIECES_FOR_A_CHUNK * grid_of(x).size) / x.dtype.itemsize
+    for times in (1, 2, 3, 4, 6, 8, 12, 24, 48, 96, 192, 384, 768):
+        longer = (*own[:-1], min(own[-1] * times, x.shape[-1]))
+        calendar = _Calendar(x, labels, size, longer[first:])
+        for step in steps:
+            chunks = chunks_for(step, longer)
+            if chunks[first:] != longer[first:] or (passes := calendar.passes(step)) > _MOST_READS:
+                continue
+            piece = widened(chunks, math.ceil(least / math.prod(chunks)), longer, x.shape)
+            block = widened(piece, block_room(x) / math.prod(piece), longer, x.shape)
+            reads = 1 / share_of(block, own) + passes / share_of(chunks, piece)
+            if math.prod(block) <= block_room(x):
+                yield _Transposition(reads, block, piece, chunks, step)
 
 
 def _table(groups: np.ndarray, chunks: np.ndarray, step: int, size: int, count: int) -> Table:

@@ -21,7 +21,8 @@ from torchcubed.lazy.build import (
     operation,
     task_memory,
 )
-from torchcubed.lazy.chunking import rechunked, with_whole_axes
+from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.groups.members import indices_along
 from torchcubed.lazy.operands import shrunk
 

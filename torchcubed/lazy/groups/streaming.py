@@ -11,11 +11,13 @@ from torchcubed import array_api
 from torchcubed.array_api.array import node_of
 from torchcubed.kernels.evaluate import evaluate
 from torchcubed.lazy.blockwise import blockwise
-from torchcubed.lazy.build import Chunk, Lazy, Picks, Shape, chunk_shape, operation
-from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.build import Chunk, Lazy, Picks, Shape, chunk_shape
+from torchcubed.lazy.cutting import cut
 from torchcubed.lazy.groups.layout import HostLabels, lay_out, region_of
 from torchcubed.lazy.groups.members import members_of
 from torchcubed.lazy.groups.table import ROWS, Fields, Kind, Request, State, counted
+from torchcubed.lazy.lineage import lanes_of
+from torchcubed.lazy.separable import separable
 from torchcubed.plan.declared import CHEAP
 from torchcubed.plan.reduction import Reduction
 
@@ -46,9 +48,12 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, request: R
 
     scratch = source.itemsize + row.scratch * (2 if source.kind == "c" else 1)
     # A position and a label for each member, or for each element if the labels are lazy.
-    scratch += 32 / math.prod(chunk_shape(x)[:-count]) if is_known else 48
+    labelling = 32 / math.prod(chunk_shape(x)[:-count]) if is_known else 0
+    scratch += 0 if is_known else 48
     held = _STATE_COPIES * state_dtype().itemsize
-    x, step, reads = lay_out(label, x, count, labels, size, scratch + 2 * source.itemsize, held)
+    x, step, reads = lay_out(
+        label, x, count, labels, size, scratch + labelling + 2 * source.itemsize, held
+    )
     if math.prod(each.longest for each in reads) <= _FEW_CHUNKS and request.name != "prod":
         is_single = source == request.dtype == np.float32
         kind = kind._replace(total=source if is_single else total)
@@ -57,12 +62,12 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, request: R
     axes = [*range(1, lanes + 1), *range(-count, 0)]
     operands = [Chunk(x, axes)]
     if not is_known:
-        operands.append(Chunk(rechunked(labels, chunks), axes))
+        operands.append(Chunk(cut(labels, chunks), axes))
     adder = _Adder(
         kind, fields(), labels if is_known else None, size, step, reduced, chunks[lanes:]
     )
     state_chunks = (step, *chunks[:lanes])
-    state = operation(
+    state = separable(
         label,
         Reduction(adder.start, partial(_merged, request.name), add=adder.add),
         *operands,
@@ -70,12 +75,22 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, request: R
         chunks=state_chunks,
         dtype=state_dtype(),
         block_id=True,
+        lanes=range(1, lanes + 1),
+        fixed_bytes=32 * math.prod(chunks[lanes:]),
         extra_bytes=int(scratch * math.prod(chunks))
         + 2 * math.prod(state_chunks) * state_dtype().itemsize,
         loops=[Picks(0 if len(each.starts) > 1 else None, each) for each in reads],
     )
     names, finish = range(state.ndim), partial(_finished, kind)
-    return blockwise(label, finish, names, (state, names), dtype=request.dtype, traits=CHEAP)
+    return blockwise(
+        label,
+        finish,
+        names,
+        (state, names),
+        dtype=request.dtype,
+        traits=CHEAP,
+        lanes=sorted(lanes_of(state)),
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,8 @@ from torchcubed.array_api.operands import Axis, axes_of
 from torchcubed.compat.internals import cubed_compute
 from torchcubed.devices.quiet import ignoring_warnings
 from torchcubed.lazy.blockwise import blockwise
-from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, task_memory
-from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.operands import on_host, shrunk
+from torchcubed.lazy.build import Lazy, chunk_shape
+from torchcubed.lazy.operands import on_host
 from torchcubed.plan.declared import CHEAP
 
 
@@ -37,17 +36,6 @@ def fan_in(split_every: int | Mapping[int, int] | None) -> int | None:
     return math.prod(split_every.values()) if isinstance(split_every, Mapping) else split_every
 
 
-def chunks_for_state(x: Lazy, axes: Sequence[int], bytes_per_lane: int) -> Shape:
-    """The chunks of `x`, cut across `axes` if a task could not hold so much for each lane."""
-    chunks = chunk_shape(x)
-    lane = math.prod(chunks[axis] for axis in axes)
-    room = task_memory(x) - 2 * chunk_bytes(x)
-    if room <= 0 or math.prod(chunks) * bytes_per_lane <= room * max(lane, 1):
-        return chunks
-    lanes = room // (bytes_per_lane + lane * x.dtype.itemsize)
-    return shrunk(chunks, max(lanes, 1) * lane, keep=axes)
-
-
 def with_axes_kept(label: str, result: Lazy, axes: Sequence[int], leading: int = 0) -> Lazy:
     """Put reduced axes back with length one. They are counted after the `leading` axes."""
     if not axes:
@@ -61,12 +49,8 @@ def with_axes_kept(label: str, result: Lazy, axes: Sequence[int], leading: int =
         dtype=result.dtype,
         new_axes=dict.fromkeys(new, 1),
         traits=CHEAP,
+        lanes=other_axes(new, ndim),
     )
-
-
-def within_memory(x: Lazy, bytes_per_element: float) -> Lazy:
-    """`x`, in smaller chunks if a task could not hold so much for each of their elements."""
-    return rechunked(x, shrunk(chunk_shape(x), int(task_memory(x) // bytes_per_element)))
 
 
 def chunk_size(x: Lazy) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed.lazy.blockwise import aligned, reduce, steps_that_fit
+from torchcubed.lazy.blockwise import reduce
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.fitting import fit, lengths_of
 from torchcubed.plan.reduction import Reduction
 
 Named = tuple[Any, Sequence[Hashable]]  # an array, and a name for each of its axes
@@ -25,14 +26,14 @@ def cov_or_corr(
     method: str, a: Named, b: Named, kept: list[Hashable], ddof: int, dtype: np.dtype[Any]
 ) -> Lazy:
     """Reduce every axis that is not `kept`, by "cov" or "corr". A pair with a NaN is skipped."""
-    operands, lengths, steps = aligned([a, b])
+    operands, lengths = [a, b], lengths_of([a, b])
     reduced = [name for name in lengths if name not in kept]
     axes = tuple(axis for axis, name in enumerate(lengths) if name in reduced)
-    scratch, lane = 3 * dtype.itemsize, math.prod(steps[name] for name in reduced)
+    scratch = 3 * dtype.itemsize
     with_ends = method == "cov" and "f" in (a[0].dtype.kind, b[0].dtype.kind)
     state = _STATE_WITH_ENDS if with_ends else _STATE
-    cost = scratch + -(-_STATES_IN_A_TASK * state.itemsize // lane)
-    steps = steps_that_fit(operands, kept + reduced, 0, cost)
+    work, states = (list(lengths), scratch), (kept, _STATES_IN_A_TASK * state.itemsize)
+    steps = fit(method, operands, work=[work], held=[states], along=reduced)
     start = partial(_start, tuple(lengths), a[1], b[1], axes, with_ends)
     finish = partial(_covariance, ddof) if method == "cov" else _correlation
     return reduce(

@@ -12,9 +12,10 @@ from torchcubed import array_api
 from torchcubed.lazy import shapes, windows
 from torchcubed.lazy.blockwise import pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
+from torchcubed.lazy.fitting import fitted
 from torchcubed.lazy.operands import as_lazy, lazy_of
 from torchcubed.lazy.reductions import functions
-from torchcubed.lazy.reductions.axes import chunk_size, computed_now, within_memory
+from torchcubed.lazy.reductions.axes import chunk_size, computed_now
 from torchcubed.lazy.reductions.lanes import order_along, sort_bytes, sorted_along
 from torchcubed.lazy.reductions.positions import distances_from_end
 from torchcubed.lazy.reductions.request import Request, is_nan
@@ -126,7 +127,7 @@ def _collected(x: Lazy, equal_nan: bool, with_index: bool) -> list[Lazy] | None:
         return [as_lazy(np.empty(0, each), x.spec) for each in (x.dtype, "int64", "int64")]
     state = np.dtype([("value", x.dtype), ("index", "int64"), ("count", "int64")])
     scratch = sort_bytes(x, with_order=with_index) + 3 * state.itemsize
-    x = within_memory(x, 2 * (scratch + 2 * x.dtype.itemsize))
+    x = fitted("unique", x, 2 * (scratch + x.dtype.itemsize))
     room = task_memory(x) // (_STATES_IN_A_TASK * state.itemsize)
     request = Request(tuple(range(x.ndim)), x.shape, chunk_shape(x), x.dtype, x.dtype)
     how = _Collecting(request, max(1, min(x.size, room, _MOST_COLLECTED)), equal_nan, with_index)

@@ -14,13 +14,13 @@ from torchcubed.array_api.counting import PIECE, totals_by_place, totals_in_even
 from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
+from torchcubed.lazy.fitting import fitted
 from torchcubed.lazy.operands import as_lazy, lazy_of
 from torchcubed.lazy.reductions import functions
 from torchcubed.lazy.reductions.axes import (
     chunk_size,
     computed_now,
     fan_in,
-    within_memory,
 )
 from torchcubed.lazy.reductions.bins import edges_of, in_one_dimension, in_several_dimensions
 from torchcubed.lazy.reductions.lanes import runs_on_cpu
@@ -120,7 +120,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0, split_every: Any =
         if least < 0:
             raise ValueError(f"bincount's argument must have no negative elements, but has {least}")
         size = max(size, greatest + 1)
-    x = within_memory(x, 2 * _cost([x, *weighting], _BINNING_BYTES))
+    x = fitted("bincount", x, 2 * _cost([x, *weighting], _BINNING_BYTES))
     step = max(1, min(size, task_memory(x) // _BYTES_PER_TOTAL))
     # It holds no data, and gives the totals their chunks.
     frame = as_lazy(np.broadcast_to(False, size), x.spec, [step])
@@ -172,7 +172,7 @@ def _binned(
     piece_bytes = PIECE * _BINNING_BYTES
     is_piecewise = is_even and runs_on_cpu(columns[0]) and 4 * piece_bytes < task_memory(columns[0])
     scratch = 8 * len(samples) if is_piecewise else _BINNING_BYTES
-    samples[0] = first = within_memory(samples[0], 2 * _cost(samples, scratch))
+    samples[0] = first = fitted("histogram", samples[0], 2 * _cost(samples, scratch))
     scratch = scratch * chunk_size(first) + is_piecewise * piece_bytes
     bins = {("bin", index): each.size - 1 for index, each in enumerate(edges)}
     outlines = [(each, [("edge", index)]) for index, each in enumerate(edges)]

@@ -11,7 +11,7 @@ from torchcubed.array_api.operands import WEAK_TYPES, Axis, axes_of
 from torchcubed.array_api.ranks import Quantiles
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Shape, task_memory
-from torchcubed.lazy.chunking import with_whole_axes
+from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.operands import lazy_of, on_host
 from torchcubed.lazy.reductions.axes import (
     chunk_size,

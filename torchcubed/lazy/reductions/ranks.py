@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from torchcubed.lazy.blockwise import blockwise
-from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.chunking import whole_axes_chunks
+from torchcubed.lazy.build import Lazy, chunk_shape
+from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.operands import lazy_of
 
 # For each element: its value, and indices and float64 temporaries.
@@ -17,7 +17,8 @@ _BYTES_PER_ELEMENT = 120
 
 def rank(x: Lazy, axis: int, as_fractions: bool) -> Lazy:
     """The rank of each value in its lane, from one up, or that over the lane's number of values."""
-    names, chunks = range(x.ndim), whole_axes_chunks("rank", x, [axis], _BYTES_PER_ELEMENT)
+    x = with_whole_axes("rank", x, [axis], _BYTES_PER_ELEMENT)
+    names, chunks = range(x.ndim), chunk_shape(x)
     return blockwise(
         "rank",
         partial(_ranks, axis=axis, as_fractions=as_fractions),
@@ -51,7 +52,8 @@ def weighted_quantile(x: Any, weights: Any, levels: np.ndarray, count: int, skip
     """Quantiles over the last `count` axes, along a new last axis. `skips` leaves out NaN."""
     x, names = lazy_of(x, weights), range(x.ndim)
     kept = names[: x.ndim - count]
-    chunks = whole_axes_chunks("quantile", x, names[len(kept) :], _BYTES_PER_ELEMENT)
+    x = with_whole_axes("quantile", x, names[len(kept) :], _BYTES_PER_ELEMENT)
+    chunks = chunk_shape(x)
     return blockwise(
         "quantile",
         partial(_weighted_quantiles, levels=tuple(levels.tolist()), kept=len(kept), skips=skips),

@@ -10,8 +10,9 @@ from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, grid_of, task_memory
 from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.fitting import fitted
 from torchcubed.lazy.operands import lazy_of, on_host, shrunk
-from torchcubed.lazy.reductions.axes import chunk_size, within_memory
+from torchcubed.lazy.reductions.axes import chunk_size
 from torchcubed.plan.reduction import Reduction
 
 # For each element of either operand: a copy in the common dtype, and positions or a sort of both.
@@ -91,7 +92,7 @@ def _looked_up(
     longest = task_memory(x) // (_TABLE_SHARE * (scratch + 2 * table.dtype.itemsize))
     table = rechunked(table, shrunk(table.shape, longest))
     cost = scratch + 2 * x.dtype.itemsize + 3 * np.dtype(dtype).itemsize
-    x = within_memory(x, cost * _TABLE_SHARE / (_TABLE_SHARE - 1))
+    x = fitted(label, x, cost * _TABLE_SHARE / (_TABLE_SHARE - 1) - 2 * x.dtype.itemsize)
     operands = (table, [("table", axis) for axis in range(table.ndim)]), (x, range(x.ndim))
     extra = scratch * (chunk_size(x) + chunk_size(table))
     if set(grid_of(table).counts) <= {1}:

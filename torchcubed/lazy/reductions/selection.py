@@ -17,8 +17,8 @@ from torchcubed.array_api.order_keys import key_dtype, key_range, order_keys, va
 from torchcubed.array_api.ranks import Quantiles
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
-from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.reductions.axes import chunk_size, chunks_for_state, other_axes, within_memory
+from torchcubed.lazy.fitting import fitted
+from torchcubed.lazy.reductions.axes import chunk_size, other_axes
 from torchcubed.lazy.reductions.lanes import sort_bytes
 from torchcubed.lazy.reductions.request import DType, is_nan
 from torchcubed.lazy.reductions.table import reduce_by
@@ -41,9 +41,8 @@ def values_at_ranks(
     """The values that `wanted` needs, along a new last axis, and how many count in each lane."""
     kept, keyed = other_axes(axes, x.ndim), key_dtype(x.dtype)
     scratch = sort_bytes(x) + 2 * keyed.itemsize
-    x = within_memory(x, 2 * x.dtype.itemsize + 2 * keyed.itemsize + scratch)
     least_state = 2 * wanted.rank_count * _BYTES_PER_BOUND << _FEWEST_BITS
-    x = rechunked(x, chunks_for_state(x, axes, least_state))
+    x = fitted(label, fitted(label, x, 2 * keyed.itemsize + scratch), held=least_state, along=axes)
     keys = blockwise(
         label,
         partial(_sorted_keys, axes),

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from torchcubed.lazy import shapes
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, task_memory
-from torchcubed.lazy.chunking import with_whole_axes
+from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.operands import lazy_of, on_host
 from torchcubed.lazy.reductions.axes import chunk_size
 from torchcubed.lazy.reductions.columnsort import columnsort

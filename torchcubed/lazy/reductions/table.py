@@ -10,10 +10,10 @@ from torchcubed.array_api.operands import Axis, any_dtype, check_broadcast
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.lazy.blockwise import reduce
 from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
+from torchcubed.lazy.fitting import fit
 from torchcubed.lazy.operands import lazy_of
 from torchcubed.lazy.reductions import folds, moments, positions
 from torchcubed.lazy.reductions.axes import (
-    chunks_for_state,
     fan_in,
     numpys_answer,
     other_axes,
@@ -103,7 +103,10 @@ def reduce_by(
     )
     recipe = TABLE[name].recipe(request)
     state_bytes = np.dtype(recipe.state_dtype).itemsize
-    chunks = chunks_for_state(x, axes, _STATES_IN_A_TASK * state_bytes)
+    states = other_axes(axes, x.ndim), _STATES_IN_A_TASK * state_bytes
+    # The request has fixed the chunks along the axes that are reduced.
+    own = {axis: chunk_shape(x)[axis] for axis in axes}
+    chunks = fit(name, operands, held=[states], along=axes, chunks=own) | own
     result = reduce(
         name,
         recipe.reduction,
@@ -111,7 +114,7 @@ def reduce_by(
         *operands,
         state_dtype=recipe.state_dtype,
         dtype=request.dtype,
-        chunks=dict(enumerate(chunks)),
+        chunks=chunks,
         block_id=recipe.takes_block_id,
         split_every=fan_in(split_every),
         # Only on torch are a chunk's temporaries made a tile at a time.

@@ -138,7 +138,9 @@ def _stage(
         shape=replaced(x.shape, axis, len(index)),
         chunks=replaced(chunks, axis, block),
         block_id=True,
-        extra_bytes=block * (INDEX_BYTES + across(x, axis) * x.dtype.itemsize),
+        lanes=() if stored < block else replaced(range(x.ndim), axis),
+        fixed_bytes=block * INDEX_BYTES,
+        extra_bytes=block * across(x, axis) * x.dtype.itemsize,
         **(in_pieces if stored < block else {}),
     )
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from torchcubed.compat.internals import CoreArray
-from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
+from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
+from torchcubed.lazy.separable import separable
 from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Cut
 
@@ -83,7 +84,8 @@ def moved(
     if dtype.names:
         function = partial(_on_records, function, dtype)
     options.setdefault("traits", COPY)
-    return operation(
+    options.setdefault("lanes", ())
+    return separable(
         label, function, *operands, shape=shape, chunks=tuple(chunks), dtype=dtype, **options
     )
 

@@ -118,6 +118,7 @@ def _view(
         Block(x, reads),
         shape=_laid_out(list(map(len, ranges)), layout),
         chunks=_laid_out(lengths, layout),
+        lanes=[at for at, axis in enumerate(layout) if axis is not None and ranges[axis].step == 1],
         by_edges=True,
     )
 

@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from torchcubed.compat.functions import unchanged
-from torchcubed.lazy.blockwise import aligned, unified
-from torchcubed.lazy.build import Chunk, Lazy, fitted_grid, operation, task_memory
-from torchcubed.lazy.operands import shrunk
+from torchcubed.lazy.blockwise import unified
+from torchcubed.lazy.build import Chunk, Lazy, fitted_grid
+from torchcubed.lazy.fitting import fit
+from torchcubed.lazy.separable import separable
 from torchcubed.lazy.windows.folds import Fold, State, joined, part_of, shape_of
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
 
 # Rows of at least this many elements are merged one after another, in a single pass.
 WIDE_ROW = 1 << 14
+# The rows of states that a carry, the next one and a checkpoint take, as they are read and written.
+_CARRIED_ROWS = 8
 
 
 def scan(
@@ -26,17 +29,19 @@ def scan(
     """The fold of every prefix along `axis`, or of every suffix, of arrays that broadcast."""
     ndim = max(x.ndim for x in arrays)
     named = [(x, range(ndim - x.ndim, ndim)) for x in arrays]
-    ((first, _), *_), lengths, steps = aligned(named)
-    state_bytes = fold.dtype.itemsize
+    state_bytes, axes = fold.dtype.itemsize, range(ndim)
     work_bytes = (1 if fold.ufunc in (np.add, np.multiply) else 3) * state_bytes
-    cost = work_bytes + 3 * sum(
-        np.dtype(each).itemsize for each in (dtype, *(x.dtype for x in arrays))
+    steps = fit(
+        label,
+        named,
+        [(axes, np.dtype(dtype).itemsize)],
+        work=[(axes, work_bytes)],
+        held=[([a for a in axes if a != axis], _CARRIED_ROWS * state_bytes)],
+        along=[axis],
+        direction=-1 if backward else 1,
     )
-    # A carry and its checkpoint take a few rows of states, which count when chunks are short.
-    cost += -(-8 * state_bytes // steps[axis])
-    room = task_memory(first) // cost
-    chunks = shrunk(shrunk([steps[a] for a in range(ndim)], room, keep=[axis]), room)
-    lazies, _, cuts = unified(named, dict(enumerate(chunks)))
+    lazies, lengths, cuts = unified(named, steps)
+    chunks = tuple(steps[a] for a in axes)
     shape = tuple(lengths[a] for a in range(ndim))
     grid = fitted_grid([cuts[a] for a in range(ndim)], shape)
     count = grid.counts[axis] if math.prod(shape) else 1
@@ -51,7 +56,7 @@ def scan(
             totals=Reduction(partial(_chunk_total, fold, axis, backward), fold.merge),
             carry_dtype=fold.dtype,
         )
-    return operation(
+    return separable(
         label,
         function,
         *(Chunk(x, list(names)) for x, names in lazies),
@@ -60,6 +65,7 @@ def scan(
         by_edges=True,
         dtype=dtype,
         extra_bytes=math.prod(chunks) * work_bytes,
+        lanes=[a for a in axes if a != axis],
     )
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from torchcubed.lazy.blockwise import blockwise
+from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import along
 from torchcubed.lazy.windows.carries import scan
 from torchcubed.lazy.windows.folds import Fold, State
+from torchcubed.plan.declared import PURE
 
 
 def push(x: Any, n: int | None = None, axis: int = -1, *, backward: bool = False) -> Lazy:
@@ -41,13 +42,14 @@ def interpolate_gaps(
 
     Only the first `limit` of each gap are filled, and none of a gap that is wider than `max_gap`.
     """
-    label, places, axes = "interpolate_na", along(coordinates, axis, x.ndim), range(x.ndim)
+    label, places = "interpolate_na", along(coordinates, axis, x.ndim)
     sides = []
     for backward in (False, True):
         fold = _last_value(x.dtype, limit is not None and not backward, ("place", "f8"))
         sides.append(scan(label, fold, x, places, axis=axis, dtype=fold.dtype, backward=backward))
-    operands = ((each, axes) for each in (*sides, places))
-    return blockwise(label, partial(_between, limit, max_gap), axes, *operands, dtype=x.dtype)
+    return pointwise(
+        label, partial(_between, limit, max_gap), *sides, places, dtype=x.dtype, traits=PURE
+    )
 
 
 def _last_value(dtype: Any, aged: bool, *more: tuple[str, str]) -> Fold:

@@ -20,17 +20,20 @@ from torchcubed.lazy.build import (
     Shape,
     chunk_shape,
     cuts_of,
-    operation,
     task_memory,
 )
-from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.cutting import cut
+from torchcubed.lazy.fitting import Steps, fit
 from torchcubed.lazy.grids import uneven_edges
 from torchcubed.lazy.operands import as_lazy, shrunk
+from torchcubed.lazy.separable import is_large, separable
 from torchcubed.lazy.windows.boundaries import Boundary, Extent, Fill
 from torchcubed.plan.declared import COPY, PURE
 
 # Chunks that are made longer for a deep halo may grow to this many elements.
 _ROOMY_CHUNK = 1 << 20
+# A row of this many elements is worth a call of its own.
+_WIDE_ROW = 1 << 14
 
 
 class Reach(NamedTuple):
@@ -57,6 +60,7 @@ def windowed(
     new_axes: Shape = (),
     placed: bool = False,
     work_bytes: int = 0,
+    by_windows: bool = False,
 ) -> Lazy:
     """Apply a pure function to the block that each chunk of the result reads.
 
@@ -66,19 +70,25 @@ def windowed(
         placed: Whether the function takes `places=`: for each axis in `reaches`, the range of the
             result that it makes.
         work_bytes: What the function holds for each element of its block.
+        by_windows: Whether it takes as long for each element of its result as a window is long.
     """
     result_bytes = np.dtype(dtype).itemsize * math.prod(new_axes)
-    x = rechunked(x, _fitting_chunks(label, x, reaches, work_bytes, result_bytes))
-    extents = _extents(x, chunk_shape(x), reaches)
+    # Chunks as long as the halo save work, unless the function goes through every window anyway.
+    is_wide = math.prod(n for a, n in enumerate(chunk_shape(x)) if a not in reaches) >= _WIDE_ROW
+    by_rows = (by_windows or bool(new_axes)) and is_wide and is_large(x)
+    shorter = math.prod(new_axes) if is_large(x) else 1
+    x = _with_room(label, x, reaches, work_bytes, result_bytes, by_rows, shorter)
+    extents = _extents(x, chunk_shape(x), reaches, shorter)
     shape = tuple(extents[a].length if a in extents else n for a, n in enumerate(x.shape))
     chunks = tuple(extents[a].step if a in extents else n for a, n in enumerate(chunk_shape(x)))
     others = [
         each
         if isinstance(each, Chunk)
-        else Chunk(rechunked(as_lazy(each, x.spec, chunks), chunks), range(x.ndim))
+        else Chunk(cut(as_lazy(each, x.spec, chunks), chunks), range(x.ndim))
         for each in beside
     ]
-    options = {"shape": shape + new_axes, "chunks": chunks + new_axes, "dtype": dtype}
+    cuts = [chunks[a] if a in extents or beside else each for a, each in enumerate(cuts_of(x))]
+    options = {"shape": shape + new_axes, "chunks": (*cuts, *new_axes), "dtype": dtype}
     return _over_blocks(label, function, x, extents, others, placed, work_bytes, **options)
 
 
@@ -110,48 +120,64 @@ def blocks_of(label: str, x: Lazy, extents: dict[int, Extent]) -> Lazy:
     return _over_blocks(label, unchanged, x, extents, [], False, 0, **options)
 
 
-def _extents(x: Lazy, chunks: Sequence[int], reaches: Mapping[int, Reach]) -> dict[int, Extent]:
+def _extents(
+    x: Lazy, chunks: Sequence[int], reaches: Mapping[int, Reach], shorter: int
+) -> dict[int, Extent]:
+    """For a result whose chunks are so many times `shorter` than the input's."""
     extents = {}
     for axis, reach in sorted(reaches.items()):
         size, step = x.shape[axis], chunks[axis] // reach.stride
         if chunks[axis] >= size:  # an axis in one chunk stays so, unless it grows by much
             across = math.prod(max(n, 1) for n in chunks) // max(chunks[axis], 1)
             step = max(2 * size, min(_ROOMY_CHUNK, task_memory(x) >> 10) // across)
-        extents[axis] = Extent(size, max(1, min(step, reach.length)), *reach)
+        extents[axis] = Extent(size, max(1, min(step // shorter, reach.length)), *reach)
     return extents
 
 
-def _fitting_chunks(
-    label: str, x: Lazy, reaches: Mapping[int, Reach], work_bytes: int, result_bytes: int
-) -> Sequence[int]:
-    """Chunks of the input that are long beside the halo, and small enough for a task."""
-    old = [max(n, 1) for n in chunk_shape(x)]
-    chunks = list(old)
+def _with_room(
+    label: str,
+    x: Lazy,
+    reaches: Mapping[int, Reach],
+    work_bytes: int,
+    result_bytes: int,
+    by_rows: bool,
+    shorter: int,
+) -> Lazy:
+    """The input in chunks that are long beside the halo, and small enough for a task."""
+    old, axes = [max(n, 1) for n in chunk_shape(x)], range(x.ndim)
+    chunks, itemsize, copies = list(old), x.dtype.itemsize, get_buffer_copies(x.spec)
     for axis, reach in reaches.items():
-        if (halo := reach.before + reach.after) > 2 * old[axis]:
+        if (halo := reach.before + reach.after) > 2 * old[axis] and not by_rows:
             chunks[axis] = min(-(-halo // old[axis]) * old[axis], max(x.shape[axis], 1))
-    chunks = list(shrunk(chunks, max(math.prod(old), _ROOMY_CHUNK), keep=list(reaches)))
-    itemsize, copies = np.dtype(x.dtype).itemsize, get_buffer_copies(x.spec)
-    room = 0.9 * task_memory(x)  # the rest is for the operands beside the block
-    while True:
-        extents = _extents(x, chunks, reaches)
-        block = math.prod(extents[a].longest if a in extents else n for a, n in enumerate(chunks))
-        made = math.prod(extents[a].step if a in extents else n for a, n in enumerate(chunks))
-        needed = (1 + copies.read) * math.prod(chunks) * itemsize
-        needed += block * (2 * itemsize + work_bytes) + (1 + copies.write) * made * result_bytes
-        if needed <= room:
-            return chunks
-        # Cutting across the windows adds no halo, so those axes go first.
-        cuttable = [axis for axis, n in enumerate(chunks) if n > 1]
-        if not cuttable:
-            raise ValueError(
-                f"{label} needs a window of {block:,} elements at once. That takes "
-                f"{memory_repr(needed)}, which exceeds allowed_mem "
-                f"({memory_repr(task_memory(x))}). About {int(block * room / needed):,} "
-                "would fit: use a smaller window, or allow more memory"
-            )
-        axis = min(cuttable, key=lambda a: (a in reaches, -chunks[a] * (a in reaches)))
-        chunks[axis] = -(-chunks[axis] // 2)
+    if not is_large(x):  # so that the cores have enough chunks to share
+        chunks = list(shrunk(chunks, max(math.prod(old), _ROOMY_CHUNK), keep=list(reaches)))
+
+    def sizes(steps: Steps) -> tuple[int, int]:
+        """The elements of a block, and of a chunk of the result."""
+        extents = _extents(x, [steps[a] for a in axes], reaches, shorter)
+        lanes = math.prod(steps[a] for a in axes if a not in extents)
+        block = math.prod(each.longest for each in extents.values())
+        return lanes * block, lanes * math.prod(each.step for each in extents.values())
+
+    def needed(steps: Steps) -> float:
+        block, made = sizes(steps)
+        nbytes = block * (2 * itemsize + work_bytes) + (1 + copies.write) * made * result_bytes
+        # The planner keeps the chunks of the halo if they take under a third of the memory.
+        kept = by_rows * (block + math.prod(steps.values())) * itemsize
+        beside = (nbytes + 2 * math.prod(steps.values()) * itemsize) / 9  # for the other operands
+        return max(nbytes + beside + kept, 3 * kept)
+
+    wanted = dict(enumerate(chunks))
+    steps = fit(label, [(x, axes)], held=[needed], along=reaches, direction=0, chunks=wanted)
+    if (nbytes := needed(steps)) > task_memory(x):
+        block = sizes(steps)[0]
+        raise ValueError(
+            f"{label} needs a window of {block:,} elements at once. That takes "
+            f"{memory_repr(int(nbytes))}, which exceeds allowed_mem "
+            f"({memory_repr(task_memory(x))}). About {int(block * task_memory(x) / nbytes):,} "
+            "would fit: use a smaller window, or allow more memory"
+        )
+    return cut(x, [steps[a] for a in axes])
 
 
 def _over_blocks(
@@ -172,7 +198,7 @@ def _over_blocks(
     held = (reading * math.prod(own) + elements) * itemsize
     held += sum(reading * each.array.chunkmem for each in others)
     pieces = tuple(len(choices[axis]) for axis in extents)
-    return operation(
+    return separable(
         label,
         partial(_on_block, function, tuple(extents.items()), pieces, placed),
         *blocks,
@@ -180,6 +206,7 @@ def _over_blocks(
         traits=COPY if function is unchanged else PURE,
         block_id=any(each.step < each.length for each in extents.values()),
         operand_bytes=held,
+        lanes=[axis for axis in range(x.ndim) if axis not in extents],
         # Completing a block at a boundary copies it, and a plain copy is then the result itself.
         extra_bytes=elements * (work_bytes + itemsize * (function is not unchanged)),
         **result,

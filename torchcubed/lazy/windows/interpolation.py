@@ -9,9 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed import lazy
 from torchcubed.compat.internals import CoreArray
-from torchcubed.lazy.blockwise import blockwise, pointwise, steps_that_fit
+from torchcubed.lazy.blockwise import blockwise, pointwise
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.chunking import with_whole_axes
+from torchcubed.lazy.fitting import fit, with_whole_axes
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
 from torchcubed.lazy.windows.boundaries import along
 from torchcubed.lazy.windows.fills import on_line
@@ -105,7 +105,14 @@ def interp(
     x, axes = as_lazy(x, spec), range(x.ndim)
     operands = (x, axes), (xp, ["points"]), (fp, ["points"])
     scratch, fixed = 56 + 2 * dtype.itemsize, 64 * xp.size
-    steps = steps_that_fit(operands, axes, dtype.itemsize, scratch, fixed)
+    steps = fit(
+        "interp",
+        operands,
+        [(axes, dtype.itemsize)],
+        work=[(axes, scratch)],
+        fixed_bytes=fixed,
+        whole=["points"],
+    )
     return blockwise(
         "interp",
         partial(_interp, dtype, ends, period),

@@ -82,7 +82,9 @@ def rolling(
     if func == "median":
         work_bytes = (4 * inexact.itemsize + 16) * (1 + size // windows[0][1])
         median = partial(_in_slabs, partial(_median, len(axes), min_count), windows)
-        return windowed(label, median, x, reaches, dtype=dtype, work_bytes=work_bytes)
+        return windowed(
+            label, median, x, reaches, dtype=dtype, work_bytes=work_bytes, by_windows=True
+        )
     (first, reach), *others = reaches.items()
     if not others and not reach.after and reach.before == x.shape[first] - 1:
         fold = statistic(func, inexact, size, min_count, ddof, last)

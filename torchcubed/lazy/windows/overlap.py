@@ -13,7 +13,7 @@ from torchcubed.compat.internals import has_keyword
 from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
 from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info
-from torchcubed.lazy.chunking import whole_axes_chunks
+from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.grids import uneven_edges
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import Boundary, part
@@ -90,7 +90,11 @@ def map_overlap(
     widest = max(arrays, key=lambda x: x.ndim)
     ndim = widest.ndim
     dropped = normalize_axis_tuple(() if drop_axis is None else drop_axis, ndim)
-    steps = dict(enumerate(whole_axes_chunks("map_overlap", widest, dropped))) if dropped else None
+    steps = (
+        dict(enumerate(chunk_shape(with_whole_axes("map_overlap", widest, dropped))))
+        if dropped
+        else None
+    )
     named, _, _ = unified([(x, range(ndim - x.ndim, ndim)) for x in arrays], steps)
     settings = zip(named, _each(depth, len(args)), _each(boundary, len(args)), strict=True)
     blocks, halos = zip(*(_with_halo(x, d, b) for (x, _), d, b in settings), strict=True)

@@ -10,7 +10,7 @@ from torchcubed import lazy
 from torchcubed.compat.functions import unchanged
 from torchcubed.lazy.blockwise import blockwise, pointwise
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.chunking import with_whole_axes
+from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
 from torchcubed.lazy.windows.boundaries import RULES, Boundary, along, part
 from torchcubed.lazy.windows.halos import Reach, filled_with, windowed

@@ -11,7 +11,7 @@ from torchcubed import lazy
 from torchcubed.array_api.operands import any_dtype
 from torchcubed.lazy.blockwise import blockwise, pointwise
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.chunking import with_whole_axes
+from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.carries import scan
 from torchcubed.lazy.windows.differences import diff

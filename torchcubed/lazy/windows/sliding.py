@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation, task_memory
+from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, cuts_of
 from torchcubed.lazy.chunking import rechunked
-from torchcubed.lazy.operands import shrunk
+from torchcubed.lazy.fitting import fitted
+from torchcubed.lazy.separable import separable
 from torchcubed.lazy.windows.boundaries import part
 from torchcubed.lazy.windows.carries import WIDE_ROW
 from torchcubed.lazy.windows.folds import Fold, State, settled
@@ -22,8 +23,6 @@ from torchcubed.lazy.windows.halos import Reach
 from torchcubed.lazy.windows.padding import pad
 from torchcubed.plan.scan import Scan
 
-# The rest of a task's memory is for the operations around this one.
-_SHARE_OF_MEMORY = 1 / 3
 # The rows that a task works on, beside those of the window.
 _WORKING_ROWS = 6
 
@@ -37,11 +36,9 @@ def suits(x: Lazy, axis: int, reach: Reach) -> bool:
 
 def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, full: bool) -> Lazy:
     """With `full`, the fold counts nothing, and a window that is not full gives NaN."""
-    length, step = reach.before + 1 + reach.after, chunk_shape(x)[axis]
-    state_bytes = max(fold.dtype.itemsize, x.dtype.itemsize)
-    lane_bytes = (length + _WORKING_ROWS * step) * state_bytes
-    lanes = int(_SHARE_OF_MEMORY * task_memory(x) // lane_bytes)
-    x = rechunked(x, shrunk(chunk_shape(x), lanes * step, keep=[axis]))
+    length, state_bytes = reach.before + 1 + reach.after, max(fold.dtype.itemsize, x.dtype.itemsize)
+    x = fitted(label, x, _WORKING_ROWS * state_bytes, length * state_bytes, along=[axis])
+    step = chunk_shape(x)[axis]
     # A centred window is the one that ends a little later. Whole chunks are dropped at the start.
     dropped = math.ceil(reach.after / step) * step
     if dropped:
@@ -50,7 +47,7 @@ def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, f
         ]
         x = rechunked(pad(x, widths, constant_values=np.nan), chunk_shape(x))
     row_bytes = math.prod(chunk_shape(x)) // step * state_bytes
-    result = operation(
+    result = separable(
         label,
         Scan(
             partial(_advance, fold, axis, length, step, full),
@@ -61,9 +58,10 @@ def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, f
         ),
         Chunk(x, range(x.ndim)),
         shape=x.shape,
-        chunks=chunk_shape(x),
+        chunks=tuple(step if a == axis else each for a, each in enumerate(cuts_of(x))),
         dtype=dtype,
         block_id=True,
+        lanes=[each for each in range(x.ndim) if each != axis],
         extra_bytes=2 * step * row_bytes,
     )
     return part(result, axis, dropped, None) if dropped else result
