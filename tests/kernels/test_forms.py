@@ -9,7 +9,7 @@ import torch
 
 import torchcubed
 from tests.support import random
-from torchcubed.array_api.interop import torch_recording
+from torchcubed.array_api.interop import torch_calls
 from torchcubed.kernels import evaluate, tiles
 
 VALUES = random((6, 40)) * 4 - 2
@@ -42,7 +42,7 @@ def test_masks_in_tiles(make_spec, monkeypatch):
 
 def test_torchs_calls_join_the_graph_and_keep_their_values(make_spec, graphs):
     spec, calls = make_spec(executor_name="single-threaded"), {}
-    for name, (_, most, keywords) in torch_recording._TABLE.items():
+    for name, (_, most, keywords) in torch_calls._TABLE.items():
         f = getattr(torch, name)
         if "dim" in keywords:
             calls[name] = lambda x, f=f: f(x, dim=1, keepdim=True) + x

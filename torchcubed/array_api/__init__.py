@@ -7,12 +7,15 @@ from torchcubed.array_api import indexing as indexing
 from torchcubed.array_api import interop as interop
 from torchcubed.array_api.array import API_VERSIONS, Array
 from torchcubed.array_api.creation import (
+    arange,
     asarray,
     empty,
     empty_like,
+    eye,
     from_dlpack,
     full,
     full_like,
+    linspace,
     meshgrid,
     ones,
     ones_like,
@@ -133,7 +136,6 @@ from torchcubed.array_api.manipulation import (
     tile,
     unstack,
 )
-from torchcubed.array_api.ranges import arange, eye, linspace
 from torchcubed.array_api.searching import (
     argmax,
     argmin,

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 import torchcubed.array_api as api
 from torchcubed.array_api.array import Array, wrap
+from torchcubed.array_api.creation import arange
 from torchcubed.array_api.data_types import astype
 from torchcubed.array_api.operands import (
     Axis,
@@ -19,7 +20,6 @@ from torchcubed.array_api.operands import (
     promoted,
     scalar,
 )
-from torchcubed.array_api.ranges import arange
 from torchcubed.array_api.rules.fft import (
     FROM_REAL,
     TO_REAL,

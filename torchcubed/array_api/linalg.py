@@ -12,7 +12,7 @@ import torchcubed.array_api as api
 from torchcubed._task import note_fallback
 from torchcubed.array_api import statistical
 from torchcubed.array_api.array import Array, node_of, view, wrap
-from torchcubed.array_api.creation import asarray, clamped_diagonal
+from torchcubed.array_api.creation import asarray, clamped_diagonal, eye
 from torchcubed.array_api.elementwise import isfinite
 from torchcubed.array_api.linear_algebra import matmul, matrix_transpose, tensordot, vecdot
 from torchcubed.array_api.manipulation import broadcast_to, stack, unstack
@@ -25,7 +25,6 @@ from torchcubed.array_api.operands import (
     promoted,
     result_node,
 )
-from torchcubed.array_api.ranges import eye
 from torchcubed.array_api.rules import linalg as rules
 from torchcubed.array_api.rules.linalg import EigResult, QRResult, SlogdetResult, SVDResult
 from torchcubed.array_api.searching import count_nonzero

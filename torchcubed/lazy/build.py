@@ -32,7 +32,7 @@ from torchcubed.compat.internals import (
 )
 from torchcubed.compat.stores import SlottedArray, show_slotted_grid
 from torchcubed.lazy.protocol import Lazy, Shape
-from torchcubed.lazy.sharing import snapshot
+from torchcubed.lazy.write_through import snapshot
 from torchcubed.plan.declared import COPY, PURE, Declared, Source, Traits
 from torchcubed.plan.grid import Cut, Grid
 from torchcubed.plan.options import options_of

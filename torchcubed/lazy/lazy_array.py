@@ -16,15 +16,15 @@ from torchcubed.devices.names import Device
 from torchcubed.lazy import placement
 from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
 from torchcubed.lazy.dispatch.binding import Call, Function
+from torchcubed.lazy.dispatch.masked_calls import filled, mask_of, unmasked
 from torchcubed.lazy.dispatch.methods import METHODS, all_plain, is_foreign
-from torchcubed.lazy.dispatch.missing import filled, mask_of, unmasked
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
 from torchcubed.lazy.dispatch.publishing import result_of
 from torchcubed.lazy.dispatch.results import as_numpy
 from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
-from torchcubed.lazy.dispatch.viewing import is_written_back
-from torchcubed.lazy.sharing import is_stale, refresh, snapshot, state_of, write
+from torchcubed.lazy.dispatch.view_calls import is_written_back
+from torchcubed.lazy.write_through import is_stale, refresh, snapshot, state_of, write
 
 _SVG_SIZE = 120
 

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from torchcubed.compat.internals import CoreArray, storage_of
 from torchcubed.lazy.build import Lazy, Shape
-from torchcubed.lazy.sharing import snapshot as snapshot
+from torchcubed.lazy.write_through import snapshot as snapshot
 
 # Given chunk lengths, it builds the same values in them, or gives None if a copy is better.
 Rebuild = Callable[[Shape], Lazy | None]

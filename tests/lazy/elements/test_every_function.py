@@ -11,7 +11,7 @@ import torchcubed
 from tests.support import LONG
 from torchcubed import lazy
 from torchcubed.lazy import elements
-from torchcubed.lazy.elements.ufuncs import FUNCTIONS
+from torchcubed.lazy.elements.applying import FUNCTIONS
 from torchcubed.lazy.lazy_array import LazyArray
 
 DTYPES = ["bool", "uint8", "int16", "uint32", "int64", "float16", "float32", "float64", "complex64"]

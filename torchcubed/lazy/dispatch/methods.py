@@ -12,7 +12,7 @@ from torchcubed import lazy
 from torchcubed.array_api.rules.calls import METHODS_LIKE_FUNCTIONS, rearranging_methods
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import bound, lazy_function
-from torchcubed.lazy.dispatch.missing import with_nan
+from torchcubed.lazy.dispatch.masked_calls import with_nan
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
 from torchcubed.lazy.dispatch.publishing import published
 from torchcubed.lazy.dispatch.results import call_on_values
@@ -20,7 +20,7 @@ from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
 from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.protocol import ChunkArray
-from torchcubed.lazy.sharing import view_of, write
+from torchcubed.lazy.write_through import view_of, write
 
 Method = Callable[..., Any]
 

@@ -12,7 +12,7 @@ from torchcubed.array_api.rules.calls import GENERIC_FUNCTIONS
 from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.dispatch.binding import Function, lazy_function, translated
 from torchcubed.lazy.dispatch.results import call_on_values, delivered, lazies_in
-from torchcubed.lazy.dispatch.viewing import shares_memory
+from torchcubed.lazy.dispatch.view_calls import shares_memory
 
 _CHAPTERS = {"numpy": "", "numpy.fft": "fft", "numpy.linalg": "linalg"}
 _CHAPTERS["numpy.lib.stride_tricks"] = ""

@@ -12,10 +12,10 @@ from typing import Any
 from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Call, Function
-from torchcubed.lazy.dispatch.missing import call_with_missing, has_missing
+from torchcubed.lazy.dispatch.masked_calls import call_with_missing, has_missing
 from torchcubed.lazy.dispatch.results import detached, lazies_in, replaced
-from torchcubed.lazy.dispatch.viewing import RULES, with_plain_order
-from torchcubed.lazy.sharing import snapshot, tied
+from torchcubed.lazy.dispatch.view_calls import RULES, with_plain_order
+from torchcubed.lazy.write_through import snapshot, tied
 
 # These have one result for each argument.
 _OF_EACH = ("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays")

@@ -12,7 +12,7 @@ from torchcubed.compat.frames import users_stacklevel
 from torchcubed.compat.internals import CoreArray, cubed_compute, memory_repr
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
-from torchcubed.lazy.sharing import snapshot, view_of, write
+from torchcubed.lazy.write_through import snapshot, view_of, write
 
 
 def lazies_in(value: Any) -> Iterator[Lazy]:

@@ -12,7 +12,7 @@ from torchcubed.lazy.build import Lazy, chunk_bytes
 from torchcubed.lazy.dispatch.binding import Call, bound, lazy_function
 from torchcubed.lazy.dispatch.publishing import result_of
 from torchcubed.lazy.dispatch.results import call_on_values, delivered
-from torchcubed.lazy.elements.ufuncs import apply_ufunc, is_numpys
+from torchcubed.lazy.elements.applying import apply_ufunc, is_numpys
 from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.plan.reduction import Reduction
 

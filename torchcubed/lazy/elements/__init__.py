@@ -23,6 +23,7 @@ from torchcubed.array_api import (
     uint32,
     uint64,
 )
+from torchcubed.lazy.elements.applying import FUNCTIONS as _UFUNCS
 from torchcubed.lazy.elements.creation import (
     array,
     asarray,
@@ -39,7 +40,6 @@ from torchcubed.lazy.elements.creation import (
 )
 from torchcubed.lazy.elements.dtypes import astype, can_cast, finfo, iinfo, isdtype, result_type
 from torchcubed.lazy.elements.ranges import arange, eye, linspace, meshgrid, tril, triu
-from torchcubed.lazy.elements.ufuncs import FUNCTIONS as _UFUNCS
 from torchcubed.lazy.elements.values import (
     angle,
     around,

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from torchcubed.chunks.objects import TEXT, from_text, to_text
+from torchcubed.chunks.objects_as_text import TEXT, from_text, to_text
 from torchcubed.chunks.regions import whole
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, cubed_compute, cubed_from_array
 from torchcubed.compat.stores import is_local

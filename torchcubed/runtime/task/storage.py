@@ -15,7 +15,7 @@ import zarr
 from zarr.core.sync import sync
 from zarr.errors import ContainsArrayError, UnstableSpecificationWarning
 
-from torchcubed.chunks import objects, values
+from torchcubed.chunks import objects_as_text, values
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.layout import SCRATCH, is_scratch
 from torchcubed.chunks.regions import shape_of
@@ -132,10 +132,10 @@ class _Objects:
         self._text = Storage(_for_text(target))
 
     def __getitem__(self, region: Region) -> np.ndarray:
-        return objects.from_text(self._text.read(region))
+        return objects_as_text.from_text(self._text.read(region))
 
     def __setitem__(self, region: Region, data: np.ndarray) -> None:
-        self._text.write(region, objects.to_text(data))
+        self._text.write(region, objects_as_text.to_text(data))
 
 
 def _holds_objects(target: Any) -> bool:
@@ -144,7 +144,7 @@ def _holds_objects(target: Any) -> bool:
 
 def _for_text(target: LazyZarrArray) -> LazyZarrArray:
     twin = copy.copy(target)
-    twin.dtype = objects.TEXT
+    twin.dtype = objects_as_text.TEXT
     return twin
 
 

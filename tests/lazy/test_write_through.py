@@ -13,7 +13,7 @@ import torch
 
 from tests.support import LONG
 from torchcubed import lazy
-from torchcubed.lazy.sharing import owner_of
+from torchcubed.lazy.write_through import owner_of
 
 V = np.arange(12.0).reshape(4, 3)
 

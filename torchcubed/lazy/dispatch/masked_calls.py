@@ -16,10 +16,10 @@ from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Call, Function, signature_of
 from torchcubed.lazy.dispatch.results import lazies_in, replaced
-from torchcubed.lazy.dispatch.viewing import RULES
-from torchcubed.lazy.elements.ufuncs import FUNCTIONS
+from torchcubed.lazy.dispatch.view_calls import RULES
+from torchcubed.lazy.elements.applying import FUNCTIONS
 from torchcubed.lazy.operands import spec_of
-from torchcubed.lazy.sharing import is_masked, snapshot
+from torchcubed.lazy.write_through import is_masked, snapshot
 
 _SKIPPING = "argmax argmin cumprod cumsum max mean median min percentile prod quantile std sum var"
 # What a missing value counts as, where NaN would count as true.

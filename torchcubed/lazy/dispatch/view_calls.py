@@ -18,7 +18,7 @@ from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.assignment import set_item
 from torchcubed.lazy.shapes.reshaping import reshape
 from torchcubed.lazy.shapes.views import Selection, in_order, selection_of, viewed
-from torchcubed.lazy.sharing import Placement, View, base_of, owner_of, view_of
+from torchcubed.lazy.write_through import Placement, View, base_of, owner_of, view_of
 
 # Given the call, an array among its arguments and one of its results: the view, or None for a copy.
 Rule = Callable[[Call, Lazy, Lazy], View | None]
