@@ -32,7 +32,7 @@ from torchcubed.lazy.lineage import (
     share_of,
     together,
 )
-from torchcubed.lazy.sharing import snapshot
+from torchcubed.lazy.write_through import snapshot
 from torchcubed.plan.fusion import ROOM_TO_STAY, TINY
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
