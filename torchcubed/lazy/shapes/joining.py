@@ -135,6 +135,7 @@ def _tree(label: str, parts: list[Lazy], axis: int, dtype: np.dtype[Any]) -> Laz
         shape=replaced(parts[0].shape, axis, sum(cut)),
         chunks=replaced(cuts_of(parts[0]), axis, cut),
         dtype=dtype,
+        lanes=replaced(range(parts[0].ndim), axis),
         operand_bytes=2 * max(map(chunk_bytes, parts)),
         by_edges=True,
     )
@@ -165,6 +166,7 @@ def joined(
         shape=shape,
         chunks=chunks,
         dtype=dtype,
+        lanes=replaced(range(len(shape)), axis),
         operand_bytes=2 * max(chunk_bytes(x) for x, _ in parts)
         + math.prod(chunks) * max(x.dtype.itemsize for x, _ in parts),
     )
