@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from torchcubed import lazy
-from torchcubed.lazy.copies import CopyOnDisk, kept
+from torchcubed.lazy.source_copies import CopyOnDisk, kept
 
 VIEWS = [
     lambda a: a,

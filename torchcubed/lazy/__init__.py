@@ -5,10 +5,11 @@ import sys as _sys
 import typing as _typing
 
 from torchcubed.compat.internals import public_names as _cubeds_names
-from torchcubed.lazy import algebra, elements, groups, reductions, shapes, storing, windows
+from torchcubed.lazy import algebra, elements, groups, mapping, reductions, shapes, storing, windows
 from torchcubed.lazy.algebra import *
 from torchcubed.lazy.elements import *
 from torchcubed.lazy.groups import *
+from torchcubed.lazy.mapping import *
 from torchcubed.lazy.reductions import *
 from torchcubed.lazy.shapes import *
 from torchcubed.lazy.storing import *
@@ -20,7 +21,7 @@ from torchcubed.lazy import sources
 from torchcubed.lazy.dispatch.publishing import publish as _publish
 from torchcubed.lazy.sources import *
 
-_FAMILIES = (algebra, elements, groups, reductions, shapes, sources, storing, windows)
+_FAMILIES = (algebra, elements, groups, mapping, reductions, shapes, sources, storing, windows)
 _OWN = {name for family in _FAMILIES for name in family.__all__}
 _CUBEDS = {name: value for name, value in _cubeds_names().items() if name not in _OWN}
 globals().update(_CUBEDS)

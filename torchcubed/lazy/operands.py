@@ -22,7 +22,7 @@ from torchcubed.compat.internals import (
 )
 from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
-from torchcubed.lazy.copies import kept
+from torchcubed.lazy.source_copies import kept
 from torchcubed.plan.options import options_of
 
 # Cubed keeps an array up to this size inside the plan.

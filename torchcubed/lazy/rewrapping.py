@@ -13,7 +13,7 @@ from torchcubed.compat.internals import (
     storage_of,
 )
 from torchcubed.lazy.build import Lazy, Shape
-from torchcubed.lazy.copies import CopyOnDisk
+from torchcubed.lazy.source_copies import CopyOnDisk
 
 
 def rewrapped(x: Lazy, chunks: Shape, any_source: bool) -> Lazy | None:

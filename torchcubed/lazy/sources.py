@@ -13,11 +13,11 @@ from torchcubed.chunks.netcdf.unpacking import UnpackedVariable, with_nan
 from torchcubed.compat.internals import Spec, cubed_from_array, normalize_chunks, to_chunksize
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
 from torchcubed.lazy.chunking import consolidated, rechunked
-from torchcubed.lazy.copies import kept
 from torchcubed.lazy.fitting import CHUNKS_IN_A_TASK
 from torchcubed.lazy.grids import cut_as_asked, is_listed
 from torchcubed.lazy.lazy_array import MaskedLazyArray
 from torchcubed.lazy.operands import default_chunks, on_host, unchosen_spec
+from torchcubed.lazy.source_copies import kept
 
 __all__ = ["from_array"]
 

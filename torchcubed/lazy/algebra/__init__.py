@@ -1,8 +1,6 @@
-"""Products, linear algebra, Fourier transforms and generalised ufuncs."""
+"""Products, linear algebra and Fourier transforms."""
 
 from torchcubed.lazy.algebra import fft, linalg
-from torchcubed.lazy.algebra.blocks import map_blocks
-from torchcubed.lazy.algebra.gufuncs import apply_along_axis, apply_gufunc
 from torchcubed.lazy.algebra.products import (
     cross,
     dot,
@@ -19,8 +17,6 @@ from torchcubed.lazy.algebra.regression import least_squares
 from torchcubed.lazy.algebra.statistics import corrcoef, cov, polyfit, polyval
 
 __all__ = [
-    "apply_along_axis",
-    "apply_gufunc",
     "corrcoef",
     "cov",
     "cross",
@@ -31,7 +27,6 @@ __all__ = [
     "kron",
     "least_squares",
     "linalg",
-    "map_blocks",
     "matmul",
     "outer",
     "polyfit",
