@@ -29,7 +29,7 @@ class Traits(NamedTuple):
     pointwise: bool = False
     # It only moves elements, so a device would not make it quicker.
     copies: bool = False
-    # It wants strings as they are, so giving it NumPy's array of them is no fallback.
+    # It is written for NumPy's arrays of strings, so the report lists no fallback for those.
     takes_text: bool = False
 
 
@@ -49,7 +49,10 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Declared:
-    """It is also an ordinary chunk function with a key function, for Cubed's own optimisers."""
+    """An operation's function, with its reads and traits.
+
+    It is also an ordinary chunk function with a key function, for Cubed's own optimisers.
+    """
 
     label: str
     function: Callable[..., Any] | Reduction | Scan

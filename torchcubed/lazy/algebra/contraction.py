@@ -141,7 +141,7 @@ def _cast(dtype: np.dtype[Any], chunk: Any) -> Any:
 
 
 def _arranged(chunk: Any, names: Sequence[int], order: Sequence[int]) -> Any:
-    """With its axes in this order, and one of length one for each name that it lacks."""
+    """The chunk with its axes in `order`, and one of length one for each name that it lacks."""
     axes = [names.index(name) for name in order if name in names]
     if axes != sorted(axes):
         chunk = np.transpose(chunk, axes)

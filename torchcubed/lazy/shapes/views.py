@@ -82,7 +82,7 @@ def viewed(label: str, x: Lazy, ranges: Sequence[range], layout: Layout | None =
     if not is_uneven(x):
         longest = [max(cut) if isinstance(cut, tuple) else cut for cut in lengths]
         with_even_form(result, partial(_view, label, x, ranges, layout, longest))
-    result._selected_from = x.name, Selection(tuple(ranges), layout)
+    vars(result)["_selected_from"] = x.name, Selection(tuple(ranges), layout)
     if is_whole and not has_recipe(x):
         return result
     return with_recipe(result, rebuild, *([x] if is_whole else []))
