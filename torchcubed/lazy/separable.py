@@ -184,5 +184,5 @@ def _load(call: _Call, x: Lazy, origin: str, extra_bytes: int) -> Load:
         )
         warm_ups[function.axis] = warm_ups.get(function.axis, 0) + rows
     elif isinstance(function, Reduction):
-        held[origin], working = Held(working + 2 * chunk_bytes(x), 1), 0
+        held[origin], working = Held(working + 4 * chunk_bytes(x), 1), 0
     return load._replace(held=held, peak=max(load.peak, working), warm_ups=warm_ups)

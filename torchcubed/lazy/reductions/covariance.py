@@ -19,7 +19,7 @@ _STATE = np.dtype([(field, np.float64) for field in ("n", "a", "b", "aa", "ab", 
 # A covariance also has the ends of the finite pairs, which decide it once a mean is infinite.
 _ENDS = ("a_least", "a_most", "b_least", "b_most")
 _STATE_WITH_ENDS = np.dtype(_STATE.descr + [(field, np.float64) for field in _ENDS])
-_STATES_IN_A_TASK = 4
+_STATES_IN_A_TASK = 6
 
 
 def cov_or_corr(
