@@ -20,6 +20,7 @@ EXPECTED_FAILURES = {
     "test_map_blocks_drop_axis_chunking": _SERVED + "to drop an axis of several chunks",
     "test_multiple_int_array_indexes": _SERVED + "several index arrays",
     "test_qr_chunking": _SERVED + "several chunks of columns",
+    "test_regular_chunks": _SERVED + "chunks of uneven lengths",
     "test_roll *-chunks[34]-*": _SERVED + "several shifts of one axis, which NumPy adds up",
     "test_searchsorted_sorter_not_implemented": _SERVED + "a sorter",
     "test_where_scalars": _SERVED + "two scalars in where",
