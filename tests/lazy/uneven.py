@@ -1,5 +1,7 @@
 """A fixture that gives a test's inputs uneven chunks. `-p tests.lazy.uneven` applies it to all."""
 
+import sys
+
 import cubed
 import numpy as np
 import pytest
@@ -23,10 +25,14 @@ def ragged(x, rng):
 
 @pytest.fixture(autouse=True)
 def uneven_inputs(monkeypatch):
-    from torchcubed.hooks.xarray.manager import Manager
+    make_inputs_uneven(monkeypatch)
 
+
+def make_inputs_uneven(monkeypatch):
     rng = np.random.default_rng(0)
     makers = [(cubed, name) for name in ("asarray", "from_array", "from_zarr")]
-    for owner, name in (*makers, (Manager, "from_array")):
+    if manager := sys.modules.get("torchcubed.hooks.xarray.manager"):
+        makers.append((manager.Manager, "from_array"))
+    for owner, name in makers:
         make = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, _make=make, **k: ragged(_make(*a, **k), rng))

@@ -1,6 +1,6 @@
 """xarray's rolling windows and coarsening, on lazy scans and windows.
 
-`shift`, `pad`, `differentiate` and `cumsum` need no hook: xarray finds them in the namespace.
+`pad`, `differentiate` and `cumsum` need no hook: xarray finds them in the namespace.
 """
 
 import math
@@ -17,6 +17,8 @@ from xarray.core.options import OPTIONS, _get_keep_attrs
 from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
+from torchcubed.lazy.build import cuts_of
+from torchcubed.lazy.chunking import recut
 from torchcubed.lazy.windows.exponential import rolling_exp
 
 Original = Callable[..., Any]
@@ -33,6 +35,16 @@ def is_ours_of(held: Any, kinds: str) -> bool:
 def holding(da: xr.DataArray, data: Any, keep_attrs: bool | None) -> xr.DataArray:
     keeps = _get_keep_attrs(default=True) if keep_attrs is None else keep_attrs
     return da._replace(xr.Variable(da.dims, data, da.attrs if keeps else None))
+
+
+@hook("xarray.core.variable:Variable._shift_one_dim", "self, dim, count, fill_value")
+@hook("xarray.core.variable:Variable._roll_one_dim", "self, dim, count")
+def in_its_own_chunks(original: Original, variable: xr.Variable, /, *args: Any, **kw: Any) -> Any:
+    """xarray gives a shifted or rolled array its chunks back only if it is Dask's."""
+    moved = original(variable, *args, **kw)
+    if not is_ours(variable._data):
+        return moved
+    return moved._replace(data=recut(moved.data, cuts_of(variable.data)))
 
 
 @hook(

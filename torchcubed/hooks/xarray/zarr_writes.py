@@ -30,6 +30,7 @@ from torchcubed.hooks.xarray.writing import (
     inputs_of_change,
     variables_of,
 )
+from torchcubed.lazy.build import chunk_shape, is_uneven
 from torchcubed.lazy.storing.compatibility import region_in
 from torchcubed.lazy.storing.journal import (
     BEGUN,
@@ -206,4 +207,14 @@ def _store(original: Original, backend: Any, variables: Any, *args: Any, **optio
     if chunked and all(is_ours(each.data) for each in chunked):
         # The store operation gives each stored chunk to one task, however the source is chunked.
         backend._safe_chunks = backend._align_chunks = False
+        variables = {name: _with_regular_target(each) for name, each in variables.items()}
     original(backend, variables, *args, **options)
+
+
+def _with_regular_target(variable: Any) -> Any:
+    """xarray refuses uneven chunks unless the encoding gives Zarr's."""
+    if variable.chunks is None or not is_uneven(variable.data) or variable.encoding.get("chunks"):
+        return variable
+    variable = variable.copy(deep=False)
+    variable.encoding["chunks"] = chunk_shape(variable.data)
+    return variable
