@@ -172,6 +172,39 @@ def test_cubeds_own_functions_take_uneven_chunks(x):
     np.testing.assert_allclose(total.compute(), VALUES.sum(1))
 
 
+class Unread:
+    """A month of packed maps, for plans alone."""
+
+    dtype, ndim = np.dtype("i2"), 3
+
+    def __init__(self, days):
+        self.shape = (days, 721, 1440)
+
+    def __getitem__(self, key):
+        raise AssertionError("planning read a file")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x, _: x.mean(0),
+        lambda x, _: x.cumsum(0),
+        lambda x, _: x[1:] - x[:-1],
+        lambda x, _: x - x.mean(0),
+        lambda x, _: x.argmax(0),
+        lambda x, path: cubed.to_zarr(x, path, compute=False),
+    ],
+)
+def test_many_files_that_each_need_unpacking_are_not_stored(job, lazy_spec, tmp_path):
+    spec = lazy_spec(allowed_mem="2GB")
+    files = [Unread((31, 28, 30)[month % 3]) for month in range(60)]
+    packed = [cubed.from_array(each, chunks=(31, 361, 720), spec=spec) for each in files]
+    x = np.concatenate([each.astype("f4") * (1 + n) + n for n, each in enumerate(packed)])
+    *earlier, _ = steps_of(job(x, str(tmp_path / "a.zarr")))
+    stored = sum(step.variables[name].nbytes for step in earlier for name in step.outputs)
+    assert stored < 0.05 * x.nbytes
+
+
 def test_a_loop_of_concatenations_stays_shallow(x):
     joined = x[:1]
     for index in range(1, 120):

@@ -1,38 +1,47 @@
 """A fixture that gives a test's inputs uneven chunks. `-p tests.lazy.uneven` applies it to all."""
 
 import sys
+from functools import partial
 
 import cubed
 import numpy as np
 import pytest
 
 from torchcubed.lazy.build import chunk_shape, reblocked
-from torchcubed.plan.options import options_of
+from torchcubed.lazy.lazy_array import LazyArray
 
 
-def ragged(x, rng):
-    """The same longest chunk along each axis, at a random place among shorter ones."""
-    if type(x).__name__ != "LazyArray" or not options_of(x.spec) or not x.size:
-        return x
+def ragged(x):
+    """Chunks with the same longest one along each axis, at a random place among shorter ones.
+
+    Axes that were cut alike stay so, as the variables of a Dataset must.
+    """
     cuts = []
     for length, longest in zip(x.shape, chunk_shape(x), strict=True):
-        lengths = [longest]
+        rng, lengths = np.random.default_rng([length, longest]), [longest]
         while left := length - sum(lengths):
             lengths.append(min(left, int(rng.integers(-(-longest // 3), longest + 1))))
         cuts.append(tuple(rng.permutation(lengths).tolist()))
-    return reblocked(x, cuts)
+    return tuple(cuts)
+
+
+def unevenly(make, *args, **options):
+    x = make(*args, **options)
+    return reblocked(x, ragged(x)) if type(x) is LazyArray and x.size else x
+
+
+def make_inputs_uneven(monkeypatch):
+    for name in ("asarray", "from_array", "from_zarr"):
+        monkeypatch.setattr(cubed, name, partial(unevenly, getattr(cubed, name)))
+    if module := sys.modules.get("torchcubed.hooks.xarray.manager"):
+        make = module.Manager.from_array
+
+        def from_array(manager, data, chunks, **options):
+            return make(manager, data, ragged(make(manager, data, chunks, **options)))
+
+        monkeypatch.setattr(module.Manager, "from_array", from_array)
 
 
 @pytest.fixture(autouse=True)
 def uneven_inputs(monkeypatch):
     make_inputs_uneven(monkeypatch)
-
-
-def make_inputs_uneven(monkeypatch):
-    rng = np.random.default_rng(0)
-    makers = [(cubed, name) for name in ("asarray", "from_array", "from_zarr")]
-    if manager := sys.modules.get("torchcubed.hooks.xarray.manager"):
-        makers.append((manager.Manager, "from_array"))
-    for owner, name in makers:
-        make = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, _make=make, **k: ragged(_make(*a, **k), rng))

@@ -19,8 +19,10 @@ from torchcubed.plan.reads import Form
 from torchcubed.plan.steps import Op, Role
 from torchcubed.plan.usage import usages
 
-# Bounds the depth of a task's recursion, and the size of its graph.
+# Bounds the depth of a task's recursion, and the size of its graph. Operations that run at
+# different times, as those of each file in a concatenation do, are counted apart.
 MAX_OPS = 96
+_TOO_MANY = f"a step runs at most {MAX_OPS} operations at once"
 # How many cheap operations may be repeated in two steps rather than have their result stored.
 _MAX_REPEATED = 8
 # How often, on average, a step may make the same chunk from its inputs: a halo on each side.
@@ -52,6 +54,8 @@ class Fusion:
         self._consumers: dict[str, list[Op]] = defaultdict(list)
         # How large each computed array is beside the stored arrays from which it is made.
         self._shares: dict[str, float] = {}
+        self._depths: dict[Op, int] = {}  # the longest chain from each to an output of its step
+        self._in_large_whole: set[str] = set()  # the parts of a large concatenation
         sources: dict[str, dict[str, int]] = {}
         for op in flow.ops:
             for name in self._inputs(op):
@@ -81,6 +85,7 @@ class Fusion:
         name = op.outputs[0]
         nbytes = self.flow.variables[name].chunk_bytes * math.prod(map(len, op.tasks))
         is_large = nbytes > ROOM_TO_STAY * self._host_bytes
+        is_large = is_large or name in self._in_large_whole
         return op.traits.pure and is_large and self._shares[name] > share
 
     def _place(self, op: Op) -> None:
@@ -91,17 +96,28 @@ class Fusion:
         reason = self._must_be_stored(op)
         if reason is None and not readers:
             return  # only a duplicate of it was needed
-        grown = []
+        is_joining = len(op.reads) > 1 and all(read.form is Form.STREAM for read in op.reads)
+        is_joining = is_joining and op.traits.copies
+        if (is_joining or name in self._in_large_whole) and self._is_large(op, 0):
+            self._in_large_whole.update(op.inputs)
+        depth = 1 + max((self._depths.get(each, 0) for each in self._consumers[name]), default=0)
+        if depth > MAX_OPS and not op.loads:
+            reason = reason or _TOO_MANY
+        prepared = []
         for draft in readers:
             ready = reason or self._prepared_for(op, draft)
             if isinstance(ready, str):
                 reason = ready
                 break
-            grown.append(ready.with_op(op, used))
-            reason = self._too_large(grown[-1])
+            prepared.append(ready)
+            # What a task holds throughout counts in every scope, so all must be checked again.
+            part = draft.around(name) if ready is draft and not op.weight_bytes else ready
+            reason = self._too_large(part.with_op(op, used))
+        self._depths[op] = depth if reason is None else 1
         if reason is None:
-            for draft, larger in zip(readers, grown, strict=True):
-                draft.become(larger)
+            for draft, ready in zip(readers, prepared, strict=True):
+                draft.become(ready)
+                draft.add(op, used)
                 self._register(draft, op)
             return
         self.reasons.update(dict.fromkeys(op.outputs, reason))
@@ -139,7 +155,8 @@ class Fusion:
             return "it is read on another device"
         is_large = self._is_large(op, TINY)
         may_repeat = op.traits.pure and self._shares[name] > TINY and (is_large or not op.loops)
-        if may_repeat and not draft.computes_once(name):
+        # Chunks that were kept of each part of a whole would add up, where one is in use at a time.
+        if may_repeat and not (draft.computes_once(name) or name in self._in_large_whole):
             draft = draft.keeping(name, self._room(draft)) or draft
         if op.scan:
             if (carrying := draft.scanning(op, self._room(draft))) is None:
@@ -184,7 +201,7 @@ class Fusion:
             is_in_memory = (
                 variable.role is Role.INTERMEDIATE and variable.nbytes <= self._host_bytes
             )
-            if variable.is_sliceable or is_in_memory:
+            if variable.is_sliceable or is_in_memory or variable.name in self._in_large_whole:
                 continue
             larger = draft.keeping(variable.name, self._room(draft))
             # A small input, such as a climatology, is not worth a change in the step's tasks.
@@ -192,8 +209,8 @@ class Fusion:
                 draft.become(draft if self._too_large(larger) else larger)
 
     def _too_large(self, draft: Draft) -> str | None:
-        if sum(not op.loads for op in draft.ops) > MAX_OPS:
-            return f"a step holds at most {MAX_OPS} operations"
+        if draft.most_ops_at_once > MAX_OPS:
+            return _TOO_MANY
         needed = task_bytes(draft, self.order)
         if needed > self._host_bytes:
             return "the fused step would exceed allowed_mem"

@@ -51,6 +51,16 @@ def test_months_stay_months(call, monthly):
     np.testing.assert_allclose(call(monthly), call(RAIN), atol=1e-12)
 
 
+def test_anomalies_of_a_slice_beside_a_static_variable(lazy_spec):
+    ds = RAIN.to_dataset().assign(height=RAIN[0].drop_vars("time"))
+    chunked = ds.chunk(time=31, x=(1, 2), from_array_kwargs={"spec": lazy_spec()})
+    found, wanted = (
+        a.groupby("time.month") - a.groupby("time.month").mean() for a in (chunked, ds)
+    )
+    assert found.rain.chunksizes["x"] == (1, 2)
+    xr.testing.assert_allclose(found.compute(), wanted)
+
+
 def test_months_are_written_and_appended_to_regular_chunks(monthly, tmp_path):
     options = {"store": tmp_path / "a.zarr", "consolidated": False}
     monthly[:70].to_zarr(**options)

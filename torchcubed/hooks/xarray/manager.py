@@ -52,7 +52,7 @@ class Manager(CubedManager):
 
     def from_array(self, data: Any, chunks: Any, **dasks_options: Any) -> Lazy:
         lengths = sizing.chunk_lengths(chunks, data.shape, data.dtype, self.spec)
-        return recut(reading.lazily(data, lengths, self.spec), as_asked(chunks, lengths))
+        return reading.lazily(data, as_asked(chunks, lengths), self.spec)
 
     def rechunk(self, data: Lazy, chunks: Any, **options: Any) -> Lazy:
         lengths = sizing.chunk_lengths(chunks, data.shape, data.dtype, self.spec, chunk_shape(data))

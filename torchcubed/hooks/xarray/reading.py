@@ -34,8 +34,8 @@ from torchcubed.compat.internals import cubed_from_array
 from torchcubed.devices.dtypes import native, torch_holds
 from torchcubed.hooks.xarray.netcdf_reads import file_array, with_file_array
 from torchcubed.lazy.blockwise import pointwise
-from torchcubed.lazy.build import Lazy, Shape, chunk_shape
-from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.build import Cuts, Lazy, Shape, chunk_shape
+from torchcubed.lazy.chunking import rechunked, recut
 from torchcubed.lazy.recipes import snapshot, with_recipe
 from torchcubed.lazy.sources import from_file
 
@@ -47,11 +47,13 @@ _SCALING = {"scale_factor", "add_offset", "dtype"}
 _MASKING = {"encoded_fill_values", "decoded_fill_value", "dtype"}
 
 
-def lazily(data: Any, chunks: Shape, spec: Spec) -> Lazy:
+def lazily(data: Any, cuts: Cuts, spec: Spec) -> Lazy:
+    chunks = tuple(max(cut) if isinstance(cut, tuple) else cut for cut in cuts)
     if isinstance(data, ImplicitToExplicitIndexingAdapter) and data.size:
         x = _unwrapped(data.array, chunks, spec)
     else:
         x = lazy.from_array(data, chunks=chunks, spec=spec)
+    x = recut(x, cuts)
     if x.dtype.kind in "mM" and isinstance(data, np.ndarray):
         x._holds_nat = bool(np.isnat(data).any())
     elif x.dtype.kind in "mM" and x.nbytes <= _SMALL:

@@ -11,7 +11,7 @@ from torchcubed import array_api
 from torchcubed.array_api.array import node_of
 from torchcubed.kernels.evaluate import evaluate
 from torchcubed.lazy.blockwise import blockwise
-from torchcubed.lazy.build import Chunk, Lazy, Picks, Shape, chunk_shape
+from torchcubed.lazy.build import Chunk, Lazy, Picks, Shape, chunk_shape, cuts_of
 from torchcubed.lazy.cutting import cut
 from torchcubed.lazy.groups.layout import HostLabels, lay_out, region_of
 from torchcubed.lazy.groups.members import members_of
@@ -72,7 +72,7 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, request: R
         Reduction(adder.start, partial(_merged, request.name), add=adder.add),
         *operands,
         shape=(size, *x.shape[:lanes]),
-        chunks=state_chunks,
+        chunks=(step, *cuts_of(x)[:lanes]) if is_known else state_chunks,
         dtype=state_dtype(),
         block_id=True,
         lanes=range(1, lanes + 1),
