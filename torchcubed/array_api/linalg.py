@@ -159,7 +159,7 @@ def solve(x1: Any, x2: Any, /) -> Array:
     columns = b[:, None] if b.ndim == 1 else b
     if b.ndim == 0 or columns.shape[-2] != a.shape[-1]:
         raise ValueError(f"solve: shapes {a.shape} and {b.shape} differ in their core dimension")
-    # With fewer dimensions than the matrices, torch may take it for a stack of vectors.
+    # torch may take a right side with fewer dimensions than the matrices for a stack of vectors.
     batch = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
     (solution,) = _lapack("solve", a, broadcast_to(columns, batch + columns.shape[-2:]))
     return solution[..., 0] if b.ndim == 1 else solution

@@ -49,7 +49,7 @@ def _position_of(extreme: str, node: Node, axis: int | None, keepdims: bool) -> 
     if node.dtype.kind == "c":
         best = ufunc("equal", node, reduce(f"{extreme}imum", node, (axis,)))
         node, extreme = ufunc("logical_or", best, ufunc("isnan", node)), "max"
-    # With its values, the reduction is several times faster than torch.argmax on the CPU.
+    # `torch.max(x, dim)` gives positions too, several times faster than `argmax` on the CPU.
     function, dtype = getattr(torch, extreme), node.dtype
     found = computed(name, lambda t: function(comparable(t, dtype), axis, True)[1], [node], INDEX)
     return finished(found, (axis,), keepdims)

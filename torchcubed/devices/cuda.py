@@ -132,7 +132,7 @@ class CudaDriver(Driver):
             return tensor.to(CPU)
         device = tensor.device
         with cuda.device(device):
-            # It is held until the copy has finished, so it needs no `record_stream`.
+            # `packed` is held until the copy has finished, so it needs no `record_stream`.
             packed, host = tensor.contiguous(), self._staging_tensor(tensor)
             downloading = self._stream(device, "download")
             downloading.wait_stream(cuda.current_stream(device))

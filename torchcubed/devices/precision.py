@@ -67,7 +67,7 @@ def _switch_off_cudnn(undo: ExitStack) -> None:
         undo.callback(_put_back, switch, switch.fp32_precision)
     with contextlib.suppress(RuntimeError):  # the user has moved on to the new switches
         undo.callback(_put_back_old_switch, cudnn.allow_tf32)
-    # Through their parent: once set themselves, they never follow `fp32_precision` as they did.
+    # Set cuDNN's parent switch: a child that has been set never again follows its parent.
     undo.callback(_put_back, cudnn, cudnn.fp32_precision)
     cudnn.fp32_precision = "ieee"
     _keep_whole((cudnn.conv, cudnn.rnn))

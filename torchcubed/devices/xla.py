@@ -25,7 +25,7 @@ _MISTRUSTED = re.compile(
     r"|remainder\[b?float.*|(fmod|remainder)\[uint.*|power\[u?int.*|isnan\[bool.*"
     r"|astype\[(uint64->b?float.*|float64->b?float16.*)"
 )
-# Of the functions outside the graph, those that it is seen to get right.
+# The functions outside the graph that XLA has been seen to get right.
 _TRUSTED = re.compile(r"argm(ax|in)|(arg)?sort|cumsum|einsum|getitem|matmul|roll|tile|tri[lu]")
 
 

@@ -102,7 +102,7 @@ def rehearse(
         ):
             prepare(task := new_task(step, device, step.num_tasks / core_count()))
             failure = None
-            # As a worker has. The time of a graph here decides whether it would be compiled.
+            # Use a worker's threads, as a graph's time here decides whether it would be compiled.
             threads_before = use_threads(max(core_count() // max(step.num_tasks, 1), 1))
             try:
                 with running(task), torch.no_grad(), driver(device.type).task_scope(device):

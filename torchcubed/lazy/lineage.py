@@ -93,7 +93,7 @@ def record(x: Any, lineage: Lineage) -> None:
 
 
 def lineage_of(x: Any) -> Lineage | None:
-    """None for an array that is stored or small, or whose operation cannot be cut."""
+    """How `x` is made. None if it is stored or small, or if its operation cannot be cut."""
     return _LINEAGES.get(storage_of(x)) if _can_be_key(x) else None
 
 

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchcubed.devices.torch_internals import tree_leaves, watching_operations
 
-# For what allocators round up, and for the scratch memory of kernels that is not listed below.
+# A margin for what allocators round up, and for kernels' scratch memory that is not listed below.
 _MARGIN = 1.25
 
 

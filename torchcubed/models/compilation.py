@@ -42,7 +42,7 @@ class Tiers:
         self._driver = driver(device.type)
         self._traced = Traced()
         self._failure: str | None = None
-        # Of the last two batches, as one alone may have paid for torch's own start-up.
+        # The times of the last two batches, as one alone may include torch's own start-up.
         self._seconds = deque([0.0], maxlen=2)
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, batches: float) -> Any:

@@ -76,7 +76,7 @@ class Structure:
                 "the module has lazy parameters, which each worker would fill with other random "
                 "values: call it once before computing"
             )
-        # Those that a module may write to, even in eval mode.
+        # The tensors that a module may write to, even in eval mode.
         self.state = {
             key for key, tensor in tensors_in(owned).items() if not isinstance(tensor, nn.Parameter)
         }

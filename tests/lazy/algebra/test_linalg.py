@@ -89,7 +89,8 @@ STATISTICS = {
 def test_every_function_has_a_case():
     assert set(lazy.linalg.__all__) == set(LINALG) == set(np.linalg.__all__) - {"LinAlgError"}
     assert set(lazy.fft.__all__) == {*FFT, "fftfreq", "rfftfreq"} == set(np.fft.__all__)
-    apart = {"apply_along_axis", "apply_gufunc", "map_blocks", "least_squares", "fft", "linalg"}
+    assert set(lazy.mapping.__all__) == {"apply_along_axis", "apply_gufunc", "map_blocks"}
+    apart = {"least_squares", "fft", "linalg"}
     products = {name for name, *_ in test_products.CASES}
     assert set(lazy.algebra.__all__) == {*STATISTICS, *products, *apart}
 

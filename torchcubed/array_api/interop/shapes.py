@@ -226,7 +226,7 @@ FUNCTIONS: dict[Function, Function] = {
     np.vstack: _joining(np.atleast_2d, 0),
     np.where: _where,
     np.zeros_like: _like("zeros_like"),
-    # These arrive through `like=`.
+    # Creation functions reach an Array through `like=`.
     np.arange: lambda *bounds, dtype=None: api.arange(*on_host(bounds), dtype=dtype),
     np.array: lambda object, dtype=None, *, copy=True: api.asarray(object, dtype=dtype, copy=copy),
     np.asarray: lambda a, dtype=None, *, copy=None: api.asarray(a, dtype=dtype, copy=copy),

@@ -196,7 +196,7 @@ def _reduction(function: Function) -> Function:
     return lambda x, dim=None, keepdim=False: function(x, axis=dim, keepdims=keepdim)
 
 
-# Each with the most positional arguments that it takes, and its keywords.
+# By torch's name: our function, the most positional arguments that it takes, and its keywords.
 _TABLE: dict[str, tuple[Function, int, set[str]]] = {
     **{name: (getattr(np, name), 1, set()) for name in _SAME_UNARY.split()},
     **{name: (getattr(np, name), 2, set()) for name in _SAME_BINARY.split()},

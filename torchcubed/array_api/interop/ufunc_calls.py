@@ -37,7 +37,7 @@ from torchcubed.kernels import record
 from torchcubed.kernels.node import Operation
 from torchcubed.kernels.operations import POINTWISE_NAMES
 
-# By identity, because SciPy has other ufuncs with some of these names.
+# Ufuncs are looked up by identity, because SciPy has others with some of the same names.
 _NAMES = {
     function: name
     for name in POINTWISE_NAMES

@@ -82,7 +82,7 @@ class FileArray:
         return values.astype(native(values.dtype), copy=False)
 
     def read_directly(self, key: Any) -> np.ndarray | None:
-        """None if the library is to decide."""
+        """Read from the file by offset. None leaves the read to the library that opened it."""
         region = _region_of(key, self.shape)
         if region is None or self._version is None:
             return None
@@ -121,7 +121,7 @@ def naming(library: Library) -> Iterator[None]:
 
 
 def version_being_read(path: str) -> Version | None:
-    """Of the file at `path`, if this process has it open, and only for reading.
+    """The version of the file at `path`, if this process has it open, and only for reading.
 
     netCDF4 does not say how it opened a file, nor whether that file still has its name.
     """
@@ -150,7 +150,7 @@ def _has_writer(descriptor: int) -> bool:
 
 
 def _region_of(key: Any, shape: Shape) -> Region | None:
-    """None unless the key is a slice with no step for each axis, and selects something."""
+    """The region that a key selects. None if it is empty, or not one plain slice for each axis."""
     if not (isinstance(key, tuple) and len(key) == len(shape) > 0):
         return None
     if not all(isinstance(part, slice) and part.step in (None, 1) for part in key):

@@ -17,7 +17,7 @@ _LARGEST_CHUNK, _LARGEST_OVERHEAD = (1 << 31) - 1, 1 << 16
 
 
 def locate(file: BinaryIO, names: Sequence[str]) -> Strided | Chunked | None:
-    """Of the first of `names` that the file has.
+    """Where the values lie in an HDF5 file, for the first of `names` that it has.
 
     Given a file object, HDF5 neither locks the file nor shares it with the user's own handles.
     """
@@ -37,7 +37,7 @@ def locate(file: BinaryIO, names: Sequence[str]) -> Strided | Chunked | None:
 
 
 def _linked(found: Any, path: str) -> Any:
-    """Only through hard links, since another kind may lead to another file."""
+    """The object at `path`, by hard links only, since another kind may lead to another file."""
     for name in filter(None, path.split("/")):
         if not isinstance(found.get(name, getlink=True), h5py.HardLink):
             return None
@@ -46,7 +46,7 @@ def _linked(found: Any, path: str) -> Any:
 
 
 def _is_plain(dataset: Any) -> bool:
-    """Whether its bytes are NumPy's. HDF5 also has, say, 12-bit integers in 16 bits."""
+    """Whether a dataset's bytes are as in NumPy. HDF5 also has, say, 12-bit integers in 16 bits."""
     dtype = np.dtype(dataset.dtype.str)
     return dtype.kind in "iufc" and dataset.id.get_type().equal(h5py.h5t.py_create(dtype))
 

@@ -23,7 +23,7 @@ def library_lock() -> Any:
 
 
 def full_path(name: Any) -> str:
-    """Of a local file. Anything else is shown without its query, which may be a secret."""
+    """A local file's absolute path, or a URL without its query, which may be a secret."""
     is_local = isinstance(name, str) and os.path.exists(name)
     return os.path.abspath(name) if is_local else str(name).partition("?")[0]
 
@@ -34,7 +34,7 @@ def chunks_of(variable: Any) -> tuple[int, ...] | None:
 
 
 def names_of(variable: Any) -> tuple[str, ...]:
-    """In HDF5, a dimension takes the name of a netCDF4 variable that is not its coordinate."""
+    """The paths that a netCDF4 variable may have in HDF5, where a dimension may take its name."""
     names = f"_nc4_non_coord_{variable.name}", variable.name
     return tuple(posixpath.join(variable.group().path, name) for name in names)
 

@@ -21,7 +21,7 @@ def with_nan(values: Any) -> np.ndarray:
 
 
 class UnpackedVariable:
-    """Its dtype is the one that is read. The variable's own is that of the packed values."""
+    """A netCDF4 variable with the dtype that reading gives, not that of its packed values."""
 
     def __init__(self, variable: Any) -> None:
         is_in_one_file = hasattr(variable, "group")
@@ -73,7 +73,7 @@ def _rules_of(variable: Any) -> dict[str, Any] | None:
         if dtype.itemsize == 1:  # its default is masked only in some modes of filling
             return None
         masking["_FillValue"] = dtype.type(netCDF4.default_fillvals[dtype.str[1:]])
-    if np.shape(masking.get("valid_range")) == (2,):
+    if np.shape(masking.get("valid_range", ())) == (2,):
         masking["valid_min"], masking["valid_max"] = masking.pop("valid_range")
     is_plain = "valid_range" not in masking and all(type(n) is dtype.type for n in masking.values())
     # netCDF4 skips a factor of 1 and an offset of 0, which changes the dtype.

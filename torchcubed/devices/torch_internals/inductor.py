@@ -33,7 +33,7 @@ class TensorSpec(NamedTuple):
     strides: Sequence[Dimension] | None  # None when contiguous
 
 
-# Those that this version of torch lacks are left out.
+# How Inductor builds our kernels. A setting that this version of torch lacks is left out.
 _INDUCTOR_SETTINGS = {
     "fx_graph_cache": False,
     "fx_graph_remote_cache": False,

@@ -69,7 +69,7 @@ def _delete_on_exit(original: Callable[[str], None], folder: str) -> None:
     if folder not in cubed_plan.CONTEXT_DIRS and is_local_path(folder):
         cubed_plan.CONTEXT_DIRS.add(folder)
         work_dirs.sweep(os.path.dirname(folder))
-        # It runs only in this process, and with a negative priority after its children have ended.
+        # A finalizer runs only in this process, and a negative priority puts it after its children.
         multiprocessing.util.Finalize(None, _delete, (os.path.abspath(folder),), exitpriority=-1)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcubed.kernels.operations.families import Function
 
-# Beside the square of this, one is lost in rounding.
+# From here on, `x * x + 1` rounds to `x * x`.
 _HUGE = 2.0**28
 # Older compilers drop a cast to 16 bits that the next operation undoes, whatever they are told.
 _DROPS_CASTS = torch.__version__ < "2.13"

@@ -14,6 +14,7 @@ from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.fitting import ROOMY_RESULT, Named, Names, fit, lengths_of
 from torchcubed.lazy.operands import as_lazy, as_operand, spec_of
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.plan.declared import CHEAP, COPY, PURE
 from torchcubed.plan.reduction import Reduction
 
@@ -69,7 +70,7 @@ def diagonal_of(label: str, x: Lazy, names: Names) -> tuple[Lazy, tuple[Hashable
     return made, distinct
 
 
-def _diagonal(places: Places, chunk: Any) -> Any:
+def _diagonal(places: Places, chunk: ChunkArray) -> Any:
     names = list(places)
     while repeated := [name for name in names if names.count(name) > 1]:
         first = names.index(repeated[0])
@@ -134,13 +135,13 @@ def _contract_once(
     return reduce(label, reduction, out, *terms, dtype=dtype, **options)
 
 
-def _cast(dtype: np.dtype[Any], chunk: Any) -> Any:
+def _cast(dtype: np.dtype[Any], chunk: ChunkArray) -> Any:
     # A duration is only ever scaled, so its factor stays a number.
     keeps = chunk.dtype == dtype or (dtype.kind == "m" and chunk.dtype.kind != "m")
     return chunk if keeps else chunk.astype(dtype)
 
 
-def _arranged(chunk: Any, names: Sequence[int], order: Sequence[int]) -> Any:
+def _arranged(chunk: ChunkArray, names: Sequence[int], order: Sequence[int]) -> Any:
     """The chunk with its axes in `order`, and one of length one for each name that it lacks."""
     axes = [names.index(name) for name in order if name in names]
     if axes != sorted(axes):
@@ -149,7 +150,7 @@ def _arranged(chunk: Any, names: Sequence[int], order: Sequence[int]) -> Any:
     return np.expand_dims(chunk, missing) if missing else chunk
 
 
-def _summed(chunk: Any, axes: Places, dtype: np.dtype[Any]) -> Any:
+def _summed(chunk: ChunkArray, axes: Places, dtype: np.dtype[Any]) -> Any:
     if not axes:
         return chunk
     total = np.sum(chunk, axis=axes, dtype=None if dtype.kind == "m" else dtype, keepdims=True)
@@ -182,7 +183,7 @@ def _matrix_product(
     inner = [name for name in long[0] if name in long[1] and name not in kept]
     rows, columns = ([name for name in kept if name in own and name not in batch] for own in long)
 
-    def matrices(chunk: Any, names: Places, *groups: list[int]) -> Any:
+    def matrices(chunk: ChunkArray, names: Places, *groups: list[int]) -> Any:
         order = [name for group in groups for name in group]
         lone = tuple(axis for axis, name in enumerate(names) if name not in order)
         chunk = _summed(_cast(dtype, chunk), lone, dtype)

@@ -15,6 +15,7 @@ from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.fitting import fit
 from torchcubed.lazy.operands import lazy_of, on_host
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.plan.reduction import Reduction
 
 # The elements that are in double precision at one time.
@@ -103,7 +104,7 @@ def _tiles(rows: int, *arrays: Any) -> Any:
         yield [x[:, start : start + step] for x in flat]
 
 
-def _sums(dtype: np.dtype[Any], skipna: bool, chunk: Any, basis: Any) -> Any:
+def _sums(dtype: np.dtype[Any], skipna: bool, chunk: ChunkArray, basis: Any) -> Any:
     """Each lane's projections, and over its values the products of the basis and their count."""
     ones = np.ones_like(basis[:, :1])
     pairs = np.reshape(basis[:, :, None] * basis[:, None, :], (len(basis), -1))
@@ -156,7 +157,7 @@ def _solved_with_gaps(values: np.ndarray, vh: np.ndarray, sums: Any) -> Any:
     return np.concatenate([solution, np.where(has_residuals, 0.0, math.nan)], axis=1)
 
 
-def _residuals(skipna: bool, chunk: Any, design: Any, coefficients: Any) -> Any:
+def _residuals(skipna: bool, chunk: ChunkArray, design: Any, coefficients: Any) -> Any:
     parts = []
     for tile, own in _tiles(len(chunk), chunk, coefficients):
         squares = abs(tile - design @ own) ** 2

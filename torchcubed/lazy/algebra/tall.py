@@ -23,6 +23,7 @@ from torchcubed.lazy.build import (
 )
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.fitting import ROOMY_RESULT, fit
+from torchcubed.lazy.protocol import ChunkArray
 
 # Each round shortens the stack of factors by this much if memory allows, and by half at least.
 _FAN_IN = 16
@@ -106,7 +107,7 @@ def _factorised(label: str, x: Lazy, *, keeps_q: bool) -> tuple[list[Lazy], Lazy
         rows = min(rows // width, _FAN_IN) * width
 
 
-def _qr_of_chunk(keeps_q: bool, chunk: Any) -> Any:
+def _qr_of_chunk(keeps_q: bool, chunk: ChunkArray) -> Any:
     q, r = array_api.linalg.qr(chunk)
     if lacking := chunk.shape[1] - q.shape[1]:  # a last chunk may be wider than it is long
         q = array_api.concat([q, array_api.zeros_like(q, shape=(len(q), lacking))], axis=1)

@@ -24,12 +24,12 @@ from torchcubed.lazy.write_through import is_masked, snapshot
 _SKIPPING = "argmax argmin cumprod cumsum max mean median min percentile prod quantile std sum var"
 # What a missing value counts as, where NaN would count as true.
 _NEUTRAL = {"all": 1, "any": 0, "count_nonzero": 0, "nonzero": 0}
-# So that a count stays an integer.
+# What a missing value counts as in a total, so that a count stays an integer.
 _NEUTRAL_IN_TOTALS = {"sum": 0, "prod": 1}
-# Their results are masked wherever an operand is. The tests for NaN are how to ask where that is.
+# Functions whose results are masked wherever an operand is. `isnan` is not one: it shows the mask.
 _ELEMENTWISE = {"apply_ufunc", "astype", "isclose", *FUNCTIONS}
 _TESTS = ("isfinite", "isnan", "isnat")
-# These do to a mask what they do to the values.
+# Functions that move elements, and so move the mask in the same way.
 _MOVING = {"asarray", "copy", "rechunk", "roll", "take", *RULES}
 # These take a masked array as it is: to convert it, or to write to it.
 _AWARE = ("from_array", "put_along_axis")

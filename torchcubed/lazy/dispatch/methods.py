@@ -33,7 +33,7 @@ _ARITHMETIC = {
     **{"lshift": np.left_shift, "rshift": np.right_shift},
 }
 _LIKE_FUNCTIONS = (*METHODS_LIKE_FUNCTIONS.split(), "argpartition", "choose", "put")
-# These need the values in memory.
+# The methods that need the values in memory.
 _ON_VALUES = "dump dumps getfield tobytes tofile"
 
 

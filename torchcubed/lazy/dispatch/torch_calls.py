@@ -23,7 +23,7 @@ from torchcubed.lazy.elements.applying import mapped
 from torchcubed.lazy.operands import as_lazy, spec_of
 
 _ARRAYS = (CoreArray, Array, torch.Tensor, np.ndarray)
-# By the names under which `Tensor`'s operators arrive.
+# `Tensor`'s operators, by the names under which they reach `__torch_function__`.
 _OPERATORS = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "truediv": "divide"},
     **{"floordiv": "floor_divide", "remainder": "remainder", "mod": "remainder", "pow": "pow"},

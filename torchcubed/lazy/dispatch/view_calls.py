@@ -217,7 +217,7 @@ _SELECTIONS = """
     array_split atleast_1d atleast_2d atleast_3d dsplit expand_dims flip fliplr flipud hsplit
     matrix_transpose moveaxis rollaxis rot90 split squeeze swapaxes transpose vsplit
 """
-# By the name of the function. The result of any other is a copy.
+# The rule of each function that can give a view. The result of any other is a copy.
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SELECTIONS.split(), _selected),
     **dict.fromkeys(("broadcast_to", "diagonal", "sliding_window_view"), _read_only),

@@ -172,7 +172,7 @@ def _with_literals(function: Any, literals: dict[int, Any], /, *chunks: Any, **w
 
 
 def _takes_a_chunk(function: Any, takes_block_id: bool, takes_info: bool) -> bool:
-    """With no arrays, a function for Cubed expects an empty chunk, and one for Dask does not."""
+    """Whether a function mapped over no arrays wants an empty chunk, as in Cubed but not Dask."""
     names = ["block_id"] * takes_block_id + ["block_info"] * takes_info
     try:
         inspect.signature(function).bind(None, **dict.fromkeys(names))

@@ -262,7 +262,7 @@ def _mapped(
             space = [-(-t.count // t.per_block) * n for t, n in zip(tilings, steps, strict=True)]
         shapes.append((*source.shape[:first], cut.channels or 1, *space))
         chunks.append((*chunk_shape(source)[:first], cut.channels or 1, *steps))
-    return operation(
+    return operation(  # type: ignore[return-value]  # with lists, it gives a tuple
         batched.name,
         function,
         Chunk(source, range(first + 1 + ndim)[-source.ndim :]),

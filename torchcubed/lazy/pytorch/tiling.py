@@ -123,7 +123,7 @@ def _batch(source: torch.Tensor, tilings: Sequence[Tiling], places: Sequence[Sha
 
 
 BLENDS = (None, "linear", "gaussian")
-# So that a pixel that only the rim of one tile covers still has a weight.
+# No blending weight is lower, so a pixel that only one tile's rim covers still has a value.
 _LEAST_WEIGHT = 1e-3
 
 

@@ -22,6 +22,7 @@ from torchcubed.lazy.build import (
 )
 from torchcubed.lazy.chunking import can_read_in, chunk_room, rechunked
 from torchcubed.lazy.grids import cut_at
+from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.recipes import has_recipe, snapshot, with_recipe
 from torchcubed.lazy.shapes.moves import moved, without_elements
 from torchcubed.plan.grid import Cut
@@ -127,7 +128,7 @@ def _laid_out(lengths: Sequence[Any], layout: Layout) -> tuple[Any, ...]:
     return tuple(1 if axis is None else lengths[axis] for axis in layout)
 
 
-def _view_of_block(steps: Shape, layout: Layout, block: Any) -> Any:
+def _view_of_block(steps: Shape, layout: Layout, block: ChunkArray) -> Any:
     if any(step != 1 for step in steps):
         block = block[tuple(slice(None, None, step) for step in steps)]
     kept = [axis for axis in layout if axis is not None]

@@ -50,7 +50,7 @@ def work_dir_for(root: StorePath, spec: Spec, *, replaces: bool) -> str | None:
 
 
 def stage_of(journal: Journal, spec: Spec) -> StorePath:
-    # It is not in Cubed's folder for this process, which is removed when the process ends.
+    # The stage must outlive a failure, so it is not in the folder that goes with this process.
     work_dir, name = journal.record.work_dir, f"staged-{journal.name}"
     if work_dir is None:
         return journal.own_stage
