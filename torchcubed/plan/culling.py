@@ -11,8 +11,8 @@ What is kept is one box. If another reader wanted chunk 9, exp would keep chunks
 from dataclasses import replace
 
 from torchcubed.plan.dataflow import Dataflow
+from torchcubed.plan.read_counts import ReadCounts, count_reads
 from torchcubed.plan.steps import Op, Role, Variable
-from torchcubed.plan.usage import Usage, usages
 
 Box = list[tuple[int, int]]  # a range of elements along each axis
 
@@ -25,13 +25,13 @@ def cull(flow: Dataflow) -> Dataflow:
         if all(flow.variables[name].role is Role.INTERMEDIATE for name in op.outputs):
             op = _within(op, wanted)
         ops.append(op)
-        for name, usage in zip(op.inputs, usages(op), strict=True):
+        for name, usage in zip(op.inputs, count_reads(op), strict=True):
             if usage.most:
                 wanted.setdefault(name, []).append(_box(flow.variables[name], usage))
     return replace(flow, ops=ops[::-1])
 
 
-def _box(variable: Variable, usage: Usage) -> Box:
+def _box(variable: Variable, usage: ReadCounts) -> Box:
     if usage.bounds is None:
         return [(0, length) for length in variable.shape]
     pairs = zip(variable.grid.edges, usage.bounds, strict=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from torchcubed.plan import walks
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.needed_chunks import ONCE, Need, Needs, Scope, combined, needs_of_inputs
+from torchcubed.plan.read_counts import ReadCounts
 from torchcubed.plan.steps import Op, Tasks, Walk
-from torchcubed.plan.usage import Usage
 
 
 @dataclass(eq=False)
@@ -22,24 +22,24 @@ class Draft:
     weight_bytes: int = 0  # of the models in its operations
 
     @classmethod
-    def rooted_at(cls, op: Op, usages: list[Usage], flow: Dataflow) -> "Draft":
+    def rooted_at(cls, op: Op, counts: list[ReadCounts], flow: Dataflow) -> "Draft":
         own = dict.fromkeys(op.outputs, {Need.own(op.grids[0]): ONCE})  # noqa: RUF024
         draft = cls(flow, op.tasks, [], [op], own)
-        return ((op.scan and draft.scanning(op, 0)) or draft).with_op(op, usages)
+        return ((op.scan and draft.scanning(op, 0)) or draft).with_op(op, counts)
 
     @property
     def num_tasks(self) -> int:
         return math.prod(map(len, self.tasks))
 
-    def with_op(self, op: Op, usages: list[Usage]) -> "Draft":
+    def with_op(self, op: Op, counts: list[ReadCounts]) -> "Draft":
         grown = replace(self, ops=[*self.ops], needs=dict(self.needs), running=dict(self.running))
-        grown.add(op, usages)
+        grown.add(op, counts)
         return grown
 
-    def add(self, op: Op, usages: list[Usage]) -> None:
+    def add(self, op: Op, counts: list[ReadCounts]) -> None:
         ndims = [len(self.flow.variables[name].grid.edges) for name in op.inputs]
         for need, outer in self.needs[op.outputs[0]].items():
-            found = zip(op.inputs, needs_of_inputs(op, need, ndims), usages, strict=True)
+            found = zip(op.inputs, needs_of_inputs(op, need, ndims), counts, strict=True)
             for name, inner, usage in found:
                 self.needs[name] = _union(self.needs.get(name, {}), {inner: combined(outer, usage)})
         self._run(op)
@@ -133,7 +133,7 @@ class Draft:
 def _union(ours: Needs, theirs: Needs) -> Needs:
     """All the needs of both. For a need that both have, each count is the larger of the two."""
     both = {
-        need: Usage(*map(max, usage[:-1], theirs[need][:-1]), None)  # type: ignore[arg-type, call-arg, call-overload]
+        need: ReadCounts(*map(max, usage[:-1], theirs[need][:-1]), None)  # type: ignore[arg-type, call-arg, call-overload]
         for need, usage in ours.items()
         if need in theirs
     }

@@ -15,9 +15,9 @@ from torchcubed.plan import walks
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.draft import Draft
 from torchcubed.plan.footprint import task_bytes
+from torchcubed.plan.read_counts import count_reads
 from torchcubed.plan.reads import Form
 from torchcubed.plan.steps import Op, Role
-from torchcubed.plan.usage import usages
 
 # Bounds the depth of a task's recursion, and the size of its graph. Operations that run at
 # different times, as those of each file in a concatenation do, are counted apart.
@@ -92,7 +92,7 @@ class Fusion:
         name = op.outputs[0]
         for output in op.outputs:
             self._merge_readers(output)
-        readers, used = list(self.readers[name]), usages(op)
+        readers, used = list(self.readers[name]), count_reads(op)
         reason = self._must_be_stored(op)
         if reason is None and not readers:
             return  # only a duplicate of it was needed

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from torchcubed.plan.grid import Grid
+from torchcubed.plan.read_counts import ReadCounts
 from torchcubed.plan.reads import Axis, Table
 from torchcubed.plan.steps import Op
-from torchcubed.plan.usage import Usage
 
 # How a task finds its chunks along one axis of an array: it starts from its own index along an
 # axis (or from zero, for None), and looks that up in the table of each operation on the way.
@@ -34,8 +34,8 @@ class Need(NamedTuple):
         return cls((), tuple((axis if n > 1 else None, ()) for axis, n in enumerate(grid.counts)))
 
 
-Needs = dict[Need, Usage]
-ONCE = Usage(1, 1, 1, 1, None)
+Needs = dict[Need, ReadCounts]
+ONCE = ReadCounts(1, 1, 1, 1, None)
 
 
 class _Loop(NamedTuple):
@@ -83,9 +83,9 @@ def needs_of_inputs(op: Op, need: Need, ndims: list[int]) -> Iterator[Need]:
         yield Need(inner, tuple(map(chain, read.axes)), need.gates | ended)
 
 
-def combined(outer: Usage, inner: Usage) -> Usage:
+def combined(outer: ReadCounts, inner: ReadCounts) -> ReadCounts:
     """The usage of an input, given that of its reader's output."""
-    return Usage(
+    return ReadCounts(
         outer.most and inner.most and outer.most * inner.most,
         outer.mean * inner.mean,
         outer.for_each * inner.for_each,

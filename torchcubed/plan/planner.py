@@ -18,9 +18,9 @@ from torchcubed.plan.fusion import Fusion
 from torchcubed.plan.needed_chunks import Scope, loop_scope
 from torchcubed.plan.options import Options
 from torchcubed.plan.overwrites import Overwrites, find_overwrites, staged
+from torchcubed.plan.read_counts import count_reads
 from torchcubed.plan.reduction_trees import WORKERS_OF_A_CLUSTER, split_reductions
 from torchcubed.plan.steps import Op, Role, Step, Walk
-from torchcubed.plan.usage import usages
 from torchcubed.plan.walks import with_runs
 
 # The most small chunks that a task joins end to end, to call a function once for them all.
@@ -125,7 +125,7 @@ def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int)
 
 
 def _lone_step(op: Op, flow: Dataflow, options: Options, workers: int) -> Step:
-    walk = Draft.rooted_at(op, usages(op), flow).walk if op.scan else Walk()
+    walk = Draft.rooted_at(op, count_reads(op), flow).walk if op.scan else Walk()
     return Step(
         op.name,
         (op,),

@@ -17,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 from torchcubed.plan.needed_chunks import Need, Needs, Scope, loops_around
+from torchcubed.plan.read_counts import ReadCounts
 from torchcubed.plan.scan import Scan
 from torchcubed.plan.steps import Carries, Kept, Tasks, Variable, Walk
 from torchcubed.plan.tracks import ByTick, Track, hull, track_of
-from torchcubed.plan.usage import Usage
 
 # Runs are as short as they can be while warming up adds no more than this to a step's time.
 _TOLERANCE = 1.03
@@ -107,7 +107,7 @@ def _ways_to_keep(walk: Walk, tasks: Tasks, variable: Variable, needs: Needs) ->
         )
         grown = _warmed(walk, turned, variable.name, tasks, fresh, shared)
         grown = replace(grown, kept={**walk.kept, variable.name: kept})
-        usage = Usage(math.inf, makes, for_each, 1, None)
+        usage = ReadCounts(math.inf, makes, for_each, 1, None)
         choices.append(_Choice(grown, {need: usage}, kept.chunks * variable.chunk_bytes))
     return choices
 

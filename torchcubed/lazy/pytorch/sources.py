@@ -31,7 +31,7 @@ from torchcubed.plan.dataflow import array_devices, read_dataflow
 from torchcubed.plan.grid import Grid, Region
 from torchcubed.plan.operations import function_of
 from torchcubed.plan.options import Options, options_of
-from torchcubed.plan.usage import usages
+from torchcubed.plan.read_counts import count_reads
 from torchcubed.runtime.task.storage import Storage
 
 # A halo in two dimensions reads each chunk this often. More than that is a broadcast.
@@ -68,7 +68,7 @@ def settled(arrays: Sequence[Lazy]) -> list[Lazy]:
             shared |= wanted
             continue
         needed.update(op.inputs, op.side_inputs)
-        for name, usage in zip(op.inputs, usages(op), strict=True):
+        for name, usage in zip(op.inputs, count_reads(op), strict=True):
             # A pure operation on constants is quicker to repeat than to read.
             if name in computed and usage.most > _MOST_READS and _is_costly(computed[name]):
                 shared.add(name)

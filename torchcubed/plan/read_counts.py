@@ -18,7 +18,7 @@ from torchcubed.plan.steps import Op, Opaque
 _MOST_TASKS_LISTED = 1024
 
 
-class Usage(NamedTuple):
+class ReadCounts(NamedTuple):
     most: float  # no chunk is read more often than this
     mean: float  # how often a chunk is read on average, if it is read at all
     for_each: int  # the most chunks that are read for one chunk of the output
@@ -55,14 +55,14 @@ class _Tally(NamedTuple):
         return self.counts.sum() / max(np.count_nonzero(self.counts), 1)
 
 
-def usages(op: Op) -> list[Usage]:
+def count_reads(op: Op) -> list[ReadCounts]:
     """How often the operation reads the chunks of each of its inputs."""
     if not all(op.tasks):
-        return [Usage(0, 0, 0, 0, (range(0),))] * len(op.inputs)
+        return [ReadCounts(0, 0, 0, 0, (range(0),))] * len(op.inputs)
     return _of_opaque(op, op.opaque) if op.opaque else [_of_read(op, read) for read in op.reads]
 
 
-def _of_read(op: Op, read: Read) -> Usage:
+def _of_read(op: Op, read: Read) -> ReadCounts:
     position, once = [_Tally(each) for each in op.visited], _Tally(range(1))
 
     def along(axis: Axis) -> _Tally:
@@ -81,7 +81,7 @@ def _of_read(op: Op, read: Read) -> Usage:
     most = repeats * math.prod(float(each.most) for each in tallies)
     if op.scan and most:  # a task that begins inside the axis goes through earlier chunks too
         most = math.inf
-    return Usage(
+    return ReadCounts(
         most * _tries(op, read.form is Form.STREAM),
         repeats * math.prod(float(each.mean) for each in tallies),
         read.fan_in * op.run_length,
@@ -90,9 +90,11 @@ def _of_read(op: Op, read: Read) -> Usage:
     )
 
 
-def _of_opaque(op: Op, opaque: Opaque) -> list[Usage]:
+def _of_opaque(op: Op, opaque: Opaque) -> list[ReadCounts]:
     if math.prod(map(len, op.tasks)) > _MOST_TASKS_LISTED:
-        return [Usage(math.inf, 2, opaque.most_chunks, opaque.most_chunks, None)] * len(op.inputs)
+        return [ReadCounts(math.inf, 2, opaque.most_chunks, opaque.most_chunks, None)] * len(
+            op.inputs
+        )
     reads: dict[str, Counter[tuple[int, ...]]] = {name: Counter() for name in op.inputs}
     for_each, at_once, streamed = Counter[str](), Counter[str](), set()
     for coords in itertools.product(*op.tasks):
@@ -103,7 +105,7 @@ def _of_opaque(op: Op, opaque: Opaque) -> list[Usage]:
         for_each |= Counter(name for (name, _), _ in keys)
         at_once |= Counter(name for (name, _), is_streamed in keys if not is_streamed)
     return [
-        Usage(
+        ReadCounts(
             max(reads[name].values(), default=0) * _tries(op, name in streamed),
             reads[name].total() / max(len(reads[name]), 1),
             for_each[name],

@@ -11,7 +11,7 @@ from cubed.core.ops import general_blockwise
 from cubed.primitive.blockwise import ChunkKey, FunctionArgs
 
 from tests.programs.updates import random_update
-from torchcubed.plan.usage import usages
+from torchcubed.plan.read_counts import count_reads
 from torchcubed.runtime.schedule import schedule_of
 
 
@@ -27,7 +27,7 @@ def test_usage_bounds_every_read(make_spec, tmp_path, seed):
             continue
         tasks = np.array(np.meshgrid(*op.tasks)).reshape(len(op.tasks), -1).T.tolist()
         reads = Counter(key for at in tasks for keys in op.keys(tuple(at)) for key in keys)
-        for name, usage in zip(op.inputs, usages(op), strict=True):
+        for name, usage in zip(op.inputs, count_reads(op), strict=True):
             own = {at: count for (array, at), count in reads.items() if array == name}
             assert max(own.values(), default=0) <= usage.most
             for at in own if usage.bounds else ():
