@@ -32,8 +32,8 @@ _ABOUT_ONCE = 1.25
 ROOM_TO_STAY = 1 / 5
 # A large array is made again this often, in one step or in several, rather than stored.
 _MOST_REMADE_IF_LARGE = 8
-# An array is small beside what it is made from. At the first share it is stored rather than made
-# in two steps, and at the second rather than made twice at all.
+# Storing is cheap for a result that is much smaller than its sources, such as a mean. Below _SMALL
+# of their size it is never made in two steps, and below _TINY it is never made twice at all.
 _SMALL, TINY = 1 / 20, 1 / 64
 # The share of a task's memory for the chunks that it keeps of one array, or for a scan's carries.
 _ROOM_TO_HOLD = 1 / 3
@@ -81,7 +81,7 @@ class Fusion:
             sources[name] = behind
 
     def _is_large(self, op: Op, share: float) -> bool:
-        """Whether its result is large, and over this share of what it is made from."""
+        """Whether the result is costly to store: large, and over `share` of its sources' size."""
         name = op.outputs[0]
         nbytes = self.flow.variables[name].chunk_bytes * math.prod(map(len, op.tasks))
         is_large = nbytes > ROOM_TO_STAY * self._host_bytes
@@ -147,7 +147,7 @@ class Fusion:
         return None
 
     def _prepared_for(self, op: Op, draft: Draft) -> Draft | str:
-        """The draft, with what it must hold for the operation, or why that cannot enter it."""
+        """The draft, with the chunks and carries that `op` needs held, or why `op` can't fuse."""
         name = op.outputs[0]
         if op.loads:
             return draft
@@ -187,8 +187,9 @@ class Fusion:
         return math.ceil(draft.num_tasks / walk.length)
 
     def _room(self, draft: Draft) -> int:
-        on_device = self._device_bytes and draft.ops[0].devices != ("cpu",)
-        allowed = min(self._host_bytes, self._device_bytes) if on_device else self._host_bytes  # type: ignore[type-var]
+        allowed = self._host_bytes
+        if self._device_bytes and draft.ops[0].devices != ("cpu",):
+            allowed = min(allowed, self._device_bytes)
         return int(_ROOM_TO_HOLD * allowed)
 
     def _keep_inputs(self, draft: Draft) -> None:
@@ -232,7 +233,7 @@ class Fusion:
         )
 
     def _is_better_remade(self, op: Op, draft: Draft) -> bool:
-        """Whether it is a few pointwise operations on inputs, such as unpacking before a window.
+        """Whether `op` ends a few pointwise operations on inputs, such as unpacking before a window.
 
         Storing that would copy a whole input, to save less time than the copy takes.
         """
@@ -247,9 +248,9 @@ class Fusion:
         )
 
     def _repeated_for(self, op: Op) -> set[Op]:
-        """The cheap operations that make its result, from no more stored bytes than that has.
+        """The cheap operations that a reader could repeat in place of reading the result of `op`.
 
-        It is empty if there are no such operations, or too many.
+        The set is empty if they are too many, or would read more bytes than that result has.
         """
         repeated, read, pending = set[Op](), {}, [op.outputs[0]]
         while pending and len(repeated) <= _MAX_REPEATED:

@@ -55,9 +55,9 @@ def lazily(data: Any, cuts: Cuts, spec: Spec) -> Lazy:
         x = lazy.from_array(data, chunks=chunks, spec=spec)
     x = recut(x, cuts)
     if x.dtype.kind in "mM" and isinstance(data, np.ndarray):
-        x._holds_nat = bool(np.isnat(data).any())
+        vars(x)["_holds_nat"] = bool(np.isnat(data).any())
     elif x.dtype.kind in "mM" and x.nbytes <= _SMALL:
-        x._times_at_hand = data
+        vars(x)["_times_at_hand"] = data
     return x
 
 
@@ -65,8 +65,8 @@ def holds_nat(x: Lazy) -> bool:
     """Whether a time is missing. Unless the times are at hand, this computes them, once."""
     if not hasattr(x, "_holds_nat"):
         times = getattr(x, "_times_at_hand", None)
-        x._holds_nat = bool(np.isnat(x if times is None else np.asarray(times)).any())
-    return x._holds_nat
+        vars(x)["_holds_nat"] = bool(np.isnat(x if times is None else np.asarray(times)).any())
+    return vars(x)["_holds_nat"]
 
 
 def decoder(function: Any) -> Decoder | None:
