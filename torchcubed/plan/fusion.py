@@ -233,7 +233,7 @@ class Fusion:
         )
 
     def _is_better_remade(self, op: Op, draft: Draft) -> bool:
-        """Whether `op` ends a few pointwise operations on inputs, such as unpacking before a window.
+        """Whether `op` is cheap pointwise work on inputs, such as unpacking before a window.
 
         Storing that would copy a whole input, to save less time than the copy takes.
         """
