@@ -9,6 +9,7 @@ import zarr
 
 import torchcubed
 from tests.plan.test_planner import steps_of
+from tests.support import stored
 from torchcubed import lazy
 from torchcubed.lazy.dispatch.results import as_numpy
 
@@ -125,9 +126,9 @@ def test_one_long_chunk_does_not_pad_the_short_ones(lazy_spec):
 
 def test_a_zarr_target_is_regular(x, tmp_path):
     cubed.to_zarr(x + 1, str(tmp_path / "a.zarr"))
-    stored = zarr.open_array(tmp_path / "a.zarr")
-    assert stored.chunks == (5, 4)
-    np.testing.assert_array_equal(stored[:], VALUES + 1)
+    target = zarr.open_array(tmp_path / "a.zarr")
+    assert target.chunks == (5, 4)
+    np.testing.assert_array_equal(target[:], VALUES + 1)
 
 
 def test_an_uneven_array_pickles(x):
@@ -172,6 +173,22 @@ def test_cubeds_own_functions_take_uneven_chunks(x):
     np.testing.assert_allclose(total.compute(), VALUES.sum(1))
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x: np.cumsum(x * 2, 0).astype("c16").real.std(0),
+        lambda x: np.sort(x + x[:, :1], 0),
+        lambda x: np.cumsum(np.diff(x * 2, axis=0), 0).argmax(0),
+        lambda x: np.median(np.concatenate([x, x[3:] + 1]), 0),
+    ],
+)
+def test_uneven_chunks_are_cut_to_a_tight_bound(job, lazy_spec, tmp_path):
+    values = np.random.default_rng(0).random((60, 50, 40)).astype("f4")
+    source = stored(tmp_path / "a.zarr", values, (10, 30, 25))
+    x = cubed.from_zarr(source, spec=lazy_spec(allowed_mem="500kB"))[3:, 4:, 7:]
+    np.testing.assert_allclose(job(x).compute(), job(values[3:, 4:, 7:]), rtol=1e-4)
+
+
 class Unread:
     """A month of packed maps, for plans alone."""
 
@@ -201,8 +218,8 @@ def test_many_files_that_each_need_unpacking_are_not_stored(job, lazy_spec, tmp_
     packed = [cubed.from_array(each, chunks=(31, 361, 720), spec=spec) for each in files]
     x = np.concatenate([each.astype("f4") * (1 + n) + n for n, each in enumerate(packed)])
     *earlier, _ = steps_of(job(x, str(tmp_path / "a.zarr")))
-    stored = sum(step.variables[name].nbytes for step in earlier for name in step.outputs)
-    assert stored < 0.05 * x.nbytes
+    scratch = sum(step.variables[name].nbytes for step in earlier for name in step.outputs)
+    assert scratch < 0.05 * x.nbytes
 
 
 def test_a_loop_of_concatenations_stays_shallow(x):
