@@ -1,5 +1,6 @@
 """What can be known about the chunk functions that Cubed builds, without calling them."""
 
+import copy
 import inspect
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from cubed.core import ops
 from cubed.primitive.blockwise import ChunkKey
+from cubed.utils import normalize_chunks
 
 # Cubed's pointwise functions that are not ufuncs.
 _POINTWISE = {"_astype", "_clip", "clip", "imag", "real", "round", "where"}
@@ -110,6 +112,8 @@ def _merge(combine: Any, axes: tuple[int, ...], first: Any, second: Any) -> Any:
 
 def rechunk_stages(x: Any, chunks: tuple[int, ...], min_mem: int | None) -> list[tuple[Any, Any]]:
     """For each stage of Cubed's rechunk, the block that a task copies and the chunks it stores."""
+    x = copy.copy(x)  # Cubed plans only from regular chunks, and the longest stand for uneven ones
+    x._chunks = normalize_chunks(x.chunksize, x.shape)
     return list(ops._rechunk_plan(x, chunks, min_mem=min_mem))
 
 
