@@ -14,9 +14,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
+from torchcubed.lazy.aggregations.statistics import Statistic
 from torchcubed.lazy.groups import reducing
 from torchcubed.lazy.groups.scans import SCANS, scan_groups
-from torchcubed.lazy.groups.table import Request
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
 from torchcubed.lazy.protocol import Lazy
 from torchcubed.plan.options import options_of
@@ -133,24 +133,23 @@ def _reduced(
         fills = (empty, empty if scarce is None else scarce)
         empty, scarce = (np.array(each).astype(final)[()] for each in fills)
     skips = isinstance(func, str) and func.startswith("nan")
-    request = Request(
-        name, skips, final, empty, agg.min_count, scarce, ddof=keywords.get("ddof", 0)
-    )
+    statistic = Statistic(name, np.dtype(x.dtype), final, skips, ddof=keywords.get("ddof", 0))
+    statistic = statistic._replace(min_count=agg.min_count, scarce=scarce, empty=empty)
     if is_time and x.dtype.kind == "i":
-        request = request._replace(missing=reducing.NAT)
+        statistic = statistic._replace(missing=reducing.NAT)
     if name == "quantile":
         q = np.asarray(keywords["q"], np.float64)
         if not ((q >= 0) & (q <= 1)).all():
             raise ValueError("Quantiles must be in the range [0, 1]")
-        request = request._replace(q=tuple(q.tolist()) if q.ndim else float(q))
+        statistic = statistic._replace(q=tuple(q.tolist()) if q.ndim else float(q))
 
     function = None
     if not is_served:
         if "arg" in name:
             raise TypeError(f"a grouped {name} takes real numbers or times, not {source}")
         options = {"func": func, "fill_value": fill_value, "dtype": dtype, "min_count": min_count}
-        function = partial(_by_flox, options | {"finalize_kwargs": finalize_kwargs}, request)
-    result = reducing.reduce_groups(x, labels, axes, groups, request, function)
+        function = partial(_by_flox, options | {"finalize_kwargs": finalize_kwargs}, statistic)
+    result = reducing.reduce_groups(x, labels, axes, groups, statistic, function)
     if is_time and name not in ("count", "any", "all", "argmax", "argmin"):
         return reducing.times_of(result, source)
     return lazy.astype(result, source) if source.kind == "b" and name in _PICKING else result
@@ -164,17 +163,19 @@ def _holds_dates(x: Any) -> bool:
 
 
 def _by_flox(
-    options: dict[str, Any], request: Request, rows: Any, labels: np.ndarray, size: int
+    options: dict[str, Any], statistic: Statistic, rows: Any, labels: np.ndarray, size: int
 ) -> np.ndarray:
     """flox's own work on whole groups in memory, for objects, strings and a user's aggregations."""
     import flox
 
-    result = np.full((*np.shape(request.q), size, *rows.shape[1:]), request.scarce, request.dtype)
+    result = np.full(
+        (*np.shape(statistic.q), size, *rows.shape[1:]), statistic.scarce, statistic.dtype
+    )
     if (members := labels >= 0).any():
         values = np.moveaxis(np.asarray(rows)[members], 0, -1)
         reduced: Any = flox.groupby_reduce(values, labels[members], **options)
         found, present = reduced[:2]
-        first = np.ndim(request.q)
+        first = np.ndim(statistic.q)
         result[(*[slice(None)] * first, present)] = np.moveaxis(found, -1, first)
     return result
 

@@ -30,6 +30,9 @@ _LONGEST_WALK_BYTES = 32 << 30
 # data then take a few thousandths of its size.
 _ROWS_FOR_A_BYTE = 256
 _FEWEST_ROWS = 16
+# A carry of more bytes than this for each lane, such as a row for each month, is stored sparingly:
+# each worker gets one task where it would get two, and no total is split among tasks.
+_LARGE_CARRY = 32
 
 
 def add_checkpoints(flow: Dataflow, workers: int) -> Dataflow:
@@ -56,6 +59,8 @@ def _spacing(op: Op, scan: Scan, flow: Dataflow, workers: int) -> int | None:
     rows = max(op.grids[0].largest[scan.axis], 1)
     sparse = max(_ROWS_FOR_A_BYTE * scan.carry_dtype.itemsize // rows, 16)
     spacing = max(min(sparse, length * lanes // (2 * workers)), math.ceil(_FEWEST_ROWS / rows))
+    if scan.carry_dtype.itemsize > _LARGE_CARRY:
+        spacing = max(spacing, min(sparse, length * lanes // workers))
     spacing = 1 << (spacing.bit_length() - 1)
     return spacing if 2 * spacing < length else None
 
@@ -93,6 +98,7 @@ def _checkpointed(op: Op, scan: Scan, spacing: int, flow: Dataflow) -> list[Op]:
         tasks=_with(op.tasks, axis, needed),
         task_bytes=op.task_bytes + scan.carry_bytes,
         fuses_with_readers=False,
+        split_every=spacing if scan.carry_dtype.itemsize > _LARGE_CARRY else None,
         returns_stores=False,
     )
     own = tuple(Axis(each if count > 1 else None) for each, count in enumerate(rows.counts))

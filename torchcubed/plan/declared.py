@@ -93,7 +93,7 @@ class Declared:
                 result = self.function.added(result, *operands, **where)
             else:
                 result = self.function(*operands, **where)
-        return result
+        return self.function.closed(result) if isinstance(self.function, Reduction) else result
 
     def _operand(self, read: Read, source: Source, given: Any, position: Coords) -> Any:
         if read.form is Form.CHUNK:

@@ -24,6 +24,11 @@ class Reduction:
     add: Callable[..., State] | None = None
     # Whether chunks may be joined end to end along a reduced axis and added as one.
     ignores_chunking: bool = False
+    # For a `start` and an `add` that hold the state in a form of their own: back to the usual one.
+    close: Callable[[Any], State] | None = None
+
+    def closed(self, state: Any) -> State:
+        return state if self.close is None else self.close(state)
 
     def added(self, state: State | None, *chunks: Any, **where: Any) -> State:
         if state is None:

@@ -14,12 +14,12 @@ from torchcubed.array_api.array import Array, device_of
 from torchcubed.array_api.grouping import gathered, members_by_length, running_maximum
 from torchcubed.array_api.interop.fallback import on_host
 from torchcubed.devices.driver import CPU
+from torchcubed.lazy.aggregations.statistics import Statistic
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Picks, Shape, Stream, chunk_shape, operation
 from torchcubed.lazy.fitting import ROOMY_RESULT, fit
 from torchcubed.lazy.groups.layout import HostLabels, lay_out
 from torchcubed.lazy.groups.members import indices_along
-from torchcubed.lazy.groups.table import Request
 from torchcubed.plan.reads import Table
 
 # From (member, *lanes), each member's label and the number of groups, to (*extra, group, *lanes).
@@ -134,38 +134,38 @@ def _of_block(function: OfRows, count: int, size: int, block: Any, labels: Any) 
     return np.moveaxis(result, sources, [first + 1 + axis for axis in varying])
 
 
-def by_stacks(request: Request, rows: Array, labels: np.ndarray, size: int) -> Array:
+def by_stacks(statistic: Statistic, rows: Array, labels: np.ndarray, size: int) -> Array:
     """An `OfRows` for one of `FUNCTIONS`."""
-    extra = np.shape(request.q)
-    empty = request.scarce if request.min_count else request.empty
-    result = array_api.full((*extra, size, *rows.shape[1:]), empty, dtype=request.dtype)
+    extra = np.shape(statistic.q)
+    empty = statistic.scarce if statistic.min_count else statistic.empty
+    result = array_api.full((*extra, size, *rows.shape[1:]), empty, dtype=statistic.dtype)
     for groups, members in members_by_length(labels):
         stack = gathered(rows, members)
-        found = FUNCTIONS[request.name](request, stack).astype(request.dtype)
-        if request.min_count:
-            is_scarce = np.sum(stack == stack, axis=1) < request.min_count
-            found = np.where(is_scarce, request.scarce, found)
+        found = FUNCTIONS[statistic.name](statistic, stack).astype(statistic.dtype)
+        if statistic.min_count:
+            is_scarce = np.sum(stack == stack, axis=1) < statistic.min_count
+            found = np.where(is_scarce, statistic.scarce, found)
         result[(*[slice(None)] * len(extra), groups)] = found
     return result
 
 
-def _median(request: Request, stack: Any) -> Any:
-    return (np.nanmedian if request.skips else np.median)(stack, axis=1)
+def _median(statistic: Statistic, stack: Any) -> Any:
+    return (np.nanmedian if statistic.skips else np.median)(stack, axis=1)
 
 
-def _quantile(request: Request, stack: Any) -> Any:
-    quantile = np.nanquantile if request.skips else np.quantile
-    return quantile(stack, np.asarray(request.q, np.float64), axis=1)
+def _quantile(statistic: Statistic, stack: Any) -> Any:
+    quantile = np.nanquantile if statistic.skips else np.quantile
+    return quantile(stack, np.asarray(statistic.q, np.float64), axis=1)
 
 
-def _mode(request: Request, stack: Any) -> Any:
+def _mode(statistic: Statistic, stack: Any) -> Any:
     """The least of the commonest values. NaN is a value like any other unless it is skipped."""
     ordered = np.sort(stack, axis=1)
     before = np.concatenate([ordered[:, :1], ordered[:, :-1]], axis=1)
     index = indices_along(1, ordered)
     repeats = (ordered == before) | (before != before)
     streak = index - running_maximum(np.where(repeats, 0, index), 1)
-    if request.skips:
+    if statistic.skips:
         streak = np.where(ordered == ordered, streak, -1)
     return np.take_along_axis(ordered, np.argmax(streak, axis=1, keepdims=True), 1)[:, 0]
 

@@ -5,6 +5,7 @@ reduced) on the others.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,42 +16,70 @@ from torchcubed import array_api
 from torchcubed.array_api import grouping
 from torchcubed.array_api.array import device_of, is_numpy
 from torchcubed.devices.driver import CPU
+from torchcubed.lazy.aggregations.members import Members
+from torchcubed.lazy.aggregations.statistics import EXACT_IN_SINGLE, Statistic
+from torchcubed.lazy.aggregations.values import DType, cast, only
 
-_REDUCERS: dict[str, Any] = {
-    "add": np.sum,
-    "multiply": np.prod,
-    "maximum": np.max,
-    "minimum": np.min,
-}
+# A group's `any` is the greatest of its booleans, and its `all` the least.
+_AS_NUMBERS: dict[np.ufunc, np.ufunc] = {np.logical_or: np.maximum, np.logical_and: np.minimum}
+_SINGLE, _INDEX = np.dtype("float32"), np.dtype("int64")
 # Each length of group costs a few calls, which only lanes this wide repay.
-_FEW_LENGTHS, _WIDE = 8, 1 << 14
+_FEW_LENGTHS, WIDE = 8, 1 << 14
+
+
+class Grouped(Members):
+    places: np.ndarray  # the members' `positions`
+    axis: int  # of the members
+
+    @abstractmethod
+    def pick(self, terms: Any, at: Any) -> Any:
+        """For each group, the term at an index along the members' axis."""
+
+    @abstractmethod
+    def groups_first(self, each: Any) -> Any: ...
+
+    def count(self, statistic: Statistic) -> Any:
+        if (present := statistic.present(self.values)) is None:
+            return self.lengths(statistic.tally)
+        within = _SINGLE if present.shape[self.axis] <= EXACT_IN_SINGLE else statistic.tally
+        return cast(self.reduce(np.add, present.astype(within), 0, within), statistic.tally)
+
+    def positions(self, dtype: DType) -> Any:
+        return array_api.asarray(self.places.astype(dtype))
+
+    def end(self, kept: Any, *, last: bool) -> tuple[Any, Any]:
+        length = self.values.shape[self.axis]
+        order, none = indices_along(self.axis, self.values), -1 if last else length
+        at = self.reduce(np.maximum if last else np.minimum, only(kept, order, none), none, _INDEX)
+        inside = np.clip(at, 0, length - 1)
+        position = self.pick(self.positions(_INDEX), inside)
+        return self.pick(self.values, inside), np.where(at == none, -1, position)
 
 
 @dataclass
-class Stacked:
+class Stacked(Grouped):
     """Groups of equal length, as (group, member, *lanes). Their reductions are recorded."""
 
     values: Any
-    positions: np.ndarray  # of each member, in the whole array's reduced axes laid flat
+    places: np.ndarray
     axis = 1
 
-    def reduce(self, name: str, terms: Any, identity: Any, dtype: np.dtype[Any]) -> Any:
-        if name in ("maximum", "minimum"):
-            return _REDUCERS[name](terms, axis=1).astype(dtype)
+    def reduce(self, ufunc: np.ufunc, terms: Any, identity: Any, dtype: DType) -> Any:
+        if ufunc not in (np.add, np.multiply):
+            return cast(ufunc.reduce(terms, axis=1), dtype)
         # A sum within a chunk is accurate enough in single precision.
-        is_single = terms.dtype == np.float32 and name == "add"
-        return _REDUCERS[name](terms, axis=1, dtype=None if is_single else dtype).astype(dtype)
+        is_single = terms.dtype == _SINGLE and ufunc is np.add
+        total: Any = np.sum if ufunc is np.add else np.prod
+        return cast(total(terms, axis=1, dtype=None if is_single else dtype), dtype)
 
-    def lengths(self, dtype: np.dtype[Any]) -> Any:
+    def lengths(self, dtype: DType) -> Any:
         shape = (len(self.values), *[1] * (self.values.ndim - 2))
         return array_api.full(shape, self.values.shape[1], dtype=dtype)
 
     def spread(self, each: Any) -> Any:
-        """For each member, the value of its group."""
         return each[:, None]
 
     def pick(self, terms: Any, at: Any) -> Any:
-        """For each group, the term at an index along the members' axis."""
         return np.take_along_axis(terms, at[:, None], 1)[:, 0]
 
     def groups_first(self, each: Any) -> Any:
@@ -58,11 +87,11 @@ class Stacked:
 
 
 @dataclass
-class Scattered:
+class Scattered(Grouped):
     """Members in any order along the first or the last axis, with a label for each."""
 
     values: Any
-    positions: np.ndarray
+    places: np.ndarray
     labels: Any  # `size` stands for no group
     size: int
     axis: int
@@ -73,14 +102,15 @@ class Scattered:
             narrow = self.labels.astype(np.min_scalar_type(self.size))
             self.labels = array_api.asarray(narrow, device=self.values.device).astype(np.int64)
 
-    def reduce(self, name: str, terms: Any, identity: Any, dtype: np.dtype[Any]) -> Any:
+    def reduce(self, ufunc: np.ufunc, terms: Any, identity: Any, dtype: DType) -> Any:
+        name = _AS_NUMBERS.get(ufunc, ufunc).__name__
         terms = array_api.broadcast_to(terms, np.broadcast_shapes(terms.shape, self.labels.shape))
         wide = np.promote_types(dtype, "float64") if dtype.kind in "fc" and name == "add" else dtype
         total = grouping.scattered(name, terms, self.labels, self.axis, self.size, identity, wide)
         return total.astype(dtype)
 
-    def lengths(self, dtype: np.dtype[Any]) -> Any:
-        return self.reduce("add", array_api.ones(self.labels.shape, dtype=dtype), 0, dtype)
+    def lengths(self, dtype: DType) -> Any:
+        return self.reduce(np.add, array_api.ones(self.labels.shape, dtype=dtype), 0, dtype)
 
     def spread(self, each: Any) -> Any:
         return self.pick(each, array_api.asarray(np.minimum(self.labels, self.size - 1)))
@@ -92,12 +122,9 @@ class Scattered:
         return np.moveaxis(each, self.axis, 0)
 
 
-Members = Stacked | Scattered
-
-
 def members_of(
     chunk: Any, labels: Any, positions: np.ndarray, size: int
-) -> Iterator[tuple[np.ndarray, Members]]:
+) -> Iterator[tuple[np.ndarray, Grouped]]:
     """Which of the groups below `size` a chunk may hold, and their members, in one or more parts.
 
     The reduced axes are the last, and have the shape of `positions`. NumPy's labels, of int64, too.
@@ -111,7 +138,7 @@ def members_of(
         labels = np.minimum(labels.view(np.uint64), size).view(np.int64).reshape(-1)  # negative too
         lengths = np.bincount(labels, minlength=size + 1)
         present = np.flatnonzero(lengths[:size])
-        if axis == 0 and (math.prod(lanes) >= _WIDE or len(set(lengths[present])) <= _FEW_LENGTHS):
+        if axis == 0 and (math.prod(lanes) >= WIDE or len(set(lengths[present])) <= _FEW_LENGTHS):
             for groups, at in grouping.members_by_length(np.where(labels < size, labels, -1)):
                 where = positions.reshape(-1)[at].reshape(*at.shape, *spare)
                 yield groups, Stacked(grouping.gathered(values, at), where)

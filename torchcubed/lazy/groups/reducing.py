@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 import torchcubed.lazy as lazy
+from torchcubed.lazy.aggregations.statistics import Statistic
+from torchcubed.lazy.aggregations.table import TABLE
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
 from torchcubed.lazy.groups.holistic import FUNCTIONS, OfRows, by_stacks, of_whole_groups
 from torchcubed.lazy.groups.layout import HostLabels
 from torchcubed.lazy.groups.streaming import streamed
-from torchcubed.lazy.groups.table import ROWS, Request
 from torchcubed.lazy.operands import as_lazy
 
 NAT = np.iinfo(np.int64).min
@@ -23,7 +24,7 @@ _OF_COMPLEX = ("sum", "mean", "count", "any", "all", "var", "std", "first", "las
 def serves(name: str, dtype: np.dtype[Any]) -> bool:
     if dtype.kind == "c":
         return name in _OF_COMPLEX
-    return dtype.kind in "biufmM" and (name in ROWS or name in FUNCTIONS)
+    return dtype.kind in "biufmM" and (name in TABLE or name in FUNCTIONS)
 
 
 def reduce_groups(
@@ -31,17 +32,17 @@ def reduce_groups(
     labels: Any,
     axes: Sequence[int],
     groups: Shape,
-    request: Request,
+    statistic: Statistic,
     function: OfRows | None = None,
 ) -> Lazy:
     """Reduce `axes` by group. The result has the axes (*quantiles, *those that are left, *groups).
 
     Args:
         labels: The flat index of each element's group, or -1. They broadcast to `x`.
-        function: What to do with whole groups, for a request that this module does not serve.
+        function: What to do with whole groups, for a statistic that this module does not serve.
     """
-    label, size, count = f"groupby {request.name}", math.prod(groups), len(axes)
-    extra, last = np.shape(request.q), tuple(range(x.ndim - count, x.ndim))
+    label, size, count = f"groupby {statistic.name}", math.prod(groups), len(axes)
+    extra, last = np.shape(statistic.q), tuple(range(x.ndim - count, x.ndim))
     space: Any = np if isinstance(labels, np.ndarray) else lazy
     if labels.ndim < x.ndim:
         labels = space.expand_dims(labels, axis=tuple(range(x.ndim - labels.ndim)))
@@ -49,18 +50,18 @@ def reduce_groups(
         x, labels = lazy.moveaxis(x, axes, last), space.moveaxis(labels, axes, last)
     lanes = x.shape[:-count]
     if not size or not x.size:
-        fill = request.scarce if request.min_count else request.empty
+        fill = statistic.scarce if statistic.min_count else statistic.empty
         return as_lazy(np.broadcast_to(fill, (*extra, *lanes, *groups)), x.spec)
     if space is np and math.prod(labels.shape[:-count]) == 1:
         narrow = labels.reshape(labels.shape[-count:]).astype(np.min_scalar_type(-size))
         labels = HostLabels(narrow, x.shape[-count:])
     else:
         labels = as_lazy(labels, x.spec, chunk_shape(x))
-    if function is None and request.name in ROWS:
-        result = streamed(label, x, count, labels, size, request)
+    if function is None and statistic.name in TABLE:
+        result = streamed(label, x, count, labels, size, statistic)
     else:
-        function = function or partial(by_stacks, request)
-        result = of_whole_groups(label, x, count, labels, size, function, request.dtype, extra)
+        function = function or partial(by_stacks, statistic)
+        result = of_whole_groups(label, x, count, labels, size, function, statistic.dtype, extra)
     if len(groups) > 1:
         result = lazy.reshape(result, (*extra, *groups, *lanes))
     first = tuple(range(len(extra), len(extra) + len(groups)))

@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.lazy.aggregations.folds import State
+from torchcubed.lazy.aggregations.moments import merged_mean
 from torchcubed.lazy.blockwise import reduce
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.fitting import fit, lengths_of
 from torchcubed.plan.reduction import Reduction
 
 Named = tuple[Any, Sequence[Hashable]]  # an array, and a name for each of its axes
-State = dict[str, Any]
 # The count of pairs, the two means, and the sums of products of deviations from those.
-_STATE = np.dtype([(field, np.float64) for field in ("n", "a", "b", "aa", "ab", "bb")])
+_SUMS = ("count", "a", "b", "aa", "ab", "bb")
+# The mean of doubles is kept in two parts, as for a variance.
+_OFFSETS = ("a_offset", "b_offset")
 # A covariance also has the ends of the finite pairs, which decide it once a mean is infinite.
 _ENDS = ("a_least", "a_most", "b_least", "b_most")
-_STATE_WITH_ENDS = np.dtype(_STATE.descr + [(field, np.float64) for field in _ENDS])
 _STATES_IN_A_TASK = 6
 
 
@@ -31,7 +33,9 @@ def cov_or_corr(
     axes = tuple(axis for axis, name in enumerate(lengths) if name in reduced)
     scratch = 3 * dtype.itemsize
     with_ends = method == "cov" and "f" in (a[0].dtype.kind, b[0].dtype.kind)
-    state = _STATE_WITH_ENDS if with_ends else _STATE
+    has_offsets = _narrow(a[0].dtype, b[0].dtype) == np.float64
+    names = _SUMS + _OFFSETS * has_offsets + _ENDS * with_ends
+    state = np.dtype([(name, np.float64) for name in names])
     work, states = (list(lengths), scratch), (kept, _STATES_IN_A_TASK * state.itemsize)
     steps = fit(method, operands, work=[work], held=[states], along=reduced)
     start = partial(_start, tuple(lengths), a[1], b[1], axes, with_ends)
@@ -48,11 +52,15 @@ def cov_or_corr(
     )
 
 
+def _narrow(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
+    return np.result_type(a, b, np.float32) if a.kind == b.kind == "f" else np.dtype(np.float64)
+
+
 def _start(
     every: Any, dims_a: Any, dims_b: Any, axes: tuple[int, ...], with_ends: bool, a: Any, b: Any
 ) -> State:
     a, b = _laid_out(a, dims_a, every), _laid_out(b, dims_b, every)
-    narrow = np.result_type(a, b, np.float32) if a.dtype.kind == b.dtype.kind == "f" else np.float64
+    narrow = _narrow(a.dtype, b.dtype)
     a, b = a.astype(narrow, copy=False), b.astype(narrow, copy=False)
     # One for a pair and else zero. The CPU multiplies by this sooner than it chooses by a mask.
     pairs = (a == a).astype(narrow) * (b == b).astype(narrow)
@@ -75,12 +83,16 @@ def _start(
     # Distances from a rounded mean need no double precision, and the rounding is made good below.
     near_a, near_b = mean_a.astype(narrow), mean_b.astype(narrow)
     a, b, off_a, off_b = paired(a - near_a), paired(b - near_b), mean_a - near_a, mean_b - near_b
+    offsets = {}
+    if narrow == np.float64:
+        off_a, off_b = (total(each) / np.maximum(count, 1) for each in (a, b))
+        offsets = dict(zip(_OFFSETS, (off_a, off_b), strict=True))
     products = [
         total(x * y, narrow) - count * off
         for x, y, off in ((a, a, off_a * off_a), (a, b, off_a * off_b), (b, b, off_b * off_b))
     ]
-    state = (count, mean_a, mean_b, *products)
-    sums = {f: np.squeeze(each, axes) for f, each in zip(_STATE.names or (), state, strict=True)}
+    state = dict(zip(_SUMS, (count, mean_a, mean_b, *products), strict=True)) | offsets
+    sums = {field: np.squeeze(each, axes) for field, each in state.items()}
     return sums | {field: each.astype(np.float64) for field, each in ends.items()}
 
 
@@ -90,19 +102,16 @@ def _laid_out(chunk: Any, dims: Any, every: Any) -> Any:
 
 
 def _merge(first: State, second: State) -> State:
-    count = first["n"] + second["n"]
-    share = second["n"] / np.maximum(count, 1)
-    gaps = {name: second[name] - first[name] for name in "ab"}
-    merged = {"n": count}
-    for name, gap in gaps.items():
-        merged[name] = np.where(
-            np.isfinite(gap), first[name] + gap * share, first[name] + second[name]
-        )
+    merged, gaps, weighted = {"count": first["count"] + second["count"]}, {}, {}
+    for name in "ab":
+        fields, gaps[name], weighted[name] = merged_mean(first, second, name, f"{name}_offset")
+        is_finite = np.isfinite(second[name] - first[name])
+        merged |= fields | {name: np.where(is_finite, fields[name], first[name] + second[name])}
     for field in filter(first.__contains__, _ENDS):
         extreme = np.minimum if field.endswith("least") else np.maximum
         merged[field] = extreme(first[field], second[field])
     for x, y in ("aa", "ab", "bb"):
-        merged[x + y] = first[x + y] + second[x + y] + gaps[x] * gaps[y] * (first["n"] * share)
+        merged[x + y] = first[x + y] + second[x + y] + gaps[x] * weighted[y]
     return merged
 
 
@@ -110,14 +119,17 @@ def _covariance(ddof: int, state: State) -> Any:
     total = state["ab"]
     if "a_least" in state:
         # About an infinite mean each product is infinite or NaN, and xarray's sum skips the NaNs.
+        a, b = (
+            np.where(np.isfinite(state[n]), state[n] + state.get(f"{n}_offset", 0), state[n])
+            for n in "ab"
+        )
         least, most = (
-            (state[f"a_{end}"] - state["a"]) * (state[f"b_{end}"] - state["b"])
-            for end in ("least", "most")
+            (state[f"a_{end}"] - a) * (state[f"b_{end}"] - b) for end in ("least", "most")
         )
         both = np.where(np.isnan(least), most, np.where(np.isnan(most), least, least + most))
         both = np.where(state["a_least"] <= state["a_most"], both, np.nan)
         total = np.where(np.isfinite(state["a"]) & np.isfinite(state["b"]), total, both)
-    return np.where(state["n"] > 0, total / (state["n"] - ddof), np.nan)
+    return np.where(state["count"] > 0, total / (state["count"] - ddof), np.nan)
 
 
 def _correlation(state: State) -> Any:

@@ -10,12 +10,12 @@ import torchcubed.lazy as lazy
 from torchcubed.array_api.operands import WEAK_TYPES, Axis
 from torchcubed.array_api.rules import numerics as rules
 from torchcubed.lazy import shapes
+from torchcubed.lazy.aggregations.values import DType, cast, widened
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import lazy_of
 from torchcubed.lazy.reductions import functions
 from torchcubed.lazy.reductions.axes import numpys_answer, reduced_axes
-from torchcubed.lazy.reductions.request import DType, cast, widened
 from torchcubed.plan.declared import PURE
 
 

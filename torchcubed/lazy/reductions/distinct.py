@@ -10,15 +10,15 @@ import numpy as np
 
 from torchcubed import array_api
 from torchcubed.lazy import shapes, windows
+from torchcubed.lazy.aggregations.values import is_nan
 from torchcubed.lazy.blockwise import pointwise, reduce
-from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
+from torchcubed.lazy.build import Lazy, task_memory
 from torchcubed.lazy.fitting import fitted
 from torchcubed.lazy.operands import as_lazy, lazy_of
 from torchcubed.lazy.reductions import functions
+from torchcubed.lazy.reductions.along import ReducedAxes
 from torchcubed.lazy.reductions.axes import chunk_size, computed_now
 from torchcubed.lazy.reductions.lanes import order_along, sort_bytes, sorted_along
-from torchcubed.lazy.reductions.positions import distances_from_end
-from torchcubed.lazy.reductions.request import Request, is_nan
 from torchcubed.lazy.reductions.searching import searchsorted
 from torchcubed.lazy.reductions.sorting import argsort, sort
 from torchcubed.lazy.storing.persisting import persist
@@ -115,7 +115,7 @@ def _differs(equal_nan: bool, a: Any, b: Any) -> Any:
 class _Collecting(NamedTuple):
     """The state has the least `capacity` distinct values. Its unused places have a count of 0."""
 
-    request: Request
+    along: ReducedAxes
     capacity: int
     equal_nan: bool
     with_index: bool
@@ -129,8 +129,8 @@ def _collected(x: Lazy, equal_nan: bool, with_index: bool) -> list[Lazy] | None:
     scratch = sort_bytes(x, with_order=with_index) + 3 * state.itemsize
     x = fitted("unique", x, 2 * (scratch + x.dtype.itemsize))
     room = task_memory(x) // (_STATES_IN_A_TASK * state.itemsize)
-    request = Request(tuple(range(x.ndim)), x.shape, chunk_shape(x), x.dtype, x.dtype)
-    how = _Collecting(request, max(1, min(x.size, room, _MOST_COLLECTED)), equal_nan, with_index)
+    along = ReducedAxes.of(x, tuple(range(x.ndim)))
+    how = _Collecting(along, max(1, min(x.size, room, _MOST_COLLECTED)), equal_nan, with_index)
     found = reduce(
         "unique",
         Reduction(partial(_start, how), partial(_merge, how)),
@@ -158,7 +158,7 @@ def _start(how: _Collecting, chunk: Any, *, block_id: tuple[int, ...]) -> Fields
     flat = chunk.reshape(-1)
     if not how.with_index:
         return _combined(how, sorted_along(flat, 0), None, None)
-    places = how.request.size - distances_from_end(how.request, chunk.shape, block_id)
+    places = how.along.members(chunk, block_id=block_id).positions(np.dtype("int64"))
     order = order_along(flat, 0)
     return _combined(how, np.take(flat, order), np.take(places.reshape(-1), order), None)
 

@@ -1,23 +1,41 @@
-"""The rows of the table of reductions, with the signatures of NumPy, the standard and Cubed."""
+"""The reductions of whole axes, with the signatures of NumPy, the standard and Cubed."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torchcubed.array_api.operands import Axis
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.reductions.table import TABLE, reduce_by
+from torchcubed.lazy.reductions.along import reduce_by
 
 Function = Callable[..., Lazy]
 
+# For docstrings: a summary, and the answers along the first axis of [[1, 6], [3, nan]], without
+# and with skipping NaN.
+_EXAMPLES = {
+    "sum": ("The sum", "[4.0, nan]", "[4.0, 6.0]"),
+    "prod": ("The product", "[3.0, nan]", "[3.0, 6.0]"),
+    "max": ("The greatest value", "[3.0, nan]", "[3.0, 6.0]"),
+    "min": ("The least value", "[1.0, nan]", "[1.0, 6.0]"),
+    "any": ("Whether any value is true", "[True, True]"),
+    "all": ("Whether every value is true", "[True, True]"),
+    "count_nonzero": ("The number of values that are not zero", "[2, 2]"),
+    "mean": ("The mean", "[2.0, nan]", "[2.0, 6.0]"),
+    "var": ("The variance", "[1.0, nan]", "[1.0, 0.0]"),
+    "std": ("The standard deviation", "[1.0, nan]", "[1.0, 0.0]"),
+    "argmax": ("The first position of the greatest value", "[1, 1]", "[1, 0]"),
+    "argmin": ("The first position of the least value", "[0, 1]", "[0, 0]"),
+}
+
 
 def _published(name: str, function: Function) -> Function:
-    row = TABLE[name]
+    summary, *answers = _EXAMPLES[name.removeprefix("nan")]
+    skips = name.startswith("nan")
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"""{row.summary} along axes{", skipping NaN" * name.startswith("nan")}.
+    function.__doc__ = f"""{summary} along axes{", skipping NaN" * skips}.
 
     >>> x = cubed.asarray([[1, 6], [3, np.nan]], chunks=1, spec=spec)
     >>> torchcubed.lazy.{name}(x, axis=0).compute().tolist()
-    {row.example}
+    {answers[skips]}
     """
     return function
 

@@ -12,6 +12,7 @@ import numpy as np
 from torchcubed import array_api
 from torchcubed.array_api.counting import PIECE, totals_by_place, totals_in_even_bins
 from torchcubed.lazy import shapes
+from torchcubed.lazy.aggregations.values import DType, cast, widened
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
 from torchcubed.lazy.fitting import fitted
@@ -24,7 +25,6 @@ from torchcubed.lazy.reductions.axes import (
 )
 from torchcubed.lazy.reductions.bins import edges_of, in_one_dimension, in_several_dimensions
 from torchcubed.lazy.reductions.lanes import runs_on_cpu
-from torchcubed.lazy.reductions.request import DType, cast, widened
 from torchcubed.plan.reduction import Reduction
 
 # For each element: its bin along one axis and along all, and its value and weight made wider.

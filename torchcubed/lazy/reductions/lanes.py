@@ -9,8 +9,8 @@ from torchcubed import array_api
 from torchcubed.array_api.sorting import host_order
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.names import resolve_device
+from torchcubed.lazy.aggregations.values import DType, is_inexact
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.reductions.request import DType, is_inexact
 
 
 def sorted_along(chunk: Any, axis: int, descending: bool = False) -> Any:

@@ -13,6 +13,7 @@ from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, Shape, task_memory
 from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.operands import lazy_of, on_host
+from torchcubed.lazy.reductions.along import reduce_by
 from torchcubed.lazy.reductions.axes import (
     chunk_size,
     numpys_answer,
@@ -21,7 +22,6 @@ from torchcubed.lazy.reductions.axes import (
 )
 from torchcubed.lazy.reductions.lanes import sort_bytes
 from torchcubed.lazy.reductions.selection import can_select, values_at_ranks
-from torchcubed.lazy.reductions.table import reduce_by
 
 # For each rank that is read from a lane: its position, the value, and the arithmetic on both.
 _BYTES_PER_RANK = 64

@@ -15,13 +15,13 @@ from torchcubed import array_api
 from torchcubed.array_api.counting import counts_below
 from torchcubed.array_api.order_keys import key_dtype, key_range, order_keys, values_of_keys
 from torchcubed.array_api.ranks import Quantiles
+from torchcubed.lazy.aggregations.values import DType, is_nan
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape, task_memory
 from torchcubed.lazy.fitting import fitted
+from torchcubed.lazy.reductions.along import reduce_by
 from torchcubed.lazy.reductions.axes import chunk_size, other_axes
 from torchcubed.lazy.reductions.lanes import sort_bytes
-from torchcubed.lazy.reductions.request import DType, is_nan
-from torchcubed.lazy.reductions.table import reduce_by
 from torchcubed.plan.reduction import Reduction
 
 _FEWEST_BITS, _MOST_BITS = 4, 16

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from torchcubed.compat.functions import unchanged
+from torchcubed.lazy.aggregations.folds import Fold, State
 from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Chunk, Lazy, fitted_grid
 from torchcubed.lazy.fitting import fit
 from torchcubed.lazy.separable import separable
-from torchcubed.lazy.windows.folds import Fold, State, joined, part_of, shape_of
+from torchcubed.lazy.windows.states import joined, part_of, shape_of
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
 
@@ -48,12 +49,12 @@ def scan(
     function: Any = partial(_alone, fold, axis, backward)
     if count > 1:
         function = Scan(
-            partial(_advance, fold, axis, backward),
+            partial(advance, fold, axis, backward),
             axis,
             count,
             2 * math.prod(chunks) // chunks[axis] * state_bytes,
             backward,
-            totals=Reduction(partial(_chunk_total, fold, axis, backward), fold.merge),
+            totals=Reduction(partial(chunk_total, fold, axis, backward), fold.merge),
             carry_dtype=fold.dtype,
         )
     return separable(
@@ -76,7 +77,7 @@ def _lifted(fold: Fold, axis: int, backward: bool, chunks: Sequence[Any]) -> Sta
     return fold.lift(*(np.flip(x, axis) if flips else x for x in chunks))
 
 
-def _chunk_total(fold: Fold, axis: int, backward: bool, *chunks: Any) -> State:
+def chunk_total(fold: Fold, axis: int, backward: bool, *chunks: Any) -> State:
     state = _lifted(fold, axis, backward, chunks)
     if fold.ufunc is not None and all(each.dtype.kind in "biufc" for each in state.values()):
         return {
@@ -92,10 +93,10 @@ def _chunk_total(fold: Fold, axis: int, backward: bool, *chunks: Any) -> State:
 
 
 def _alone(fold: Fold, axis: int, backward: bool, *chunks: Any) -> Any:
-    return _advance(fold, axis, backward, None, *chunks)[0]
+    return advance(fold, axis, backward, None, *chunks)[0]
 
 
-def _advance(
+def advance(
     fold: Fold, axis: int, backward: bool, carry: State | None, *chunks: Any
 ) -> tuple[Any, State | None]:
     state = _lifted(fold, axis, backward, chunks)

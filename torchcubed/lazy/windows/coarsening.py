@@ -11,11 +11,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed.devices.quiet import ignoring_warnings
+from torchcubed.lazy.aggregations.folds import Fold
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import part
-from torchcubed.lazy.windows.folds import Fold, part_of, settled, statistic
 from torchcubed.lazy.windows.halos import Reach, windowed
+from torchcubed.lazy.windows.states import part_of, settled, window_fold
 
 # Reductions that short windows do as pointwise work on strided views, which is much quicker than
 # reducing short axes. Each has its statistic, and how many numbers it needs if it skips NaN.
@@ -64,7 +65,7 @@ def coarsen(
     is_short = 0 < max(windows.values(), default=0) <= _LONGEST_UNROLLED
     if function in _UNROLLED and is_short and x.dtype.kind == "f" and not kwargs:
         name, min_count = _UNROLLED[function]
-        fold = statistic(name, x.dtype, math.prod(windows.values()), min_count)
+        fold = window_fold(name, x.dtype, math.prod(windows.values()), min_count)
         reduce, work_bytes = partial(_unrolled, fold, ordered), fold.dtype.itemsize
     else:
         reduce = partial(_reshaped, partial(function, **kwargs), ordered)

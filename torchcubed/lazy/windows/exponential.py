@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.lazy.aggregations.folds import Fold, State
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.windows.carries import scan
-from torchcubed.lazy.windows.folds import Fold, State
 
 # Each statistic's sums, named after their factors. "x" is the first array, and "y" the last.
 _SUMS = {

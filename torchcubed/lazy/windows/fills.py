@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from torchcubed.lazy.aggregations.folds import Fold, State
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import along
 from torchcubed.lazy.windows.carries import scan
-from torchcubed.lazy.windows.folds import Fold, State
 from torchcubed.plan.declared import PURE
 
 
@@ -29,7 +29,7 @@ def push(x: Any, n: int | None = None, axis: int = -1, *, backward: bool = False
     if x.dtype.kind not in "fcmMO" or n == 0:
         return x
     limit = None if n is None or n >= x.shape[axis] - 1 else n
-    fold = _last_value(x.dtype, limit is not None)._replace(finish=partial(_within, limit))
+    fold = last_value(x.dtype, limit is not None)._replace(finish=partial(_within, limit))
     return scan(
         "bfill" if backward else "ffill", fold, x, axis=axis, dtype=x.dtype, backward=backward
     )
@@ -45,14 +45,15 @@ def interpolate_gaps(
     label, places = "interpolate_na", along(coordinates, axis, x.ndim)
     sides = []
     for backward in (False, True):
-        fold = _last_value(x.dtype, limit is not None and not backward, ("place", "f8"))
+        fold = last_value(x.dtype, limit is not None and not backward, ("place", "f8"))
         sides.append(scan(label, fold, x, places, axis=axis, dtype=fold.dtype, backward=backward))
     return pointwise(
         label, partial(_between, limit, max_gap), *sides, places, dtype=x.dtype, traits=PURE
     )
 
 
-def _last_value(dtype: Any, aged: bool, *more: tuple[str, str]) -> Fold:
+def last_value(dtype: Any, aged: bool = False, *more: tuple[str, str]) -> Fold:
+    """The last value that is not missing, and with `aged` how many places ago that was."""
     fields = (("value", dtype), *([("age", "i8")] if aged else []), *more)
     return Fold(partial(_lift, aged), _merge, None, fields)
 

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view as windows_of
 
 from torchcubed import lazy
+from torchcubed.lazy.aggregations.folds import State
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Chunk, Lazy
 from torchcubed.lazy.chunking import rechunked
@@ -19,17 +20,8 @@ from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows import sliding
 from torchcubed.lazy.windows.boundaries import part
 from torchcubed.lazy.windows.carries import scan
-from torchcubed.lazy.windows.folds import (
-    STATISTICS,
-    State,
-    lift_samples,
-    part_of,
-    pooled,
-    settled,
-    shape_of,
-    statistic,
-)
 from torchcubed.lazy.windows.halos import Reach, filled_with, windowed
+from torchcubed.lazy.windows.states import STATISTICS, part_of, settled, shape_of, window_fold
 
 # One pass over a block merges up to this many shifted views of it.
 _MOST_VIEWS = 8
@@ -87,16 +79,13 @@ def rolling(
         )
     (first, reach), *others = reaches.items()
     if not others and not reach.after and reach.before == x.shape[first] - 1:
-        fold = statistic(func, inexact, size, min_count, ddof, last)
+        fold = window_fold(func, inexact, size, min_count, ddof, last)
         return scan(label, fold, x, axis=first, dtype=dtype)
     # Where a window must be full, NaN spreads by itself and nothing need be counted.
-    fold = statistic(func, inexact, size, None if min_count == size else min_count, ddof, last)
+    fold = window_fold(func, inexact, size, None if min_count == size else min_count, ddof, last)
     if not others and sliding.suits(x, first, reach):
         return sliding.slid(label, fold, x, first, reach, dtype, full=min_count == size)
-    lift = fold.lift
-    merge_all: MergeAll = partial(functools.reduce, fold.merge)
-    if func in ("var", "std"):
-        lift, merge_all = partial(lift_samples, min_count != size), pooled
+    lift, merge_all = fold.pooling or (fold.lift, partial(functools.reduce, fold.merge))
     function = partial(_rolled, lift, merge_all, fold.finish, windows)
     work_bytes = fold.dtype.itemsize * (2 + _passes(max(lengths)))
     return windowed(label, function, x, reaches, dtype=dtype, work_bytes=work_bytes)

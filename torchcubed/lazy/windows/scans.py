@@ -9,13 +9,14 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed import lazy
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.lazy.aggregations.folds import by_ufunc, product
+from torchcubed.lazy.aggregations.statistics import Statistic
 from torchcubed.lazy.blockwise import blockwise, pointwise
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.carries import scan
 from torchcubed.lazy.windows.differences import diff
-from torchcubed.lazy.windows.folds import product_fold, ufunc_fold
 from torchcubed.lazy.windows.padding import pad
 
 _ASSOCIATIVE = (
@@ -39,7 +40,7 @@ def accumulate(ufunc: str | np.ufunc, x: Any, axis: int = 0, dtype: Any = None) 
 
 
 def _scanned(
-    label: str, ufunc: np.ufunc, x: Lazy, axis: Any, dtype: Any, nan_as: int | None = None
+    label: str, ufunc: np.ufunc, x: Lazy, axis: Any, dtype: Any, skips: bool = False
 ) -> Lazy:
     asked = None if dtype is None else any_dtype(dtype)
     # NumPy checks the arguments, and names the dtype.
@@ -50,20 +51,21 @@ def _scanned(
         return blockwise(
             label, partial(ufunc.accumulate, axis=axis, dtype=asked), axes, (x, axes), dtype=dtype
         )
-    if ufunc is np.multiply and dtype.kind == "f":
-        fold = product_fold(dtype, nan_as)
-    else:
-        fold = ufunc_fold(ufunc, dtype, "f4" if dtype == "f2" else dtype, nan_as)
+    total = np.dtype("f4") if dtype == "f2" else dtype
+    statistic = Statistic(label, x.dtype, dtype, skips, total=total)
+    fold = (
+        product(statistic) if ufunc is np.multiply else by_ufunc(ufunc, ufunc.identity, statistic)
+    )
     return scan(label, fold, x, axis=axis, dtype=dtype)
 
 
 def _cumulative(
-    label: str, ufunc: np.ufunc, a: Any, axis: int | None, dtype: Any, nan_as: int | None = None
+    label: str, ufunc: np.ufunc, a: Any, axis: int | None, dtype: Any, skips: bool = False
 ) -> Lazy:
     x = as_lazy(a, spec_of(a))
     if x.ndim != 1 and (axis is None or not x.ndim):
         x = lazy.reshape(x, (-1,))
-    return _scanned(label, ufunc, x, axis or 0, dtype, nan_as)
+    return _scanned(label, ufunc, x, axis or 0, dtype, skips)
 
 
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Lazy:
@@ -90,7 +92,7 @@ def nancumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Lazy:
     >>> torchcubed.lazy.nancumsum(cubed.asarray([1, np.nan, 3], spec=spec)).compute().tolist()
     [1.0, 1.0, 4.0]
     """
-    return _cumulative("nancumsum", np.add, a, axis, dtype, 0)
+    return _cumulative("nancumsum", np.add, a, axis, dtype, skips=True)
 
 
 def nancumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Lazy:
@@ -99,7 +101,7 @@ def nancumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Lazy:
     >>> torchcubed.lazy.nancumprod(cubed.asarray([2, np.nan, 3], spec=spec)).compute().tolist()
     [2.0, 2.0, 6.0]
     """
-    return _cumulative("nancumprod", np.multiply, a, axis, dtype, 1)
+    return _cumulative("nancumprod", np.multiply, a, axis, dtype, skips=True)
 
 
 def cumulative_sum(

@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.lazy.aggregations.folds import Fold, State
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, cuts_of
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.fitting import fitted
 from torchcubed.lazy.separable import separable
 from torchcubed.lazy.windows.boundaries import part
 from torchcubed.lazy.windows.carries import WIDE_ROW
-from torchcubed.lazy.windows.folds import Fold, State, settled
 from torchcubed.lazy.windows.halos import Reach
 from torchcubed.lazy.windows.padding import pad
+from torchcubed.lazy.windows.states import settled
 from torchcubed.plan.scan import Scan
 
 # The rows that a task works on, beside those of the window.

@@ -253,7 +253,7 @@ class Evaluation:
         results = {}
         for op in ops:
             with self._blaming(op):
-                state = (op.function.finish or unchanged)(states.pop(op))
+                state = (op.function.finish or unchanged)(op.function.closed(states.pop(op)))
                 dtype = self._step.variables[op.outputs[0]].dtype
                 results[op.outputs[0]] = function_calls.to_value(state, op, dtype)
         return results
