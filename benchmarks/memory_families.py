@@ -32,6 +32,7 @@ WORKERS = 2
 ALLOWED_MEM = 40_000_000
 # Of the largest magnitude in the answer. Differences of float32 have no relative accuracy.
 TOLERANCE = 1e-4
+LETTERS = 200
 _PACKING = {"scale_factor": 1e-4, "add_offset": 280.0}
 
 
@@ -65,11 +66,12 @@ class FamilyJob:
             answers = self._results(data.load())
         for number, wanted in enumerate(answers):
             found = zarr.open_array(self._output(number), mode="r").oindex[..., chosen]
-            allowed = TOLERANCE * np.nanmax(np.abs(wanted)) * (wanted.dtype.kind in "fc")
-            if found.shape != wanted.shape or not np.allclose(found, wanted, 0, allowed, True):
+            if found.shape != wanted.shape or not _agree(found, wanted):
                 raise WrongValues(f"{self.family.name}: result {number} differs from NumPy's")
 
     def _open(self, **opening: Any) -> xr.DataArray:
+        if files := sorted(self.source.glob("*.nc")):
+            return xr.open_mfdataset(files, **opening)["values"]
         return xr.open_zarr(self.source, consolidated=False, **opening)["values"]
 
     def _results(self, data: xr.DataArray) -> list[Any]:
@@ -81,12 +83,20 @@ class FamilyJob:
         return self.scratch / f"output-{number}.zarr"
 
 
+def _agree(found: np.ndarray, wanted: np.ndarray) -> bool:
+    if wanted.dtype.kind not in "fc":
+        return np.array_equal(found, wanted)
+    return np.allclose(found, wanted, 0, TOLERANCE * np.nanmax(np.abs(wanted)), True)
+
+
 def layouts(scale: float) -> dict[str, tuple[Layout, str]]:
     """Each input and its dtype. A chunk of float32 takes a tenth of `allowed_mem`."""
     count, side = max(3, round(200 * scale)), 250 if scale >= 0.01 else 20
     return {
         "field": (Layout((count, 1, 1), (16, side, side)), "float32"),
         "packed": (Layout((2 * count, 1, 1), (16, side, side)), "int16"),
+        "netcdf": (Layout((max(2, count * 2 // 5), 1, 1), (40, side, side)), "float32"),
+        "text": (Layout((4 * count, 1), (20, side)), "str"),
         "table": (Layout((count, 1), (200 * side, 20)), "float32"),
     }
 
@@ -94,15 +104,16 @@ def layouts(scale: float) -> dict[str, tuple[Layout, str]]:
 def prepare(family: Family, scale: float, folder: Path) -> FamilyJob:
     """Make the input under `folder`, unless an earlier run left it there."""
     layout, dtype = layouts(scale)[family.source]
-    source = folder / "data" / f"{family.source}-{'x'.join(map(str, layout.shape))}.zarr"
+    source = folder / "data" / f"{family.source}-{'x'.join(map(str, layout.shape))}"
     if not source.exists():
-        _write_input(unfinished := source.with_suffix(".unfinished"), layout, dtype)
+        write = _write_files if family.source == "netcdf" else _write_input
+        write(unfinished := source.with_suffix(".unfinished"), layout, dtype)
         finish(unfinished, source)
     return FamilyJob(family, source, folder / "scratch" / str(os.getpid()) / family.name)
 
 
 def _write_input(path: Path, layout: Layout, dtype: str) -> None:
-    names, coordinates = ["row", "column"], {}
+    names, coordinates = ["row", "lon"], {}
     if len(layout.shape) == 3:
         names = ["time", "lat", "lon"]
         coordinates = dict(zip(names, map(np.arange, layout.shape), strict=True))
@@ -119,7 +130,21 @@ def _write_input(path: Path, layout: Layout, dtype: str) -> None:
     )
     for index in range(layout.grid[0]):
         chunk = np.random.default_rng(index).random(layout.chunks, dtype=np.float32)
+        if dtype == "str":
+            chunk = np.strings.rjust(chunk.astype("T"), LETTERS, "x")
         values.blocks[index] = (chunk * 30000).astype(dtype) if dtype == "int16" else chunk
+
+
+def _write_files(path: Path, layout: Layout, dtype: str) -> None:
+    """A file for each chunk of the layout. Values of few bits are quick to deflate."""
+    path.mkdir(parents=True, exist_ok=True)
+    days, *space = layout.chunks
+    encoding = {"values": {"zlib": True, "complevel": 1, "chunksizes": (1, *space)}}
+    for index in range(layout.grid[0]):
+        values = np.random.default_rng(index).integers(0, 8, layout.chunks).astype(dtype)
+        times = np.datetime64("2000-01-01") + index * days + np.arange(days)
+        dataset = xr.Dataset({"values": (("time", "lat", "lon"), values)}, {"time": times})
+        dataset.to_netcdf(path / f"{index:05}.nc", encoding=encoding)
 
 
 def measure(settings: Settings) -> Results:

@@ -7,13 +7,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import xarray as xr
+from torch import nn
+
+import torchcubed
+from benchmarks.inference import seeded
 
 
 class Family(NamedTuple):
     name: str
     compute: Callable[[xr.DataArray], Any]
     # "field" is (time, lat, lon), "packed" the same as scaled int16, and "table" a tall matrix.
+    # "netcdf" is the field in deflated files, one map to a chunk, and "text" has long strings.
     source: str
     # Whether each longitude is worked on alone, and longitude is the last axis of every result.
     by_longitude: bool
@@ -219,3 +225,57 @@ def day_of_year(da):
 @family("packed")
 def packed_int16(da):
     return da.mean("time"), da.std("time")
+
+
+@family("netcdf")
+def netcdf_files(da):
+    return da.resample(time="MS").mean(), da.std("time")
+
+
+@family("text")
+def strings(da):
+    text = da.data[::-1] + "!"
+    return text if _in_memory(text) else text.rechunk((17, -1))
+
+
+def _network(rows: int, padding: int = 0) -> nn.Module:
+    """It sees `rows` latitudes and one longitude."""
+    shape = {"kernel_size": (rows, 1), "padding": (padding, 0)}
+    return seeded(lambda: nn.Sequential(nn.Conv2d(1, 8, **shape), nn.ReLU(), nn.Conv2d(8, 1, 1)))
+
+
+def _predicted(model, x):
+    return model(torch.tensor(x)).detach().numpy()
+
+
+@family()
+def map_batches(da):
+    x, model = da.data[:, None], _network(3, padding=1)
+    return _predicted(model, x) if _in_memory(x) else torchcubed.map_batches(model, x)
+
+
+@family()
+def map_tiles(da):
+    x, model = da.data[:, None], _network(5)
+    if _in_memory(x):
+        return _predicted(model, np.pad(x, [(0, 0), (0, 0), (2, 2), (0, 0)], "reflect"))
+    return torchcubed.map_tiles(model, x, tile=(96, 96), halo=(2, 0))
+
+
+@family()
+def blended_tiles(da):
+    x, model = da.data[:, None], _network(1)
+    if _in_memory(x):
+        return _predicted(model, x)
+    return torchcubed.map_tiles(model, x, tile=(96, 96), halo=8, blend="linear")
+
+
+@family()
+def array_dataset(da):
+    """One shuffled epoch."""
+    x = da.data - da.data.mean(0)
+    if _in_memory(x):
+        return np.square(x).sum(0, dtype="float64")
+    batches = torchcubed.ArrayDataset(x, batch_size=8, shuffle=True)
+    total = sum(batch.square().sum(0).double() for (batch,) in batches)
+    return torchcubed.lazy.asarray(total, spec=x.spec)

@@ -203,7 +203,8 @@ def test_the_check_of_a_memory_family_sees_one_wrong_value(tmp_path):
 
 def test_the_memory_families_are_ten_times_the_bound():
     for layout, dtype in memory_families.layouts(1).values():
-        nbytes = math.prod(layout.shape) * np.dtype(dtype).itemsize
+        itemsize = memory_families.LETTERS if dtype == "str" else np.dtype(dtype).itemsize
+        nbytes = math.prod(layout.shape) * itemsize
         assert nbytes >= 10 * memory_families.WORKERS * memory_families.ALLOWED_MEM
 
 
