@@ -121,3 +121,16 @@ def test_cubeds_names_give_answers_that_depend_on_no_chunks_or_dtypes(x):
     assert cubed.array_api.cumulative_sum(array(np.ones(12), 2))[-1].item() == 12
     assert cubed.core.indexing.index(x, [3, 0, 2, 1]).tolist() == [3, 0, 2, 1]
     assert cubed.array_api.linalg.qr(array(np.eye(7, 4), 3)).R.shape == (4, 4)
+
+
+@pytest.mark.parametrize("length", [0, 1, 7, 12])
+def test_chunks_are_normalised_as_cubed_would(length):
+    from cubed.utils import normalize_chunks
+    from cubed.vendor.dask.array.core import normalize_chunks as cubeds
+
+    for cut in (1, 3, 20, -1, None, np.int64(4), (length,), (0, length), (length * 1.0,)):
+        found = normalize_chunks((cut, 2), (length, 3))
+        assert found == cubeds((cut, 2), (length, 3))
+        assert {type(each) for each in found[0]} == {int}
+    with pytest.raises(ValueError, match="add up"):
+        normalize_chunks(((1, length),), (length,))

@@ -206,7 +206,7 @@ def fitted_grid(cuts: Sequence[Cut], shape: Sequence[int]) -> Grid:
     """The grid of these cuts, without any chunks that they list as empty."""
     return Grid.of(
         [
-            tuple(int(n) for n in cut if n) or 1
+            tuple(map(int, filter(None, cut))) or 1
             if isinstance(cut, tuple)
             else max(1, min(int(cut), length))
             for cut, length in zip(cuts, shape, strict=True)

@@ -91,9 +91,20 @@ def blocks_at(x: Lazy, key: Any) -> Lazy:
 def keeping(cuts: Sequence[Any], lengths: Sequence[int]) -> Cuts:
     """`lengths`, but for each axis on which `cuts` lists chunks of which that is the longest."""
     return tuple(
-        tuple(map(int, cut)) if is_listed(cut) and max(cut, default=0) == length else length
+        tuple(map(int, cut)) if _is_uneven(cut) and max(cut, default=0) == length else length
         for cut, length in zip(cuts, lengths, strict=True)
     )
+
+
+def _is_uneven(cut: Any) -> bool:
+    return is_listed(cut) and not lists_regular_chunks(cut)
+
+
+def lists_regular_chunks(cut: Any) -> bool:
+    """Quick for a million chunks, as xarray lists them when it opens an hourly archive."""
+    if type(cut) is not tuple or not cut or not 0 < cut[-1] <= cut[0]:
+        return False
+    return cut.count(cut[0]) >= len(cut) - (cut[-1] < cut[0])
 
 
 def as_asked(chunks: Any, lengths: Sequence[int], present: Cuts | None = None) -> Cuts:

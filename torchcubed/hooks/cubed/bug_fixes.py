@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from cubed import utils
 from cubed.core import groupby, ops
 from cubed.runtime.utils import asyncio_run
 
@@ -18,7 +19,28 @@ def install() -> None:
     replace_function(asyncio_run, event_loops.asyncio_run)
     replace_function(ops._create_zarr_indexer, zarr_indexer)
     replace_function(groupby.groupby_reduction, groupby_reduction)
+    replace_function(utils.normalize_chunks, normalize_chunks)
     when_imported("cubed.runtime.executors.beam", _mend_beam)
+
+
+def normalize_chunks(
+    original: Callable[..., Any], chunks: Any, shape: Any = None, *args: Any, **options: Any
+) -> Any:
+    """The same answer for plain lengths, without Cubed's loop in Python over every chunk."""
+    if type(chunks) is type(shape) is tuple and len(chunks) == len(shape):
+        listed = tuple(map(_listed, chunks, shape))
+        if all(listed):
+            return listed
+    return original(chunks, shape, *args, **options)
+
+
+def _listed(cut: Any, length: Any) -> tuple[int, ...]:
+    """The length of each chunk along an axis, or nothing for any other spelling."""
+    if type(length) is int and type(cut) is int and cut > 0:
+        whole, rest = divmod(length, cut)
+        return (cut,) * whole + (rest,) * (rest > 0) if length > 0 else ()
+    is_plain = type(cut) is tuple and set(map(type, cut)) == {int} and sum(cut) == length
+    return cut if is_plain else ()
 
 
 def _mend_beam(beam: Any) -> None:

@@ -9,7 +9,7 @@ from cubed.spec import Spec
 from cubed.utils import normalize_chunks
 
 from torchcubed.lazy.build import Shape, fitted_chunks
-from torchcubed.lazy.grids import as_asked
+from torchcubed.lazy.grids import as_asked, lists_regular_chunks
 from torchcubed.lazy.operands import default_chunks, shrunk
 
 # Few operations fit in a task that cannot hold this many chunks.
@@ -68,7 +68,11 @@ def _regular(
     sized = np.dtype((np.void, max(np.dtype(dtype).itemsize, 1)))
     is_in_bytes = any(isinstance(each, str) and each != "auto" for each in chunks)
     limit = None if is_in_bytes else limit or automatic_bytes(spec)
-    axes = normalize_chunks(tuple(chunks), shape, limit, sized, previous if all(shape) else None)
+    pairs = zip(chunks, shape, strict=True)
+    chunks = tuple(c[0] if lists_regular_chunks(c) and sum(c) == n else c for c, n in pairs)
+    if all(type(each) is int and each > 0 for each in chunks):
+        return fitted_chunks(chunks, shape)
+    axes = normalize_chunks(chunks, shape, limit, sized, previous if all(shape) else None)
     return fitted_chunks([max(along) for along in axes], shape)
 
 
