@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torchcubed._task import TaskLog
+from torchcubed.chunks.netcdf.arrays import FileArray
+from torchcubed.compat.functions import loaded_array
 from torchcubed.devices.driver import CPU
 from torchcubed.plan.grid import Coords
 from torchcubed.plan.steps import Role, Step
@@ -101,7 +103,9 @@ def _never_waits(config: Assignment) -> bool:
             return False
         is_known_quick = exchange.wraps_zarr(variable) and not exchange.loads_slowly(variable)
         if op and op.loads and is_lazy(step, variable) and not is_known_quick:
-            return False
+            source = loaded_array(op.function)
+            if not (isinstance(source, FileArray) and source.direct):
+                return False
     return True
 
 

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from torchcubed import lazy
 from torchcubed.chunks.netcdf.arrays import FileArray
 from torchcubed.hooks.xarray import netcdf_reads
+from torchcubed.lazy.groups import streaming
 
 ENGINES = [
     ("netcdf4", "NETCDF4"),
@@ -79,6 +81,23 @@ def test_stored_chunks_are_not_decoded_for_each_piece(lazy_spec, tmp_path, monke
         assert x.chunksize == (1, 6)
         np.testing.assert_array_equal(x.compute(), values)
     assert len(reads) <= 6
+
+
+def test_tiny_chunks_are_joined_for_us_and_not_for_users(lazy_spec, tmp_path, monkeypatch):
+    times = xr.date_range("2000", "2001-12-31")
+    whole = xr.DataArray(np.random.default_rng(0).random((731, 3)), {"time": times}, ("time", "x"))
+    for year, part in whole.groupby("time.year"):
+        encoding = {"v": {"zlib": True, "chunksizes": (1, 3)}}
+        part.rename("v").to_netcdf(tmp_path / f"{year}.nc", encoding=encoding)
+    added, add = [], streaming._Adder.add
+    monkeypatch.setattr(streaming._Adder, "add", lambda *a, **k: added.append(1) or add(*a, **k))
+    with xr.open_mfdataset(f"{tmp_path}/*.nc", from_array_kwargs={"spec": lazy_spec()}) as ds:
+        monthly = ds.v.resample(time="MS").mean().compute()
+        xr.testing.assert_allclose(ds.v.std("time").compute(), whole.std("time"))
+        lengths = lazy.map_blocks(lambda block: 0 * block + len(block), ds.v.data, dtype=float)
+        assert float(lengths[360:370].max()) == 1
+    xr.testing.assert_allclose(monthly, whole.resample(time="MS").mean())
+    assert 0 < len(added) < 100
 
 
 def test_written_chunks_are_the_files_own(lazy_spec, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchcubed.compat.internals import memory_repr
-from torchcubed.lazy.build import Lazy, Shape, chunk_shape, grid_of, task_memory
+from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, grid_of, task_memory
 from torchcubed.lazy.chunking import (
     PIECES_FOR_A_CHUNK,
     block_room,
@@ -19,7 +19,7 @@ from torchcubed.lazy.chunking import (
     widened,
 )
 from torchcubed.lazy.cutting import cut
-from torchcubed.lazy.fitting import fit
+from torchcubed.lazy.fitting import fit, fixes_chunks
 from torchcubed.lazy.lineage import share_of, warm_up_of
 from torchcubed.lazy.separable import is_large
 from torchcubed.plan.reads import Table
@@ -31,6 +31,8 @@ _MOST_READS = 4
 _FEWEST_ELEMENTS = 1 << 16
 # Whole groups are transposed through the work directory if that saves this many reads.
 _READS_WORTH_A_COPY = 32
+# Tiny chunks are joined up to this size, if so many go into each and so many chunks are left.
+_JOINED_BYTES, _LEAST_JOIN, _FEWEST_JOINED = 4 << 20, 8, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +115,10 @@ def lay_out(
     fitting = 1 + bisect_left(
         range(2, most + 1), True, key=lambda n: chunks_for(n, chunks) != chunks
     )
+    if chunks == chunk_shape(x) and (longer := _joined(x)) == chunks_for(fitting, longer) != chunks:
+        coarse = _Calendar(x, labels, size, longer[first:])
+        if coarse.meetings and coarse.passes(fitting) <= _ABOUT_ONCE:
+            chunks, calendar = longer, coarse
     is_small = size * held <= work * max(math.prod(chunks[first:]), _FEWEST_ELEMENTS // lanes)
     step = size
     if calendar.meetings and len(calendar.meetings[0][0]) and not (is_small and fitting == size):
@@ -141,6 +147,20 @@ def lay_out(
                 x, best.step, _Calendar(x, labels, size, best.chunks[first:]).reads(best.step)
             )
     return Layout(cut(x, chunks), step, calendar.reads(step))
+
+
+def _joined(x: Lazy) -> Shape:
+    """Chunks that each hold many of those of `x`, if it has a long row of tiny ones.
+
+    Sorting a chunk into its groups takes as long as decoding some hundreds of kB. Archives of
+    netCDF files often have one small map to a chunk.
+    """
+    chunks, count = chunk_shape(x), grid_of(x).counts[-1]
+    times = min(_JOINED_BYTES, task_memory(x) // 64) // max(chunk_bytes(x), 1)
+    times = min(times, count // _FEWEST_JOINED)
+    if times < _LEAST_JOIN or fixes_chunks(x) or x.dtype.hasobject:
+        return chunks
+    return (*chunks[:-1], chunks[-1] * times)
 
 
 class _Calendar:

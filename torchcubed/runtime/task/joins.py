@@ -101,7 +101,7 @@ def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
         return False
     ((before, after),) = across
     join.shapes[joined] = (*before, sum(shape[axis] for shape in shapes), *after)
-    if op is None or op.loads:
+    if op is None or op.loads or _only_picks(op):
         join.sources.append(joined)
         has_data = isinstance(variable.target, VirtualInMemoryArray)
         return has_data or variable.role is not Role.VIRTUAL
@@ -113,6 +113,12 @@ def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
             return False
     join.calls[joined] = op, operands
     return True
+
+
+def _only_picks(op: Op) -> bool:
+    """Whether it passes on chunks that are made one by one anyway, as a concatenation does."""
+    is_streamed = all(read.form is Form.STREAM and read.is_streamed for read in op.reads)
+    return op.traits.copies and bool(op.reads) and is_streamed and not op.loops
 
 
 def _operands(step: Step, op: Op, result: Joined, shapes: list[Shape]) -> list[Joined | Key] | None:
