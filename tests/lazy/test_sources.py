@@ -4,11 +4,18 @@ import pickle
 import tracemalloc
 
 import cubed
+import h5py
+import netCDF4
 import numpy as np
 import pytest
 import torch
+import zarr
 
 from torchcubed import lazy
+from torchcubed.chunks.netcdf.arrays import FileArray
+from torchcubed.chunks.netcdf.unpacking import UnpackedVariable
+from torchcubed.chunks.values import held_bytes
+from torchcubed.compat.writes import inputs_of_arrays
 from torchcubed.lazy.source_copies import CopyOnDisk, kept
 
 VIEWS = [
@@ -147,8 +154,7 @@ def test_masked_operands(lazy_spec):
 
 
 def test_netcdf_variables(lazy_spec, tmp_path):
-    netcdf = pytest.importorskip("netCDF4")
-    with netcdf.Dataset(tmp_path / "rain.nc", "w") as file:
+    with netCDF4.Dataset(tmp_path / "rain.nc", "w") as file:
         dims = [file.createDimension(name, 3).name for name in "yx"]
         file.createVariable("floats", "f4", dims)[:] = RAIN
         file.createVariable("integers", "i2", dims, fill_value=-1)[:] = RAIN
@@ -157,10 +163,61 @@ def test_netcdf_variables(lazy_spec, tmp_path):
         packed = file.createVariable("packed", "i2", dims, fill_value=-1)
         packed.scale_factor = 0.25
         packed[:] = RAIN / 4
-    with netcdf.Dataset(tmp_path / "rain.nc") as file:
+    with netCDF4.Dataset(tmp_path / "rain.nc") as file:
         arrays = {n: cubed.from_array(v, 2, spec=lazy_spec()) for n, v in file.variables.items()}
         with pytest.raises(ValueError, match="set_auto_mask"):
             arrays.pop("undeclared").compute()
         assert arrays["whole"].dtype == np.int16
         for name, x in arrays.items():
             _check(x.mean(axis=0).compute(), file[name][:].mean(axis=0))
+
+
+@pytest.fixture(params=["zarr", "h5py", "netCDF4"])
+def on_disk(request, tmp_path):
+    values = np.arange(24.0).reshape(4, 6)
+    if request.param == "zarr":
+        yield zarr.create_array(tmp_path / "a", data=values, chunks=(2, 3))
+        return
+    with netCDF4.Dataset(tmp_path / "a", "w") as file:
+        dims = file.createDimension("y", 4), file.createDimension("x", 6)
+        file.createVariable("v", "f8", dims, chunksizes=(2, 3))[:] = values
+    with (h5py.File if request.param == "h5py" else netCDF4.Dataset)(tmp_path / "a") as file:
+        if request.param == "netCDF4":
+            file.set_auto_mask(False)
+        yield file["v"]
+
+
+def _assigned(x, z):
+    x = x * 1
+    x[...] = z
+    x += z
+    return x
+
+
+BARE = [
+    lambda x, z: x + z,
+    lambda x, z: z * x,
+    lambda x, z: np.where(x > 3, z, x),
+    lambda x, z: np.concatenate([x, z]),
+    lambda x, z: np.average(x, weights=z, axis=0),
+    lambda x, z: x.T @ z,
+    lambda x, z: np.einsum("ij,ij->i", x, z),
+    _assigned,
+]
+
+
+def test_an_operand_on_disk_stays_there(on_disk, lazy_spec):
+    values = np.arange(24.0).reshape(4, 6)
+    x = cubed.from_array(values[::-1], (2, 6), spec=lazy_spec())
+    for call in BARE:
+        result = call(x, on_disk)
+        sources = inputs_of_arrays([result])
+        assert any(
+            each is on_disk or isinstance(each, FileArray | UnpackedVariable) for each in sources
+        )
+        np.testing.assert_allclose(result.compute(), call(values[::-1], values))
+
+
+def test_text_counts_with_its_letters():
+    for dtype in (object, np.dtypes.StringDType()):
+        assert held_bytes(np.array([str(n) * 1000 for n in range(10)], dtype)[:1]) > 10_000

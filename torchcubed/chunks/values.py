@@ -1,5 +1,6 @@
 """A chunk between two functions: immutable, on its device, and perhaps not yet computed."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -87,4 +88,7 @@ def held_bytes(value: Value) -> int:
 def _held_bytes(part: Any) -> int:
     if isinstance(part, Node):
         return part.owner.nbytes
-    return int(getattr(getattr(part, "base", None), "nbytes", part.nbytes))
+    owner = part.base if hasattr(getattr(part, "base", None), "nbytes") else part
+    if isinstance(owner, np.ndarray) and owner.dtype.kind in "OT":  # its elements point elsewhere
+        return owner.nbytes + sum(map(sys.getsizeof, owner.flat))
+    return int(owner.nbytes)

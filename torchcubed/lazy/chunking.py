@@ -29,7 +29,7 @@ from torchcubed.lazy.build import (
 )
 from torchcubed.lazy.grids import keeping
 from torchcubed.lazy.lineage import lineage_of, share_of
-from torchcubed.lazy.operands import as_lazy, shrunk
+from torchcubed.lazy.operands import as_lazy, likely_itemsize, shrunk
 from torchcubed.lazy.recipes import rebuilt, snapshot, with_recipe
 from torchcubed.lazy.rewrapping import rewrapped
 from torchcubed.lazy.separable import is_large, load_of, separable
@@ -223,7 +223,7 @@ def least_piece(x: Lazy, count: float = math.inf) -> float:
 
 def block_room(x: Lazy) -> int:
     """How many elements a task can put together from the chunks of `x`, and store."""
-    return task_memory(x) // (_COPIES_IN_A_TASK * max(x.dtype.itemsize, 1))
+    return task_memory(x) // (_COPIES_IN_A_TASK * likely_itemsize(x.dtype))
 
 
 def widened(chunks: Shape, times: float, limits: Shape, shape: Shape) -> Shape:
@@ -242,12 +242,12 @@ def can_read_in(x: Lazy, chunks: Sequence[int]) -> bool:
 def chunk_room(x: Lazy) -> int:
     """How many elements a chunk that is made from those of `x` may hold."""
     roomy = min(task_memory(x) // _CHUNKS_IN_A_TASK, _LARGEST_CHUNK)
-    return max(math.prod(chunk_shape(x)), roomy // max(x.dtype.itemsize, 1))
+    return max(math.prod(chunk_shape(x)), roomy // likely_itemsize(x.dtype))
 
 
 def grown_room(x: Lazy) -> int:
     """How many elements to put in a chunk of a result that is larger than `x`."""
-    worthwhile = _SMALLEST_CUT // max(x.dtype.itemsize, 1)
+    worthwhile = _SMALLEST_CUT // likely_itemsize(x.dtype)
     return max(math.prod(chunk_shape(x)), min(chunk_room(x), worthwhile))
 
 

@@ -29,6 +29,8 @@ from torchcubed.plan.options import options_of
 _LARGEST_INLINE = 10**6
 # A task holds several chunks, and beyond this size the cores have too few to share.
 _CHUNKS_IN_A_TASK, _LARGEST_CHUNK = 16, 32 << 20
+# For a Python object or a string of any length, whose dtype counts only a pointer.
+_LIKELY_OBJECT_BYTES = 512
 # By the id of a configured Spec: that Spec, which keeps the id in use, and its twin.
 _TWINS: dict[int, tuple[Spec, Spec]] = {}
 
@@ -97,7 +99,13 @@ def lazy_of(x: Any, *others: Any) -> Lazy:
 
 def default_chunks(shape: Shape, dtype: Any, spec: Spec) -> Shape:
     room = min((spec.allowed_mem - spec.reserved_mem) // _CHUNKS_IN_A_TASK, _LARGEST_CHUNK)
-    return shrunk(shape, room // max(np.dtype(dtype).itemsize, 1))
+    return shrunk(shape, room // likely_itemsize(dtype))
+
+
+def likely_itemsize(dtype: Any) -> int:
+    """The bytes to allow for an element when choosing how large a chunk may grow."""
+    dtype = np.dtype(dtype)
+    return max(dtype.itemsize, _LIKELY_OBJECT_BYTES if dtype.hasobject else 1)
 
 
 def shrunk(chunks: Sequence[int], elements: int, keep: Sequence[int] = ()) -> Shape:

@@ -36,9 +36,8 @@ from torchcubed.lazy.build import (
     fitted_chunks,
     grid_of,
     operation,
-    task_memory,
 )
-from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.chunking import block_room, rechunked
 from torchcubed.lazy.operands import on_host
 from torchcubed.lazy.storing.fingerprints import fingerprint
 from torchcubed.lazy.storing.persisting import persisted
@@ -222,9 +221,9 @@ def _in_stored_chunks(x: Lazy, target: Any) -> Lazy:
             return x
         triples = list(zip(chunk_shape(x), fitted_chunks(stored, x.shape), x.shape, strict=True))
         whole = [n if n == length else max(1, n // unit) * unit for n, unit, length in triples]
-        if math.prod(whole) > task_memory(x) // (5 * x.dtype.itemsize):
+        if math.prod(whole) > block_room(x):
             whole = [unit for _, unit, _ in triples]
-        if math.prod(whole) > task_memory(x) // (5 * x.dtype.itemsize):
+        if math.prod(whole) > block_room(x):
             return x
         if is_netcdf4:
             shrink_cache(variable)

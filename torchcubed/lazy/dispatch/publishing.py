@@ -5,20 +5,27 @@ So a function may return its operand, or a slice of it, wherever the values are 
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+from torchcubed import lazy
 from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Call, Function
 from torchcubed.lazy.dispatch.masked_calls import call_with_missing, has_missing
 from torchcubed.lazy.dispatch.results import detached, lazies_in, replaced
 from torchcubed.lazy.dispatch.view_calls import RULES, with_plain_order
+from torchcubed.lazy.operands import spec_of
 from torchcubed.lazy.write_through import snapshot, tied
 
 # These have one result for each argument.
 _OF_EACH = ("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays")
+# The packages whose arrays are on disk, and the functions that are told how to cut such an array.
+_STORING = ("h5netcdf", "h5py", "netCDF4", "zarr")
+_OPENING = ("array", "asarray", "from_array")
 
 
 def publish(module: ModuleType, names: Iterable[str]) -> None:
@@ -41,6 +48,7 @@ def published(function: Function) -> Function:
 
 def result_of(call: Call) -> Any:
     name = call.function.__name__
+    call = _with_sources(call)
     if name in ("ravel", "reshape"):
         call = with_plain_order(call)
     arguments = call.args, call.kwargs
@@ -56,6 +64,36 @@ def result_of(call: Call) -> Any:
         name in ("array", "astype") and not call.kwargs.get("copy", True)
     )
     return result if may_be_same else detached(result, arguments)
+
+
+def _with_sources(call: Call) -> Call:
+    """The call with a lazy array for each one on disk, which NumPy would load whole."""
+    name, given = call.function.__name__, (*call.args, *call.kwargs.values())
+    if name in _OPENING or not _holds_stored(given):
+        return call
+    spec = spec_of(*lazies_in(given))
+
+    def opened(value: Any) -> Any:
+        if not _holds_stored([value]):
+            return value
+        if isinstance(value, list | tuple):
+            return type(value)(map(opened, value))
+        return lazy.from_array(value, spec=spec)
+
+    # What goes with a user's function is mostly meant for that function, as it is.
+    has_function = any(callable(x) and not isinstance(x, type | np.ufunc) for x in given)
+    if has_function:
+        return call._replace(args=opened(call.args)) if name == "apply_gufunc" else call
+    kwargs = {key: opened(value) for key, value in call.kwargs.items()}
+    return call._replace(args=opened(call.args), kwargs=kwargs)
+
+
+def _holds_stored(values: Sequence[Any]) -> bool:
+    kinds = set(map(type, values))
+    if any(each.__module__.split(".")[0] in _STORING and hasattr(each, "ndim") for each in kinds):
+        return True
+    nests = (each for each in values if type(each) in (list, tuple))
+    return not kinds.isdisjoint((list, tuple)) and any(map(_holds_stored, nests))
 
 
 def _as_view(call: Call, base: Any, result: Lazy) -> Lazy:

@@ -73,7 +73,8 @@ class OverlappedIO:
 
     def _depth(self, variable: Variable, *, is_slow: bool) -> int:
         """How many chunks to keep in flight: zero, unless a store, a device or a core is idle."""
-        if self._step.options.debug:
+        # The size of text or objects is not known before they are read.
+        if self._step.options.debug or variable.dtype.hasobject:
             return 0
         if is_slow:
             return max(_REQUESTS_TO_A_SLOW_STORE, 2 * self._computation.cores)
