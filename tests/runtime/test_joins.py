@@ -48,6 +48,7 @@ JOINED = {
     "kept in memory": lambda xp, x, y: (z := xp.exp(x) * y) - xp.max(z, axis=0),
     "mean": lambda xp, x, y: xp.mean(x * y, axis=0),
     "variance": lambda xp, x, y: xp.var(x - xp.mean(y, axis=0), axis=0),
+    "concatenated": lambda xp, x, y: xp.mean(2 * xp.concat([x, y * x]), axis=0),
     "every axis": lambda xp, x, y: xp.sum(x + y),
     "side by side": lambda xp, x, y: xp.min(x * y, axis=1) + xp.prod(x + 0.5, axis=1),
 }
