@@ -30,8 +30,7 @@ from torchcubed.lazy.build import (
 from torchcubed.lazy.grids import keeping
 from torchcubed.lazy.lineage import lineage_of, share_of
 from torchcubed.lazy.operands import as_lazy, likely_itemsize, shrunk
-from torchcubed.lazy.recipes import rebuilt, snapshot, with_recipe
-from torchcubed.lazy.rewrapping import rewrapped
+from torchcubed.lazy.recipes import rebuilt, snapshot, source_in_chunks, with_recipe
 from torchcubed.lazy.separable import is_large, load_of, separable
 from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Cut, Grid
@@ -67,7 +66,7 @@ def rechunked(x: Lazy, chunks: Sequence[int], min_mem: int | None = None) -> Laz
         return as_lazy(np.empty(x.shape, x.dtype), x.spec, chunks)
     # A file behind a wrapper may have chunks of its own, which the old ones are taken to follow.
     is_too_large = _COPIES_IN_A_TASK * chunk_bytes(x) > task_memory(x)
-    if (again := rewrapped(x, chunks, is_too_large or can_read_in(x, chunks))) is not None:
+    if (again := source_in_chunks(x, chunks, is_too_large or can_read_in(x, chunks))) is not None:
         return again
     if (again := rebuilt(x, chunks)) is not None:
         return again
@@ -209,7 +208,7 @@ def in_blocks(x: Lazy, chunks: Shape) -> Lazy:
     if chunks == chunk_shape(x):
         return x
     if not (is_uneven(x) or lineage_of(x)):
-        for again in (partial(rewrapped, any_source=True), rebuilt):
+        for again in (partial(source_in_chunks, any_source=True), rebuilt):
             if (found := again(x, chunks)) is not None:
                 return found
     cuts = keeping(cuts_of(x), chunks)

@@ -12,9 +12,9 @@ from torchcubed.array_api.operands import any_dtype
 from torchcubed.compat.functions import is_cheap, is_pointwise, is_trusted
 from torchcubed.compat.internals import CoreArray, empty_virtual_array, has_keyword
 from torchcubed.lazy.build import Block, Lazy, cuts_of, grid_of, operation
-from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info
 from torchcubed.lazy.chunking import recut
 from torchcubed.lazy.fitting import with_whole_axes
+from torchcubed.lazy.mapping.chunk_functions import BlockInfo, inferred_dtype, with_block_info
 from torchcubed.lazy.operands import as_lazy, as_operand, spec_of
 from torchcubed.plan.declared import USERS, Traits
 from torchcubed.plan.grid import Grid

@@ -13,8 +13,8 @@ from torchcubed.array_api.declared_dtypes import returning
 from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.algebra.cores import along_cores
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.chunk_functions import example_of, tried
 from torchcubed.lazy.mapping.blocks import split_options, traits_of
+from torchcubed.lazy.mapping.chunk_functions import example_of, tried
 from torchcubed.lazy.operands import as_operand, lazy_of
 from torchcubed.plan.declared import USERS
 

@@ -12,9 +12,9 @@ from torchcubed.array_api.operands import any_dtype
 from torchcubed.compat.internals import has_keyword
 from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, operation
-from torchcubed.lazy.chunk_functions import BlockInfo, inferred_dtype, with_block_info
 from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.grids import uneven_edges
+from torchcubed.lazy.mapping.chunk_functions import BlockInfo, inferred_dtype, with_block_info
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.windows.boundaries import Boundary, part
 from torchcubed.lazy.windows.halos import filled_with, haloed
