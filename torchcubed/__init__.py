@@ -3,31 +3,29 @@
 >>> spec = cubed.Spec(allowed_mem="2GB", array_namespace=torchcubed)
 """
 
-# ruff: noqa: E402
 import sys as _sys
 
-from torchcubed.kernels.build_queue import resume as _resume_building
+from torchcubed._imports import collector_paused as _collector_paused
 
-_resume_building()  # before the slow imports, beside which the builder can work
+with _collector_paused():
+    # The namespace comes first: Cubed may look for it while it is being imported below.
+    from torchcubed.array_api import *  # noqa: F403
+    from torchcubed.array_api import __all__ as _standard
+    from torchcubed.array_api.creation import array
+    from torchcubed.compat.loading import import_cubed as _import_cubed
 
-# The namespace comes first: Cubed may look for it while it is being imported below.
-from torchcubed.array_api import *  # noqa: F403
-from torchcubed.array_api import __all__ as _standard
-from torchcubed.array_api.creation import array
-from torchcubed.compat.loading import import_cubed as _import_cubed
+    _import_cubed()
 
-_import_cubed()
-
-from torchcubed import lazy
-from torchcubed.diagnostics.explanation import explain
-from torchcubed.diagnostics.rehearsal import precompile
-from torchcubed.diagnostics.report import Report
-from torchcubed.hooks.installation import install as _install
-from torchcubed.lazy.pytorch.batches import map_batches
-from torchcubed.lazy.pytorch.dataset import ArrayDataset
-from torchcubed.lazy.pytorch.tiles import map_tiles
-from torchcubed.lazy.storing.persisting import persist
-from torchcubed.models.function import tensor_function
+    from torchcubed import lazy
+    from torchcubed.diagnostics.explanation import explain
+    from torchcubed.diagnostics.rehearsal import precompile
+    from torchcubed.diagnostics.report import Report
+    from torchcubed.hooks.installation import install as _install
+    from torchcubed.lazy.pytorch.batches import map_batches
+    from torchcubed.lazy.pytorch.dataset import ArrayDataset
+    from torchcubed.lazy.pytorch.tiles import map_tiles
+    from torchcubed.lazy.storing.persisting import persist
+    from torchcubed.models.function import tensor_function
 
 __version__ = "0.1.0"
 __all__ = ["Report", "array", "explain", "lazy", "persist", "precompile"]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
-import array_api_compat.numpy
 import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -266,6 +265,8 @@ def numpy_fallback(function: Callable[_Arguments, _Result]) -> Callable[_Argumen
             return function(*args, **kwargs)
         except NeedsNumpy as error:
             reason = str(error)
+        import array_api_compat.numpy  # which loads all of NumPy's subpackages
+
         chapter = function.__module__.rpartition(".")[2]
         module = getattr(array_api_compat.numpy, chapter) if chapter in ("fft", "linalg") else None
         theirs = getattr(module or array_api_compat.numpy, function.__name__)

@@ -3,8 +3,9 @@
 Those are optional and release often, so each target is checked before it is replaced.
 """
 
-import importlib
+import importlib.util
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -33,13 +34,13 @@ PROBLEMS: list[str] = []
 def hook(target: str, parameters: str) -> Callable[[Replacement], Replacement]:
     """Replace `target` by the decorated function, which takes the original first.
 
-    That happens once the target's library is imported, and only if its parameters are as given.
+    That happens once the target's module is imported, and only if its parameters are as given.
     """
 
     def declare(replacement: Replacement) -> Replacement:
         declared = Hook(target, parameters, replacement)
         HOOKS.append(declared)
-        when_imported(target.replace(":", ".").partition(".")[0], lambda _: _install(declared))
+        when_imported(target.replace(":", ".").partition(".")[0], lambda _: _await(declared))
         return replacement
 
     return declare
@@ -65,6 +66,19 @@ def parameters_of(function: Callable[..., Any]) -> str:
 def _agree(actual: str, declared: str) -> bool:
     is_open = declared.endswith("...")
     return f"{actual}, ".startswith(declared[:-3]) if is_open else actual == declared
+
+
+def _await(declared: Hook) -> None:
+    """A module that its library leaves for later may be slow to import, as xarray's rolling is."""
+    module = declared.target.partition(":")[0]
+    try:
+        exists = module in sys.modules or importlib.util.find_spec(module) is not None
+    except ImportError:
+        exists = False
+    if exists:
+        when_imported(module, lambda _: _install(declared))
+    else:
+        report_problem(f"{declared.target} does not exist")
 
 
 def _install(declared: Hook) -> None:

@@ -13,6 +13,8 @@ from torchcubed.hooks import declaring
 def test_every_target_is_where_its_hook_expects_it():
     for library in ("xarray", "cubed_xarray", "flox"):
         importlib.import_module(library)
+    for each in declaring.HOOKS:
+        importlib.import_module(each.target.partition(":")[0])
     assert declaring.PROBLEMS == []
 
 
