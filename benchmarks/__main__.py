@@ -10,7 +10,7 @@ from benchmarks.settings import Settings
 from benchmarks.speed import RUNNERS
 
 _DEFAULT = ("field", "archives", "speed", "slicing", "scaling", "inference", "training", "latency")
-_ALL = (*_DEFAULT, "large", "cluster", "memory", "memory_families", "leaks", "gpu")
+_ALL = (*_DEFAULT, "scripts", "large", "cluster", "memory", "memory_families", "leaks", "gpu")
 
 
 def main(arguments: list[str]) -> int:

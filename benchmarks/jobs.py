@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cubed
 import numpy as np
 import zarr
 
@@ -85,6 +84,8 @@ def prepare(workload: Workload, codec: str, folder: Path) -> Job:
     inputs = [
         stored_input(data, layout, seed, codec) for seed, layout in enumerate(workload.inputs)
     ]
+    import cubed  # not at the top, where the scripts that run on Dask would pay for it
+
     lazy_inputs = [cubed.from_zarr(str(path)) for path in inputs]
     chunks = [output.chunksize for output in workload.compute(cubed, *lazy_inputs)]
     stem = f"{workload.compute.__module__}.{workload.name}-{_spelled(workload.inputs[0].shape)}"

@@ -18,7 +18,7 @@ def private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHCUBED_CACHE_DIR", str(shared_by_workers / "kernels"))
         # Or a graph that many tests share would be compiled at a moment that none of them chose.
-        patch.setattr("torchcubed.kernels.tiers._SHORTEST_EARNING", float("inf"))
+        patch.setattr("torchcubed.kernels.tiers._SECONDS_OF_REPEATED_WORK", float("inf"))
         yield
 
 

@@ -1,4 +1,6 @@
 import itertools
+import os
+import time
 import warnings
 from contextlib import suppress
 
@@ -91,19 +93,41 @@ def test_a_graph_that_only_passes_bits_on(make_spec):
     assert computed(+x.T)[0].tolist() == [[1], [2**63]]
 
 
-def test_auto_compiles_a_job_that_comes_back_and_never_waits(make_spec, monkeypatch):
-    monkeypatch.setattr(tiers, "_SHORTEST_EARNING", 0)
+def let_the_builder_finish():
+    if builder := build_queue._builder:
+        builder.communicate(timeout=300)  # the end of its input tells it to leave when it is done
+        build_queue._stop()
+
+
+def test_auto_compiles_a_job_that_comes_back_at_low_priority(make_spec, monkeypatch):
+    monkeypatch.setattr(tiers, "_SECONDS_OF_REPEATED_WORK", 1e-9)
     spec = make_spec(compile="auto", executor_name="single-threaded")
     y = xp.cos(cubed.from_array(np.arange(40.0), chunks=20, spec=spec)) * 2
     computed(y)
-    assert build_queue._builder is None
-    monkeypatch.setattr(tiers, "_SECONDS_TO_EARN", 1e-9)
-    for modes in ({"eager"}, {"compiled"}):
-        kernel_table._entry.cache_clear()  # what it earned is on disk
-        result, report = computed(y)
-        assert {chunk.mode for chunk in report.chunks} == modes
-        np.testing.assert_allclose(result, np.cos(np.arange(40.0)) * 2)
-        build_queue.finish(300)
+    assert not build_queue.is_running()
+    assert {chunk.mode for chunk in computed(y)[1].chunks} == {"eager"}
+    builder, lowered = psutil.Process(build_queue._builder.pid), min(os.nice(0) + 10, 19)
+    while builder.nice() != lowered:
+        assert build_queue.is_running()
+        time.sleep(0.01)
+    let_the_builder_finish()
+    kernel_table._entry.cache_clear()
+    result, report = computed(y)
+    assert {chunk.mode for chunk in report.chunks} == {"compiled"}
+    np.testing.assert_allclose(result, np.cos(np.arange(40.0)) * 2)
+
+
+def test_a_script_orders_a_kernel_only_when_its_runs_have_paid_for_one(make_spec, monkeypatch):
+    orders, ordering_runs = [], []
+    monkeypatch.setattr(build_queue, "place", orders.append)
+    monkeypatch.setattr(tiers, "_unseen_seconds", lambda *_: 3.0)  # what each run's graph takes
+    y = xp.cos(cubed.from_array(np.arange(40.0), chunks=40, spec=make_spec(compile="auto")))
+    for run in range(10):
+        kernel_table._entry.cache_clear()  # as in a new process
+        y.compute()
+        ordering_runs += [run] * len(orders)
+        orders.clear()
+    assert ordering_runs == [4, 8]
 
 
 def test_a_failed_compilation(make_spec, monkeypatch, tmp_path):
@@ -116,7 +140,7 @@ def test_a_failed_compilation(make_spec, monkeypatch, tmp_path):
         for _ in range(2):
             computed(x * 2)
             result, report = computed(x + 1)
-            build_queue.finish(300)
+            let_the_builder_finish()
             kernel_table._entry.cache_clear()
     assert sum("could not compile" in str(warning.message) for warning in caught) == 1
     assert result.tolist() == list(range(1, 41))
@@ -124,37 +148,26 @@ def test_a_failed_compilation(make_spec, monkeypatch, tmp_path):
     assert "apt install g++" in report.fallbacks[0].reason
 
 
-def test_the_builder_does_not_outlive_a_killed_parent():
-    code = """
-        import os, cubed, torchcubed
-        from torchcubed.kernels import orders, tiers
+@pytest.mark.parametrize("leave", ["os._exit", "sys.exit"])
+def test_the_builder_ends_with_its_parent_which_never_waits_for_it(leave, tmp_path):
+    code = f"""
+        import os, sys, cubed, torchcubed
+        from torchcubed.kernels import build_queue, tiers
         tiers._SECONDS_OF_EAGER_WORK = -1
         for compile in (False, "auto"):
             spec = cubed.Spec(allowed_mem="1GB", array_namespace=torchcubed, compile=compile)
             cubed.exp(cubed.arange(4.0, spec=spec)).compute()
-            print(orders._builder and orders._builder.pid, flush=True)
-        os._exit(0)
+            print(build_queue._builder and build_queue._builder.pid, flush=True)
+        build_queue._builder.wait = lambda *_: os._exit(1)
+        {leave}(0)
     """
-    none, builder = run_python(code).split()
+    none, builder = run_python(code, TORCHCUBED_CACHE_DIR=tmp_path).split()
     assert none == "None"
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(int(builder))
-        psutil.wait_procs([process], timeout=2)
+        psutil.wait_procs([process], timeout=10)
         assert process.status() == psutil.STATUS_ZOMBIE
-
-
-@pytest.mark.slow
-def test_a_command_goes_on_with_the_kernels_that_it_left_unfinished(tmp_path):
-    code = """
-        import sys, torchcubed, cubed
-        from torchcubed.kernels import orders, tiers
-        print(orders._builder is not None)
-        tiers._SECONDS_OF_EAGER_WORK, orders._GRACE = -1, 0
-        spec = cubed.Spec(allowed_mem="1GB", array_namespace=torchcubed, compile=eval(sys.argv[1]))
-        cubed.exp(cubed.arange(4.0, spec=spec)).compute()
-    """
-    runs = [run_python(code, a, TORCHCUBED_CACHE_DIR=tmp_path) for a in ("'auto'", False, "'auto'")]
-    assert "".join(runs).split() == ["False", "False", "True"]
+    assert not list(tmp_path.glob("*/*.zip"))
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Handing kernels to the builder, a child process that starts on demand and ends with this one."""
 
 import atexit
-import hashlib
 import os
 import pickle
 import signal
@@ -13,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchcubed.kernels.builder import Order
-from torchcubed.kernels.cache_files import directory, is_private, replacing
 
 # An empty package stands in for torchcubed, whose own import would load Cubed and Zarr.
 _START = """
-import sys, types
+import os, sys, types
+os.nice(10)  # it gets the idle cores, and a tenth of a busy one so that it never starves
 package, parent, lock, *sys.path[:] = sys.argv[1:]
 sys.modules["triton"] = None  # which Inductor would import, though the CPU needs none
 sys.modules["torchcubed"] = types.ModuleType("torchcubed")
@@ -27,14 +26,10 @@ serve(int(parent), lock)
 """
 # A builder that finds another at work on the same cache leaves at once.
 _SECONDS_BETWEEN_STARTS = 5
-# At exit the builder may go on for this share of the time that this process took, and so a script
-# that is run again and again gets its kernels though none of its runs takes twice as long.
-_GRACE, _LONGEST_GRACE = 0.6, 10
-_BORN = time.monotonic() - time.process_time()
 
 _lock = threading.Lock()
 _builder: subprocess.Popen[bytes] | None = None
-_sent: dict[Path, Order] = {}
+_sent: set[Path] = set()
 _started = -float("inf")
 
 
@@ -48,10 +43,14 @@ def place(order: Order) -> None:
             _stop()
             _builder, _started = _start(order.archive.parent.parent), time.monotonic()
         if order.archive not in _sent:
-            _sent[order.archive] = order
+            _sent.add(order.archive)
             assert _builder.stdin is not None
             with suppress(BrokenPipeError):  # it has just left, and the next will be asked
                 _builder.stdin.write(pickle.dumps(order))
+
+
+def is_running() -> bool:
+    return (builder := _builder) is not None and builder.poll() is None
 
 
 def _start(cache: Path) -> subprocess.Popen[bytes]:
@@ -66,23 +65,9 @@ def _start(cache: Path) -> subprocess.Popen[bytes]:
     )
 
 
-def finish(seconds: float) -> None:
-    """Give the builder so long to deliver what it was asked for, and then end it."""
-    with _lock:
-        try:
-            if _builder is not None and _builder.stdin is not None:
-                _builder.stdin.close()
-                with suppress(subprocess.TimeoutExpired):
-                    _builder.wait(seconds)
-        finally:
-            _stop()
-
-
 def _stop() -> None:
     global _builder, _started
     if _builder is not None:
-        if _builder.poll() is None:
-            os.killpg(_builder.pid, signal.SIGKILL)
         with _builder:  # which closes its pipe and reaps it
             _builder = None
     _sent.clear()
@@ -91,44 +76,18 @@ def _stop() -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    if _builder is not None:
-        now = time.monotonic()
-        # The builder has slowed this process since it started, by up to a third.
-        age = now - _BORN - (now - _started) / 3
-        sent = list(_sent.values())
-        finish(min(_GRACE * age, _LONGEST_GRACE))
-        if unfinished := [order for order in sent if not order.is_settled()]:
-            with suppress(OSError), replacing(directory() / _command_name()) as file:
-                pickle.dump(unfinished, file)
-
-
-def resume() -> None:
-    """Order again what this very command left unfinished, so that it is built during the imports.
-
-    A short script gives the builder less time than the builder's own imports take.
-    """
-    # The cache is disposable, and a damaged pickle can raise almost any error.
-    with suppress(Exception):
-        if (path := directory() / _command_name()).exists() and is_private(path.parent):
-            unfinished = path.read_bytes()
-            path.unlink()
-            for order in pickle.loads(unfinished):
-                place(order)
-
-
-def _command_name() -> str:
-    """A digest of this command. It changes with anything that could have set `compile=False`."""
-    settings = sorted(each for each in os.environ.items() if each[0].startswith("CUBED_"))
-    edited = os.path.isfile(sys.argv[0]) and os.path.getmtime(sys.argv[0])
-    command = repr((sys.executable, sys.orig_argv, settings, edited))
-    return f"unfinished-{hashlib.sha256(command.encode()).hexdigest()[:32]}"
+    """End the builder, without waiting even for it to die. Its finished stages stay cached."""
+    if _builder is not None and is_running():
+        with suppress(OSError):
+            os.killpg(_builder.pid, signal.SIGKILL)
+    _forget()
 
 
 def _forget() -> None:
     global _builder, _lock
     if _builder is not None and _builder.stdin is not None:
         _builder.stdin.close()
-        _builder.returncode = 0  # it is the parent's to wait for
+        _builder.returncode = 0  # so that this process never waits for it
     _builder, _lock = None, threading.Lock()
     _sent.clear()
 

@@ -18,7 +18,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -52,29 +51,21 @@ def serve(parent: int, lock_path: str) -> None:
 
 def _build_all() -> None:
     orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
-    cores = os.cpu_count() or 1
-    # One thing at a time leaves the parent most of the cores, for as long as it needs them.
-    turns = threading.Semaphore(1)
 
     def listen() -> None:
         with suppress(EOFError):
             while True:
                 orders.put(pickle.load(sys.stdin.buffer))
-        turns.release(cores)
         orders.put(None)
 
-    def finish(order: Order) -> None:
-        with turns, _failing(order):
-            _compile(order)
-
     threading.Thread(target=listen, daemon=True).start()
-    with ThreadPoolExecutor(min(cores, 4)) as compilers, suppress(queue.Empty):
+    with suppress(queue.Empty):
         while (order := orders.get(timeout=_IDLE_SECONDS)) is not None:
-            if not (order.is_settled() or order.archive.with_suffix(".source").exists()):
-                with turns, _failing(order):
-                    _generate(order)
-            if order.archive.with_suffix(".source").exists():
-                compilers.submit(finish, order)
+            if not order.is_settled():
+                with _failing(order):
+                    if not order.archive.with_suffix(".source").exists():
+                        _generate(order)
+                    _compile(order)
 
 
 def _generate(order: Order) -> None:

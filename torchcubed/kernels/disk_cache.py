@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 import sys
-import time
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -32,8 +31,7 @@ from torchcubed.kernels.program import Program
 from torchcubed.kernels.signature import Signature
 
 MAX_BYTES = 512 << 20
-_EARNED = "earned"
-_WEEK = 7 * 86_400
+_EAGER_SECONDS = "eager-seconds"
 
 
 def key_of(program: Program, device: torch.device) -> str:
@@ -71,19 +69,19 @@ def describe(key: str, build: Build, libraries: list[str]) -> str:
 
 
 def archive_path(key: str, signature: Signature) -> Path:
-    return _make_folder(key) / f"{_digest(json.dumps(signature))}.zip"
+    return make_folder(key) / f"{_digest(json.dumps(signature))}.zip"
 
 
-def earned(key: str) -> float:
-    """The seconds of the computations in which a program has run eagerly, in any process."""
+def eager_seconds(key: str) -> float:
+    """How long a program has run eagerly, in any process, since its kernel was last ordered."""
     try:
-        return float((directory() / key / _EARNED).read_text())
+        return float((directory() / key / _EAGER_SECONDS).read_text())
     except (OSError, ValueError):
         return 0
 
 
-def set_earned(key: str, seconds: float) -> None:
-    with contextlib.suppress(OSError), replacing(_make_folder(key) / _EARNED) as file:
+def set_eager_seconds(key: str, seconds: float) -> None:
+    with contextlib.suppress(OSError), replacing(make_folder(key) / _EAGER_SECONDS) as file:
         file.write(str(seconds).encode())
 
 
@@ -104,7 +102,7 @@ def building(key: str) -> Iterator[None]:
     """Make other processes wait for this one's build rather than repeat it."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):
-            stack.enter_context(FileLock(_make_folder(key) / "lock", timeout=300))
+            stack.enter_context(FileLock(make_folder(key) / "lock", timeout=300))
         yield
 
 
@@ -117,13 +115,13 @@ def keeping_binaries(device: torch.device) -> Iterator[None]:
         # Inductor sets the variable itself, to a directory that does not outlive a reboot.
         if device.type != "cpu" and (before is None or "torchinductor_" in before):
             with contextlib.suppress(OSError):  # storing the kernel will warn of it
-                os.environ[name] = str(_make_folder("kernel-binaries"))
+                os.environ[name] = str(make_folder("kernel-binaries"))
                 undo.callback(os.environ.update, {name: before} if before else {})
                 undo.callback(os.environ.pop, name, None)
         yield
 
 
-def _make_folder(key: str) -> Path:
+def make_folder(key: str) -> Path:
     root = directory()
     for folder in (root, root / key):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -134,10 +132,6 @@ def _make_folder(key: str) -> Path:
 
 def evict() -> None:
     """Remove the programs that were used longest ago."""
-    for path in directory().glob("unfinished-*"):  # of commands that were never run again
-        with contextlib.suppress(OSError):
-            if path.stat().st_mtime < time.time() - _WEEK:
-                path.unlink()
     programs = []
     for folder in directory().glob("kernel-*"):
         with contextlib.suppress(OSError):

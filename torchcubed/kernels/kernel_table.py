@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import cloudpickle
@@ -18,6 +19,8 @@ from torchcubed.kernels.signature import Signature
 
 # Another process may have built a kernel since this one last looked.
 _SECONDS_BETWEEN_LOOKS = 0.5
+# Less eager time than this is not worth a write to the cache.
+_LEAST_SECONDS_TO_SAVE = 0.1
 
 
 class BuilderError(RuntimeError):
@@ -38,39 +41,52 @@ class Entry:
         self.device = device
         self.untraceable = [each.name for each in program.operations if each.traced is None]
         self.eager_seconds = self.last_seconds = 0.0  # in this process, and in its last call
+        self.seconds_before = 0.0  # the part of `eager_seconds` in computations that have ended
+        self._saved_seconds = 0.0  # the part of it that the cache knows of
         self.failure: str | None = None
         self._kernels: list[Kernel] = []
         self._next_look = 0.0
-        self._ordered: list[tuple[Signature, float]] = []  # and when to look for a failure
+        self._orders: list[tuple[Signature, Order]] = []
+        self._next_reminder: dict[Path, float] = {}
 
     @cached_property
     def key(self) -> str:
         return disk_cache.key_of(self.program, self.device)
 
     @cached_property
-    def earned(self) -> float:
-        """The seconds of earlier computations in which it ran eagerly, in any process."""
-        return disk_cache.earned(self.key)
+    def inherited_seconds(self) -> float:
+        """How long it ran eagerly in earlier processes."""
+        return disk_cache.eager_seconds(self.key)
 
-    def earn(self, seconds: float) -> None:
-        self.earned = disk_cache.earned(self.key) + seconds
-        disk_cache.set_earned(self.key, self.earned)
+    def computation_ended(self) -> None:
+        self.seconds_before = self.eager_seconds
+        if (unsaved := self.eager_seconds - self._saved_seconds) >= _LEAST_SECONDS_TO_SAVE:
+            disk_cache.set_eager_seconds(self.key, disk_cache.eager_seconds(self.key) + unsaved)
+            self._saved_seconds = self.eager_seconds
 
     def order(self, call: Call) -> None:
         """Have the builder make its kernel. Raises with the reason once that has failed."""
-        now = time.monotonic()
-        self._ordered = [(signature, until) for signature, until in self._ordered if until > now]
-        if any(signature.accepts(call.inputs) for signature, _ in self._ordered):
+        fitting = (order for signature, order in self._orders if signature.accepts(call.inputs))
+        order = next(fitting, None) or self._new_order(call)
+        if (now := time.monotonic()) < self._next_reminder.get(order.archive, now):
             return
-        recipe = compiler.Recipe.of(call, self.device)
-        self._ordered.append((recipe.signature, now + _SECONDS_BETWEEN_LOOKS))
-        archive = disk_cache.archive_path(self.key, recipe.signature)
-        if (failed := archive.with_suffix(".failed")).exists():
+        self._next_reminder[order.archive] = now + _SECONDS_BETWEEN_LOOKS
+        if (failed := order.archive.with_suffix(".failed")).exists():
             reason = failed.read_text()
             failed.unlink(missing_ok=True)  # a later process tries again, as the cause may be gone
-            disk_cache.set_earned(self.key, 0)
             raise BuilderError(reason)
-        build_queue.place(Order(archive, self.key, cloudpickle.dumps(recipe)))
+        disk_cache.make_folder(self.key)  # the cache may have been deleted meanwhile
+        build_queue.place(order)
+
+    def _new_order(self, call: Call) -> Order:
+        recipe = compiler.Recipe.of(call, self.device)
+        archive = disk_cache.archive_path(self.key, recipe.signature)
+        order = Order(archive, self.key, cloudpickle.dumps(recipe))
+        self._orders.append((recipe.signature, order))
+        # Otherwise a script that ends before its builder does would start one on every run.
+        disk_cache.set_eager_seconds(self.key, 0)
+        self._saved_seconds = self.eager_seconds
+        return order
 
     def find(self, inputs: Sequence[torch.Tensor]) -> Kernel | None:
         """A kernel that is already built."""

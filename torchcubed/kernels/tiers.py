@@ -12,16 +12,17 @@ from torchcubed._task import GraphNote, Task, current_task, note_fallback, note_
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
 from torchcubed.devices.torch_internals.inductor import lacking_settings
-from torchcubed.kernels import compiler, disk_cache
+from torchcubed.kernels import build_queue, compiler, disk_cache
 from torchcubed.kernels.kernel_table import BuilderError, Entry, Kernel, entry_for
 from torchcubed.kernels.program import Call
 from torchcubed.kernels.tiles import run_tiled
 
-# A graph is compiled once this much of its eager work lies ahead of a worker, or behind it.
-_SECONDS_OF_EAGER_WORK = 5.0
-# A graph is also compiled when it recurs, once its computations have taken the first of these
-# times in all. A computation that is shorter than the second doesn't count.
-_SECONDS_TO_EARN, _SHORTEST_EARNING = 0.8, 0.1
+# About what a build takes. A graph is compiled once this much of its eager work lies ahead of a
+# worker, or behind it in this process and earlier ones.
+_SECONDS_OF_EAGER_WORK = 10.0
+# A process that repeats a job, as a notebook does, is likely to outlast the builder and to go on
+# repeating. There a graph needs only this much eager time in the computations that have ended.
+_SECONDS_OF_REPEATED_WORK = 1.0
 _SIGNS_OF_ANOTHER_TORCH = (
     "UnsupportedTorch",
     "ImportError",
@@ -68,7 +69,7 @@ def run_call(call: Call) -> list[torch.Tensor]:
     _ran_eagerly.add(entry)
     # The quicker of two runs, as one alone may have paid for torch's own start-up.
     ahead = min(entry.last_seconds, entry.eager_seconds - entry.last_seconds) * task.repeats_ahead
-    is_due = task.compile is True or _is_due(entry, max(ahead, entry.eager_seconds))
+    is_due = task.compile is True or _is_due(entry, ahead)
     if entry.failure is None and is_due:
         _try_to_build(entry, call)
     if entry.failure is not None:
@@ -78,13 +79,12 @@ def run_call(call: Call) -> list[torch.Tensor]:
     return results
 
 
-def computation_ended(seconds: float) -> None:
-    """Credit a computation's time to its eager graphs, so that a repeated job gets kernels."""
+def computation_ended() -> None:
+    """Remember the time that its graphs took eagerly, so that a repeated job gets kernels."""
     entries = list(_ran_eagerly)
-    _ran_eagerly.clear()
-    for entry in entries if seconds >= _SHORTEST_EARNING else ():
-        if entry.earned < _SECONDS_TO_EARN:
-            entry.earn(seconds)
+    _ran_eagerly.difference_update(entries)
+    for entry in entries:
+        entry.computation_ended()
 
 
 def why_eager(task: Task, device: torch.device) -> str | None:
@@ -120,8 +120,17 @@ def _unseen_seconds(call: Call, device: torch.device) -> float:
     return moved / 1e12
 
 
-def _is_due(entry: Entry, seconds_of_eager_work: float) -> bool:
-    return seconds_of_eager_work > _SECONDS_OF_EAGER_WORK or entry.earned >= _SECONDS_TO_EARN
+def _is_due(entry: Entry, seconds_ahead: float) -> bool:
+    if max(seconds_ahead, entry.inherited_seconds + entry.eager_seconds) > _SECONDS_OF_EAGER_WORK:
+        return True
+    if not (entry.seconds_before and _has_builder(entry.device)):
+        return False
+    # Once the builder has imported the compiler, a repeated job's lesser graphs cost little more.
+    return entry.seconds_before >= _SECONDS_OF_REPEATED_WORK or build_queue.is_running()
+
+
+def _has_builder(device: torch.device) -> bool:
+    return device == CPU and os.name == "posix"
 
 
 def _build_or_raise(entry: Entry, call: Call) -> Kernel:
@@ -137,7 +146,7 @@ def _build_or_raise(entry: Entry, call: Call) -> Kernel:
 def _try_to_build(entry: Entry, call: Call) -> None:
     global _warned
     try:
-        if entry.device == CPU and os.name == "posix":
+        if _has_builder(entry.device):
             entry.order(call)
         # An accelerator's kernels are built where its context is. Other threads go on eagerly.
         elif compiler.COMPILER_LOCK.acquire(blocking=False):

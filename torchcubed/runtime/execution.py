@@ -1,7 +1,6 @@
 """Running a finalized plan on one of Cubed's executors."""
 
 import copy
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -75,7 +74,6 @@ def execute(
     options: dict[str, Any],
 ) -> None:
     check_host_fits(schedule.steps.values(), schedule.spec)
-    start = time.perf_counter()
     spec, in_process = schedule.spec, executors.is_in_process(executor)
     resident = _resident_arrays(schedule) if in_process and schedule.owns_storage else {}
     steps, old_chunks = schedule.steps, OldChunks(schedule.steps.values(), resume=bool(resume))
@@ -128,7 +126,7 @@ def execute(
         if in_process:  # once, rather than whenever one task follows another
             stack.enter_context(TORCH_DEFAULTS.held())
             stack.enter_context(BLAS_LIMIT.held(computation.least_threads))
-        stack.callback(lambda: computation_ended(time.perf_counter() - start))
+        stack.callback(computation_ended)
         stack.callback(packer.close)
         stack.callback(computation.close)
         old_chunks.flag(steps.values())
