@@ -15,6 +15,7 @@ import torch
 import torchcubed.array_api as api
 from torchcubed._task import current_task, note_fallback, note_mode
 from torchcubed.array_api.memory import Memory, copied, packed_copy
+from torchcubed.array_api.small_calls import CALL_TALLY
 from torchcubed.array_api.views import (
     Broadcast,
     Edit,
@@ -318,6 +319,8 @@ def extend_array(methods: _Class) -> _Class:
 def _new(
     memory: Memory, steps: tuple[Step, ...], shape: Shape, dtype: np.dtype[Any], scalar: bool
 ) -> Array:
+    if tally := CALL_TALLY.get():
+        tally.add(shape)
     x = object.__new__(Array)
     x._memory, x._steps, x._viewed = memory, steps, None
     x._shape, x._dtype, x._is_scalar = shape, dtype, scalar

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 from types import GeneratorType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from torchcubed._task import current_task, note_fallback, note_mode, note_origin
 from torchcubed.array_api.array import Array, is_numpy, node_of, wrap
 from torchcubed.array_api.declared_dtypes import as_declared
 from torchcubed.array_api.interop import users_code
+from torchcubed.array_api.small_calls import Tally, TooManySmallCalls, tallied
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.compat.internals import FunctionArgs
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import torch_holds
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
@@ -35,6 +37,8 @@ _REFUSALS = (
 )
 _LIBRARIES_WITH_OWN_REFUSALS = ("cv2", "numba")
 _needs_numpy: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
+_always_recorded: WeakSet[Op] = WeakSet()  # they make many small calls, but fail on NumPy's arrays
+_SMALL_CALLS = "it makes thousands of small calls, which NumPy does faster, so it ran on NumPy"
 
 
 class Stream(NamedTuple):
@@ -45,7 +49,10 @@ class Stream(NamedTuple):
 
 
 def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
-    """Call a chunk function. A user's that refuses our arrays is called again with NumPy's."""
+    """Call a chunk function.
+
+    A user's that refuses our arrays, or makes very many small calls, is called again with NumPy's.
+    """
     if op.traits.pure:
         arguments = _converted(inputs, op, to_argument)
         inputs.clear()  # a model can take a chunk that nothing else holds without copying it
@@ -54,10 +61,12 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
         with span("compute") if on_numpy else nullcontext():
             return _finished(function(*arguments))
     refusal = None
-    if op not in _needs_numpy:
+    if op not in _needs_numpy or op in _always_recorded:
         try:
-            with users_code(), span("compute"):
+            with users_code(), span("compute"), tallied(_tally_for(op)):
                 return _finished(function(*_converted(inputs, op, to_argument)))
+        except TooManySmallCalls:
+            _needs_numpy[op] = _SMALL_CALLS
         except Exception as error:
             library = type(error).__module__.partition(".")[0]
             if not isinstance(error, _REFUSALS) and library not in _LIBRARIES_WITH_OWN_REFUSALS:
@@ -69,6 +78,9 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
         with span("compute"), running(None):
             results = _finished(function(*arguments))
     except Exception as error:
+        if refusal is None and _needs_numpy[op] == _SMALL_CALLS:  # it may want torch's functions
+            _always_recorded.add(op)
+            return call(op, function, inputs)
         if refusal is None or _is_true_cause(error, refusal):
             _note_other_try(error, "on torchcubed's arrays", refusal)
             raise
@@ -79,6 +91,12 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
     note_mode("numpy")
     note_fallback(op.label, _needs_numpy[op])
     return results
+
+
+def _tally_for(op: Op) -> Tally | None:
+    task = current_task()
+    may_stop = task and task.device == CPU and task.compile is not True
+    return Tally() if may_stop and op not in _always_recorded else None
 
 
 def summary(error: Exception) -> str:
@@ -115,7 +133,7 @@ def _converted(given: Any, op: Op, convert: Callable[[Any, Op], Any]) -> Any:
     task = current_task()
 
     def item(key: Any) -> Any:
-        with running(task):
+        with running(task), tallied(None):  # making the value is not the function's own work
             return _converted(given.value_of(key), op, convert)
 
     return map(item, given.keys)
