@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import os
+import re
 import signal
 import threading
 import time
@@ -180,7 +181,39 @@ def test_steps_in_parallel_report_every_task(make_spec):
     arrays = [mapped(np.negative, make_spec(), count) for count in (3, 4)]
     found = cubed.compute(*arrays, callbacks=[Recorder()], compute_arrays_in_parallel=True)
     assert [np.asarray(each).tolist() for each in found] == [[0, -1, -2], [0, -1, -2, -3]]
-    assert "".join(events).endswith("((.......))")
+    assert (events.count("("), events.count("."), events[-1]) == (events.count(")"), 7 + 2, ")")
+
+
+def test_independent_steps_run_together_and_others_in_order(make_spec):
+    spec, meeting, events = make_spec(executor_options={"max_workers": 2}), threading.Barrier(2), []
+
+    def meet(chunk):
+        meeting.wait(20)  # for the only task of another step
+        return chunk + 1
+
+    class Recorder(cubed.Callback):
+        def on_operation_start(self, event):
+            events.append((event.name, "("))
+
+        def on_task_end(self, event):
+            events.append((event.name, "."))
+
+        def on_operation_end(self, event):
+            events.append((event.name, ")"))
+
+    sources = [cubed.from_array(np.array([i]), spec=spec) for i in range(4)]
+    ones = [cubed.map_blocks(meet, each, dtype="i8") for each in sources]
+    totals = [cubed.sum(mapped(np.negative, spec, count)) for count in (20, 30, 40)]
+    found = cubed.compute(*ones, callbacks=[Recorder()]) + cubed.compute(
+        *totals, callbacks=[Recorder()]
+    )
+    assert [np.sum(each) for each in found] == [1, 2, 3, 4, -190, -435, -780]
+    for name in {name for name, _ in events}:
+        assert re.fullmatch(r"(\(\.+\))+", "".join(kind for step, kind in events if step == name))
+
+    events.clear()
+    cubed.compute(*totals, callbacks=[Recorder()], compute_arrays_in_parallel=False)
+    assert re.fullmatch(r"(\(\.+\))+", "".join(kind for _, kind in events))
 
 
 def test_a_lone_task_needs_no_thread(make_spec):

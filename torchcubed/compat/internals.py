@@ -14,7 +14,9 @@ from cubed.array_api import creation_functions
 from cubed.array_api.creation_functions import empty_virtual_array, offsets_virtual_array
 from cubed.core import ops
 from cubed.core.array import CoreArray, check_array_specs, gensym
-from cubed.core.ops import general_blockwise
+
+# The public form only adds a slow search for a `block_id` keyword, which no caller here needs.
+from cubed.core.ops import _general_blockwise as general_blockwise
 from cubed.core.plan import FinalizedPlan, Plan, intermediate_store
 from cubed.primitive.blockwise import ChunkKey, ChunkKeys, FunctionArgs
 from cubed.primitive.memory import get_buffer_copies
@@ -29,7 +31,7 @@ from cubed.runtime.executors.local import (
     run_func_threads,
     unpickle_and_call,
 )
-from cubed.runtime.pipeline import visit_node_generations, visit_nodes
+from cubed.runtime.pipeline import visit_nodes
 from cubed.runtime.types import (
     Callback,
     ComputeStartEvent,
