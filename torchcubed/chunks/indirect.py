@@ -7,7 +7,7 @@ import zarr
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, RangeByteRequest, Store
 from zarr.buffer import cpu
-from zarr.storage import StorePath, WrapperStore
+from zarr.storage import FsspecStore, StorePath, WrapperStore
 
 from torchcubed.chunks.compressors import blosc_decoded_size, check_size
 from torchcubed.chunks.encoding import Allocate
@@ -25,11 +25,13 @@ from torchcubed.chunks.regions import Region, overlaps, shape_of
 from torchcubed.devices.dtypes import native
 
 _MOST_KEYS_NAMED = 8
+# Enough for the reads and the writes that tasks keep in flight. botocore's default is ten.
+_S3_CONNECTIONS = 128
 
 
 class IndirectArray:
     def __init__(self, array: zarr.Array) -> None:
-        self._array = array
+        self._array = array = _with_many_connections(array)
         self._for_wholes: zarr.Array
         self._checked = self._for_parts = self._for_wholes = _checked(array, is_complete=False)
         if is_scratch(array):
@@ -99,6 +101,25 @@ class IndirectArray:
         ]
         more = ", ..." if next(parts, None) else ""
         return f"[{bounds}] at {', '.join(paths)}{more}"
+
+
+def _with_many_connections(array: zarr.Array) -> zarr.Array:
+    """The array through a twin of its s3fs file system, unless the user has set a pool's size."""
+    store = array.store
+    if type(array) is not zarr.Array or type(store) is not FsspecStore:
+        return array
+    system = store.fs
+    if type(system).__name__ != "S3FileSystem" or "max_pool_connections" in system.config_kwargs:
+        return array
+    if (twin := vars(system).get("_torchcubed_twin")) is None:
+        config = system.config_kwargs | {"max_pool_connections": _S3_CONNECTIONS}
+        options = system.storage_options | {"config_kwargs": config, "skip_instance_cache": True}
+        twin = system._torchcubed_twin = type(system)(*system.storage_args, **options)
+        twin.dircache = system.dircache  # so that a write through either updates both listings
+    wide = FsspecStore(twin, store.read_only, store.path, store.allowed_exceptions)
+    return zarr.Array(
+        zarr.AsyncArray(array.metadata, StorePath(wide, array.path), config_of(array))
+    )
 
 
 def _checked(array: zarr.Array, *, is_complete: bool) -> zarr.Array:
