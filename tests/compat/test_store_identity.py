@@ -9,7 +9,11 @@ import zarr
 from cubed.storage.zarr import LazyZarrArray
 from zarr.storage import LocalStore, LoggingStore, MemoryStore, StorePath, WrapperStore
 
-from torchcubed.compat.stores import may_share_storage
+from torchcubed.compat.stores import StorageComparison
+
+
+def may_share_storage(a, b):
+    return StorageComparison().may_share(a, b)
 
 
 def lazy(store, path=None):

@@ -6,6 +6,7 @@ These serve reports, warnings and errors. No result or plan may depend on who is
 import inspect
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 
@@ -26,9 +27,10 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    return is_users_module(module_of(frame))
+    return is_users_module(frame.f_globals.get("__name__") or "")
 
 
+@lru_cache(maxsize=1024)
 def is_users_module(module: str) -> bool:
     return module.partition(".")[0] not in _LIBRARIES
 

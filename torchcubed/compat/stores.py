@@ -2,6 +2,8 @@
 
 import os
 from bisect import bisect_right
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import cubed
@@ -74,17 +76,29 @@ def work_array(spec: Any, name: str, shape: Any, dtype: Any, chunks: Any) -> Laz
     return LazyZarrArray(intermediate_store(spec), shape, dtype, chunks, name, **options)
 
 
-def may_share_storage(a: Any, b: Any) -> bool:
-    """Whether writing to one array could change the other. True also where that can't be told.
+class StorageComparison:
+    """Compares arrays with each other, and asks the file system about each of them only once."""
 
-    Each is a `LazyZarrArray`, a Zarr array, Cubed's group of fields, or what `from_array` was
-    given. An array in memory, or in a netCDF or HDF5 file, shares nothing with a Zarr array.
-    """
-    first, second = _places(a), _places(b)
-    if first is None or second is None:
-        known = second if first is None else first
-        return known is None or any(map(_may_hold_data, known))
-    return any(_overlap(one, other) for one in first for other in second)
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, list[Place] | None]] = {}  # with the array, to pin its id
+        self._identity = cache(_identity)
+
+    def may_share(self, a: Any, b: Any) -> bool:
+        """Whether writing to one array could change the other. True also where that can't be told.
+
+        Each is a `LazyZarrArray`, a Zarr array, Cubed's group of fields, or what `from_array` was
+        given. An array in memory, or in a netCDF or HDF5 file, shares nothing with a Zarr array.
+        """
+        first, second = self._places(a), self._places(b)
+        if first is None or second is None:
+            known = second if first is None else first
+            return known is None or any(map(_may_hold_data, known))
+        return any(_overlap(one, other, self._identity) for one in first for other in second)
+
+    def _places(self, array: Any) -> list[Place] | None:
+        if id(array) not in self._known:
+            self._known[id(array)] = array, _places(array)
+        return self._known[id(array)][1]
 
 
 def address_of(array: Any) -> Place | None:
@@ -126,14 +140,14 @@ def _may_hold_data(place: Place) -> bool:
     return place.realm != FILES or _identity(place.parts) is not False
 
 
-def _overlap(one: Place, other: Place) -> bool:
+def _overlap(one: Place, other: Place, identity_of: Callable[[tuple[str, ...]], Any]) -> bool:
     short, long = sorted((one.parts, other.parts), key=len)
     if one.realm == other.realm:
         if long[: len(short)] == short:
             return JOURNALS not in long[len(short) :]  # a stage is no part of its target
         # Bind mounts, and file systems that ignore case, give one directory several real paths.
-        identity = one.realm == FILES and _identity(one.parts)
-        return bool(identity) and identity == _identity(other.parts)
+        identity = one.realm == FILES and identity_of(one.parts)
+        return bool(identity) and identity == identity_of(other.parts)
     # A server or a mount shows the keys of another realm below a prefix of its own.
     if all(place.is_remote or place.realm == FILES for place in (one, other)):
         return long[len(long) - len(short) :] == short

@@ -6,7 +6,7 @@ import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,8 @@ class Grid:
     @classmethod
     def of(cls, chunks: Sequence[int | Sequence[int]], shape: Sequence[int] = ()) -> "Grid":
         """From each axis's chunk lengths, or from one length for all of them and the `shape`."""
+        if all(type(each) is int for each in chunks):
+            return _regular(tuple(chunks), tuple(shape))  # type: ignore[arg-type]
         return cls(
             tuple(
                 _edges(each) if isinstance(each, Sequence) else _even_edges(shape[axis], int(each))
@@ -149,6 +151,12 @@ class Grid:
             coords: relative_to(region, self.region(coords))
             for coords in itertools.product(*ranges)
         }
+
+
+@lru_cache(maxsize=128)
+def _regular(chunks: tuple[int, ...], shape: tuple[int, ...]) -> Grid:
+    """Arrays of one layout share a grid, and so all that it works out on demand."""
+    return Grid(tuple(_even_edges(int(shape[axis]), step) for axis, step in enumerate(chunks)))
 
 
 def relative_to(outer: Region, inner: Region) -> Region:

@@ -12,7 +12,7 @@ The copy reads nothing that it changes, so it may be run again.
 from dataclasses import replace
 
 from torchcubed.compat.functions import loaded_array, unchanged
-from torchcubed.compat.stores import may_share_storage
+from torchcubed.compat.stores import StorageComparison
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.declared import POINTWISE
 from torchcubed.plan.reads import Axis, Read
@@ -29,11 +29,12 @@ def find_overwrites(flow: Dataflow) -> Overwrites:
     for name, variable in flow.variables.items():
         if name not in written and variable.role is not Role.VIRTUAL:
             sources[name] = variable.target
+    comparison = StorageComparison()
     found = {
         target: [
             name
             for name, source in sources.items()
-            if may_share_storage(source, flow.variables[target].target)
+            if comparison.may_share(source, flow.variables[target].target)
         ]
         for target in targets
     }

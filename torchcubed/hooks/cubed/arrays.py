@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from cubed import utils
 from cubed.array_api import Array, creation_functions
 from cubed.core import ops
 from cubed.core.array import CoreArray, compute
@@ -24,6 +25,7 @@ def install() -> None:
     replace_function(creation_functions.asarray, taking_tensors)
     replace_function(ops.from_array, taking_tensors)
     replace_method(CoreArray, "__init__", init)
+    replace_function(utils.normalize_chunks, listed_chunks)
     replace_function(compute, returning_results)
     replace_method(CoreArray, "_read_stored", read_result)
 
@@ -35,6 +37,21 @@ def init(original: Callable[..., None], array: CoreArray, *args: Any, **kwargs: 
     # Chunks are read in native byte order, and Cubed does no arithmetic on any other.
     if options_of(array.spec) and isinstance(array.dtype, np.dtype) and not array.dtype.fields:
         array._dtype = native(array.dtype)
+
+
+def listed_chunks(
+    original: Callable[..., Any], chunks: Any, shape: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """`normalize_chunks`, which each operation calls twice, made quick for plain lengths."""
+    is_plain = type(chunks) is type(shape) is tuple and len(chunks) == len(shape)
+    if not (is_plain and all(type(n) is int and n > 0 for n in chunks + shape)):
+        return original(chunks, shape, *args, **kwargs)
+    return tuple(
+        [
+            (step,) * (n // step) + ((n % step,) if n % step else ())
+            for step, n in zip(chunks, shape, strict=True)
+        ]
+    )
 
 
 def taking_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -45,6 +45,7 @@ from torchcubed.lazy.storing.targets import place_of
 from torchcubed.lazy.storing.transactions import (
     Change,
     Part,
+    destroy,
     refusal,
     take_back,
     without_values,
@@ -161,7 +162,7 @@ def _put_off(change: Change, transaction: Callable[..., Transaction]) -> Callabl
     writes = [written(p.source, Write(p.target, p.region, needs_transaction=False)) for p in lazy]
     if writes:
         cubed.plan(*writes).validate()
-    is_update = change.destroys(inputs_of_change(change))
+    is_update = destroy([change], inputs_of_change(change))
     for part in change.parts:
         if not part.is_lazy:
             part.source = np.array(part.source)  # the caller may change it before `compute`

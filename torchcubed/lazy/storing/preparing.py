@@ -32,7 +32,7 @@ from torchcubed.lazy.storing.targets import (
     place_of,
     stored_as,
 )
-from torchcubed.lazy.storing.transactions import Change, Part, perform
+from torchcubed.lazy.storing.transactions import Change, Part, destroy, perform
 from torchcubed.lazy.storing.writing import Write, written
 from torchcubed.plan.grid import Grid
 
@@ -158,7 +158,7 @@ def _check_order(changes: list[Change], remainder: Plan | None, results: dict[st
         return
     dag = remainder.dag.copy()
     dag.remove_nodes_from([name for name in results if name in dag])
-    if any(change.destroys(inputs_of(dag)) for change in changes):
+    if destroy(changes, inputs_of(dag)):
         raise ValueError(
             "This plan needs an array's old values after it has stored new ones there. "
             "Store the result in a new array instead"

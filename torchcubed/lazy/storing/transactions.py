@@ -23,7 +23,7 @@ from torchcubed.chunks.draft_store import is_within, placed
 from torchcubed.chunks.layout import config_of, read_lengths
 from torchcubed.chunks.regions import whole
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, Spec, cubed_compute, cubed_plan
-from torchcubed.compat.stores import may_share_storage
+from torchcubed.compat.stores import StorageComparison
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
 from torchcubed.lazy.storing import stages
 from torchcubed.lazy.storing.journal import (
@@ -87,12 +87,18 @@ class Change:
     consolidates: int | None = None
     is_shown: bool = False  # a delayed write has stored its metadata already
 
-    def destroys(self, inputs: Sequence[Any]) -> bool:
-        """Whether it may change values that the computation reads."""
-        targets = [part.target for part in self.parts if not part.is_new]
+    def overwritten(self) -> list[Any]:
+        """The arrays whose present values it may change."""
         if self.replaces:
-            targets = [LazyZarrArray(self.root.store, (), "u1", (), self.root.path)]
-        return any(may_share_storage(each, target) for target in targets for each in inputs)
+            return [LazyZarrArray(self.root.store, (), "u1", (), self.root.path)]
+        return [part.target for part in self.parts if not part.is_new]
+
+
+def destroy(changes: Sequence[Change], inputs: Sequence[Any]) -> bool:
+    """Whether the changes may alter values that the computation reads."""
+    comparison = StorageComparison()
+    targets = [target for change in changes for target in change.overwritten()]
+    return any(comparison.may_share(each, target) for target in targets for each in inputs)
 
 
 def perform(
@@ -123,7 +129,7 @@ def perform(
             return
         changes = [change for change, _ in found]
 
-    is_update = any(change.destroys(inputs) for change in changes)
+    is_update = destroy(changes, inputs)
     if resume and is_update:
         raise ValueError(
             f"resume=True can't tell the old chunks of {changes[0].root} from the new, because "
