@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,12 @@ from torchcubed.lazy.pytorch.arguments import (
 from torchcubed.lazy.pytorch.batches import FEWEST_IN_A_BATCH
 from torchcubed.lazy.pytorch.tiling import BLENDS, Cut, Tiling, folded, on_tiles
 from torchcubed.lazy.pytorch.trials import Budget, Row, tried
+from torchcubed.lazy.shapes.finer_forms import with_finer_form
 from torchcubed.lazy.shapes.views import rearranged
 from torchcubed.lazy.windows.boundaries import RULES, Boundary, Extent
 from torchcubed.lazy.windows.halos import blocks_of, filled_with
 from torchcubed.lazy.windows.padding import pad
+from torchcubed.lazy.write_through import snapshot
 from torchcubed.models.batches import Batched, Output
 from torchcubed.models.results import nested, place
 from torchcubed.plan.declared import USERS
@@ -69,7 +71,7 @@ def map_tiles(
     halos, units = lengths("halo", halo, 0, ndim), lengths("multiple_of", multiple_of, 1, ndim)
     if blend not in BLENDS:
         raise ValueError(f"blend={blend!r} must be one of {BLENDS}")
-    (image,) = lazy_arrays(name, [x])
+    (image,) = map(snapshot, lazy_arrays(name, [x]))
     if not 0 <= image.ndim - ndim <= 2 or not image.size or is_text(image):
         raise ValueError(
             f"{name} with tile={tile} needs numbers of shape (*space), (C, *space) or "
@@ -95,24 +97,47 @@ def map_tiles(
     needed = activations.bytes_for(size) + blocks.bytes_for(blocks.least)
     budget.check(needed, f"a batch of {size} {what}", remedy)
     fewest = size if batch_size else min(size, FEWEST_IN_A_BATCH)
-    images, *counts = blocks.chosen(fewest, budget.room - activations.bytes_for(size))
-    tilings = [t._replace(per_block=count) for t, count in zip(tilings, counts, strict=True)]
-    size = min(size, images * math.prod(counts))
+    chosen = blocks.chosen(fewest, budget.room - activations.bytes_for(size))
 
-    source = _blocks(name, image, images, tilings, pad_mode)
-    function = partial(on_tiles, batched, size, tilings, cuts, blend)
-    made = _mapped(batched, function, source, tilings, cuts, activations.bytes_for(size))
+    def in_blocks(images: int, *counts: int) -> list[Lazy]:
+        grouped = [t._replace(per_block=count) for t, count in zip(tilings, counts, strict=True)]
+        batch = min(size, images * math.prod(counts))
+        source = _blocks(name, image, images, grouped, pad_mode)
+        function = partial(on_tiles, batched, batch, grouped, cuts, blend)
+        made = _mapped(batched, function, source, grouped, cuts, activations.bytes_for(batch))
+        return [_finished(name, y, cut, lead, space) for y, cut in zip(made, cuts, strict=True)]
+
+    # A small slice of a result takes it from blocks of the fewest tiles.
+    finest = cache(partial(in_blocks, *blocks.least))
     results = {}
-    for output, cut, y in zip(batched.outputs, cuts, made, strict=True):
-        y = folded(name, y, space, cut.margins) if any(cut.margins) else y
-        origins: list[int | None] = [*range(len(lead) - 1), None, *range(len(lead), image.ndim)]
-        if cut.channels is None or (cut.channels == 1 and not lead):
-            y = rearranged(name, y, [a for a, origin in enumerate(origins) if origin is not None])
-            origins.remove(None)
-        elif lead[-1:] == (cut.channels,):
-            origins = list(range(image.ndim))
-        results[output.path] = labelled(y, [x], origins, output.path, "channel")
+    for index, y in enumerate(in_blocks(*chosen)):
+        y = with_finer_form(y, partial(_nth, finest, index))
+        path, origins = batched.outputs[index].path, _origins(cuts[index], lead, image.ndim)
+        results[path] = labelled(y, [x], origins, path, "channel")
     return nested(nesting, results.__getitem__)
+
+
+def _nth(build: Callable[[], list[Lazy]], index: int) -> Lazy:
+    return build()[index]
+
+
+def _has_channels(cut: Cut, lead: Shape) -> bool:
+    return not (cut.channels is None or (cut.channels == 1 and not lead))
+
+
+def _finished(name: str, y: Lazy, cut: Cut, lead: Shape, space: Shape) -> Lazy:
+    """One output, blended, and without an axis of channels that the user would not expect."""
+    y = folded(name, y, space, cut.margins) if any(cut.margins) else y
+    if _has_channels(cut, lead):
+        return y
+    return rearranged(name, y, [a for a in range(y.ndim) if a != y.ndim - len(space) - 1])
+
+
+def _origins(cut: Cut, lead: Shape, ndim: int) -> list[int | None]:
+    """For each axis of an output, the axis of the image that it stands for, if any."""
+    if _has_channels(cut, lead) and lead[-1:] == (cut.channels,):
+        return list(range(ndim))
+    return [*range(len(lead) - 1), *[None] * _has_channels(cut, lead), *range(len(lead), ndim)]
 
 
 def _tiling(length: int, tile: int, halo: int, width: int, unit: int) -> Tiling:

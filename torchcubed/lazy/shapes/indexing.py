@@ -12,6 +12,7 @@ from torchcubed.array_api.rules.keys import check_bounds
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.protocol import ChunkArray
+from torchcubed.lazy.shapes.finer_forms import form_for
 from torchcubed.lazy.shapes.gathering import gathered
 from torchcubed.lazy.shapes.keys import (
     Dim,
@@ -42,6 +43,7 @@ def get_item(x: Any, key: Any) -> Lazy:
     if isinstance(key, str) and x.dtype.names:
         return pointwise("index", partial(_field, key), x, dtype=x.dtype[key])
     key = parse(key, x.shape)
+    x = form_for(x, key.ranges)
     if ... not in key.layout:
         return viewed("index", x, key.ranges, key.layout)
     names: list[Hashable]

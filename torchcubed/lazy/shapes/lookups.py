@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchcubed.array_api.array import Array, node_of
+from torchcubed import array_api
+from torchcubed.array_api.array import Array, is_numpy, node_of
 from torchcubed.kernels.evaluate import evaluate
 from torchcubed.lazy.blockwise import aligned
 from torchcubed.lazy.build import Chunk, Lazy, Shape, Stream, chunk_shape, task_memory
@@ -131,20 +132,43 @@ def _look_up(
 ) -> Any:
     indices = [from_zero(i, each.axis, each.length) for i, each in zip(given, indexed, strict=True)]
     axes = [*(each.axis for each in indexed), *(axis for axis, _ in counting)]
-    result = None
-    for coords in itertools.product(*(range(-(-n // step)) for _, n, step in indexed)):
-        chunk = next(chunks)
-        offsets, inside = within(indexed, indices, coords, chunk.shape)
-        counts = [counted(chunk.shape[axis], dim, dims) for axis, dim in counting]
-        part = np.moveaxis(chunk, axes, range(len(axes)))[(*offsets, *counts, ...)]
-        part = part.reshape((1,) * (dims + chunk.ndim - len(axes) - part.ndim) + part.shape)
-        if result is None:
-            result = part
-        else:
-            inside = inside[(..., *[None] * (chunk.ndim - len(axes)))]
-            result = evaluated(np.where(inside, part, result))
-        del chunk, part
-    return result
+    counts = [-(-length // step) for _, length, step in indexed]
+    chunk = np.moveaxis(next(chunks), axes, range(len(axes)))
+    lengths = chunk.shape[len(indexed) : len(axes)]
+    keys = [*indices, *(counted(n, d, dims) for n, (_, d) in zip(lengths, counting, strict=True))]
+    shape = np.broadcast_shapes((1,) * dims, *(key.shape for key in keys))
+    rest = chunk.shape[len(axes) :]
+    if math.prod(counts) <= 1:
+        return chunk[(*keys, ...)].reshape(shape + rest)
+
+    # The points are sorted by their chunk, so that each chunk costs only as much as its own.
+    keys = [np.broadcast_to(key, shape).reshape(-1) for key in keys]
+    order, sizes = _by_chunk(indexed, counts, keys)
+    namespace: Any = np if is_numpy(chunk) else array_api
+    result, start = namespace.empty((len(order), *rest), dtype=chunk.dtype), 0
+    for number, coords in enumerate(itertools.product(*map(range, counts))):
+        if number:
+            chunk = np.moveaxis(next(chunks), axes, range(len(axes)))
+        if sizes[number]:
+            members = order[start : (start := start + sizes[number])]
+            corner = [coord * each.step for coord, each in zip(coords, indexed, strict=True)]
+            pairs = itertools.zip_longest(keys, corner, fillvalue=0)
+            result[members] = chunk[(*(key[members] - first for key, first in pairs), ...)]  # type: ignore[index]
+        del chunk
+    return result.reshape(shape + rest)
+
+
+def _by_chunk(
+    indexed: Sequence[Indexed], counts: Sequence[int], keys: Sequence[Any]
+) -> tuple[Any, list[int]]:
+    """The order that sorts points by the chunks that hold them, and how many each chunk holds."""
+    owners: Any = 0
+    for each, count, key in zip(indexed, counts, keys, strict=False):
+        owners = owners * count + key // each.step
+    total = math.prod(counts)
+    owners = owners.astype(np.int16 if total < 2**15 else np.int64)
+    sizes = np.bincount(owners, minlength=total).tolist()
+    return np.argsort(owners, kind="stable"), sizes
 
 
 def evaluated(chunk: ChunkArray) -> Any:
