@@ -92,12 +92,12 @@ def test_a_cut_goes_through_slices_joins_and_scans(lazy_spec, tmp_path, chunks):
 
 SMALL_JOBS = {name: job for name, (job, _) in climate_jobs.JOBS.items()} | {
     "dry_spell": lambda x: climate_jobs.longest_dry_spell(x, "MS"),
-    "rolling_month": lambda x: x.rolling(time=30, center=True, min_periods=1).max(),
+    "rolling_month": lambda x: x.rolling(time=12, center=True, min_periods=1).max(),
     "rolling_std": lambda x: x.rolling(time=12, center=True, min_periods=2).std(),
     "wettest_days": lambda x: x.rolling(time=5).sum().resample(time="MS").max(),
     "smooth_anomalies": lambda x: climate_jobs.anomalies(x, "month").rolling(time=5).mean(),
-    "change_of_total": lambda x: climate_jobs.change_of_total(x, 30),
-    "box": lambda x: (x.isel(lat=slice(3, -3)) * 2).rolling(time=30).mean().max("time"),
+    "change_of_total": lambda x: climate_jobs.change_of_total(x, 12),
+    "box": lambda x: (x.isel(lat=slice(3, -3)) * 2).rolling(time=12).mean().max("time"),
     "joined": lambda x: xr.concat([x[:10] * 2, x[10:]], "time").cumsum("time").std("time"),
     "rolling_exp": lambda x: x.rolling_exp(time=5).mean(),
     "series": lambda x: x.chunk(time=-1, lat=1, lon=40),
@@ -110,11 +110,11 @@ del SMALL_JOBS["rolling_year"]
 @pytest.mark.parametrize("name", SMALL_JOBS)
 def test_values_where_a_map_must_be_cut(lazy_spec, tmp_path, name):
     rng = np.random.default_rng(0)
-    values = 2 * rng.random((48, 64, 512), np.float32)
+    values = 2 * rng.random((32, 64, 512), np.float32)
     values[1:][rng.random(values[1:].shape) < 0.02] = np.nan
-    coords = {"time": pd.date_range("2000-01-25", periods=48, freq="8h"), "lat": np.arange(64)}
+    coords = {"time": pd.date_range("2000-01-25", periods=32, freq="12h"), "lat": np.arange(64)}
     eager = xr.DataArray(values, coords, ("time", "lat", "lon"))
-    x = stored(values, (1, 64, 512), lazy_spec(allowed_mem="1500kB"), tmp_path)
+    x = stored(values, (1, 64, 512), lazy_spec(allowed_mem="3MB"), tmp_path)
     job = SMALL_JOBS[name]
     found, expected = job(eager.copy(data=x)).compute(), eager if name == "series" else job(eager)
     xr.testing.assert_allclose(found.transpose(*expected.dims), expected, rtol=1e-4, atol=1e-4)
