@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torchcubed.compat.internals import storage_of
+from torchcubed.compat.internals import LazyZarrArray, storage_of
 from torchcubed.lazy.build import Lazy, grid_of
 
 # Small chunks are slower for each element, so they must save this much of the work.
@@ -23,7 +23,8 @@ def with_finer_form(x: Lazy, build: Callable[[], Lazy]) -> Lazy:
 def form_for(x: Lazy, ranges: Sequence[range]) -> Lazy:
     """The form of `x` from which these ranges cost least."""
     storage = storage_of(x)
-    if storage not in _FINER_FORMS or not all(ranges):
+    # A stored Zarr array has no hash.
+    if not (isinstance(storage, LazyZarrArray) and storage in _FINER_FORMS and all(ranges)):
         return x
     finer = _FINER_FORMS[storage]()
     limit = min(_OF_THE_CHUNKS * _made_for(x, ranges), _OF_THE_ARRAY * x.size)
