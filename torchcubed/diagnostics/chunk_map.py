@@ -23,7 +23,7 @@ _MOST_COLUMNS, _MOST_ROWS = 40, 25
 _WIDTH, _HEIGHT, _LARGEST_CELL = 280, 175, 16  # in pixels
 
 
-class Kind(NamedTuple):
+class ModeOnDevice(NamedTuple):
     mode: Mode
     device: str
 
@@ -31,20 +31,20 @@ class Kind(NamedTuple):
         return f"{self.mode} on {self.device}"
 
 
-Palette = dict[Kind, str]
+Palette = dict[ModeOnDevice, str]
 
 
 def slowest(modes: Collection[Mode]) -> Mode:
     return next((mode for mode in _HUES if mode in modes), "copy")
 
 
-def palette(kinds: Collection[Kind]) -> Palette:
+def palette(kinds: Collection[ModeOnDevice]) -> Palette:
     """A hue for each mode and a shade for each device, the slowest mode first."""
     devices = sorted({kind.device for kind in kinds}, key=lambda name: (len(name), name))
     colours = {}
     for mode, (hue, saturation) in _HUES.items():
         for index, device in enumerate(devices):
-            if (kind := Kind(mode, device)) in kinds:
+            if (kind := ModeOnDevice(mode, device)) in kinds:
                 lightness = 34 + 42 * index // (len(devices) - 1) if len(devices) > 1 else 45
                 # Shades alone are too alike once there are more than a few.
                 turned = hue + index % 2 * _TURNS[mode] if len(devices) > 2 else hue
@@ -110,17 +110,17 @@ def of_chunks(chunks: Sequence[Chunk], planned: Sequence[range], colours: Palett
         cell, candidate = layout.cell(position), (ranks[mode], lot(), mode, device)
         if cell not in best or candidate < best[cell]:
             best[cell] = candidate
-    return _drawn(layout, {cell: Kind(*shown[2:]) for cell, shown in best.items()}, colours)
+    return _drawn(layout, {cell: ModeOnDevice(*shown[2:]) for cell, shown in best.items()}, colours)
 
 
-def of_one_kind(counts: Sequence[int], kind: Kind, colours: Palette) -> Markup:
+def of_one_kind(counts: Sequence[int], kind: ModeOnDevice, colours: Palette) -> Markup:
     layout = _Layout(counts)
     return _drawn(layout, dict.fromkeys(layout.cells(), kind), colours)
 
 
-def _drawn(layout: _Layout, kinds: dict[tuple[int, int], Kind], colours: Palette) -> Markup:
+def _drawn(layout: _Layout, kinds: dict[tuple[int, int], ModeOnDevice], colours: Palette) -> Markup:
     # A row of like squares is one dashed line.
-    lines: dict[Kind | None, list[str]] = defaultdict(list)
+    lines: dict[ModeOnDevice | None, list[str]] = defaultdict(list)
     for (row, kind), run in itertools.groupby(layout.cells(), lambda at: (at[0], kinds.get(at))):
         columns = [column for _, column in run]
         lines[kind].append(f"M{columns[0]} {row}.5h{len(columns)}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torchcubed._task import Chunk, Fallback, GraphNote
 from torchcubed.diagnostics import chunk_map, markup, outline, summary
-from torchcubed.diagnostics.chunk_map import Kind, Palette
+from torchcubed.diagnostics.chunk_map import ModeOnDevice, Palette
 from torchcubed.diagnostics.description import ArrayFacts, StepFacts
 from torchcubed.diagnostics.kernel_source import trimmed
 from torchcubed.diagnostics.markup import Markup, note, section, tag
@@ -41,7 +41,7 @@ def report_page(
 
 def plan_page(steps: Sequence[StepFacts]) -> str:
     shown, others = first(steps, _MOST_STEPS, "step")
-    kinds = [Kind(chunk_map.slowest(step.modes), ", ".join(step.devices)) for step in shown]
+    kinds = [ModeOnDevice(chunk_map.slowest(step.modes), ", ".join(step.devices)) for step in shown]
     colours = chunk_map.palette(set(kinds))
     starts = itertools.accumulate((len(step.graphs) for step in shown), initial=1)
     return markup.page(
@@ -78,7 +78,9 @@ def _maps(chunks: Sequence[Chunk], arrays: Mapping[str, ArrayFacts]) -> Iterator
     by_array: dict[str, list[Chunk]] = defaultdict(list)
     for chunk in chunks:
         by_array[chunk.array].append(chunk)
-    colours = chunk_map.palette({Kind(*kind) for kind in {(c.mode, c.device) for c in chunks}})
+    colours = chunk_map.palette(
+        {ModeOnDevice(*kind) for kind in {(c.mode, c.device) for c in chunks}}
+    )
 
     def interest(name: str) -> tuple[bool, int]:
         return any(chunk.mode == "numpy" for chunk in by_array[name]), len(by_array[name])
@@ -114,7 +116,7 @@ def _fallback_table(fallbacks: Sequence[Fallback], count_heading: str) -> Markup
     return tag("div", markup.headed(header, rows), *map(note, others))
 
 
-def _step(step: StepFacts, kind: Kind, first_number: int, colours: Palette) -> Markup:
+def _step(step: StepFacts, kind: ModeOnDevice, first_number: int, colours: Palette) -> Markup:
     graphs, others = first(step.graphs, _MOST_GRAPHS, "graph")
     rows = markup.labelled((label, one_line(text)) for label, text in outline.rows(step))
     return section(

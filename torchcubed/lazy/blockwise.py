@@ -203,14 +203,13 @@ def reduce(
     """
     by_edges = not options.get("block_id")
     lazies, lengths, steps = (unified if by_edges else aligned)(operands, chunks)
-    shape, chunk = (
-        tuple((dict(new_axes or {}) | each)[n] for n in out) for each in (lengths, steps)
-    )
+    shape = tuple({**(new_axes or {}), **lengths}[name] for name in out)
+    chunk = tuple({**(new_axes or {}), **steps}[name] for name in out)
     reduced = [name for name in lengths if name not in out]
     place = {name: index for index, name in enumerate(out)}
     place |= {name: index - len(reduced) for index, name in enumerate(reduced)}
     counts = fitted_grid([steps[name] for name in reduced], [lengths[n] for n in reduced]).counts
-    state_bytes = math.prod(fitted_grid(chunk, shape).largest) * np.dtype(state_dtype).itemsize
+    state_bytes = np.dtype(state_dtype).itemsize * math.prod(fitted_grid(chunk, shape).largest)
     state = operation(
         label,
         reduction,

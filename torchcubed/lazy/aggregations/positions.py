@@ -24,7 +24,7 @@ def position(ufunc: np.ufunc, statistic: Statistic, *, last: bool = False) -> Fo
         partial(_lift, statistic, worst, last),
         partial(_better, np.greater if ufunc is np.maximum else np.less, _nan_wins(statistic)),
         partial(_position, statistic, last),
-        (Field("value", statistic.source, worst), Field("rank", statistic.index)),
+        (Field("value", statistic.source, worst), Field("rank", statistic.index_dtype)),
         partial(_reduce_to_best, ufunc, statistic, worst, last),
         takes_positions=True,
         scratch=28,
@@ -36,7 +36,7 @@ def end(statistic: Statistic, *, last: bool) -> Fold:
         partial(_lift, statistic, 0, last),
         _higher,
         partial(_value, statistic),
-        (Field("value", statistic.source), Field("rank", statistic.index)),
+        (Field("value", statistic.source), Field("rank", statistic.index_dtype)),
         partial(_reduce_to_end, statistic, last),
         takes_positions=True,
         scratch=18,
@@ -68,13 +68,15 @@ def _reduce_to_best(
     elif statistic.skips and statistic.missing is not None:
         hits = hits & statistic.present(x)
     # The CPU multiplies by a mask sooner than it chooses by one.
-    ranks = array_api.asarray(hits) * _ranks(statistic, last, members.positions(statistic.index))
-    return {"value": best, "rank": members.reduce(np.maximum, ranks, 0, statistic.index)}
+    ranks = array_api.asarray(hits) * _ranks(
+        statistic, last, members.positions(statistic.index_dtype)
+    )
+    return {"value": best, "rank": members.reduce(np.maximum, ranks, 0, statistic.index_dtype)}
 
 
 def _reduce_to_end(statistic: Statistic, last: bool, members: Members) -> State:
     value, at = members.end(statistic.kept(members.values), last=last)
-    ranks = _ranks(statistic, last, cast(at, statistic.index))
+    ranks = _ranks(statistic, last, cast(at, statistic.index_dtype))
     return {"value": value, "rank": only(at >= 0, ranks, 0)}
 
 

@@ -51,7 +51,7 @@ class Statistic(NamedTuple):
         return np.dtype("float32" if self.size <= EXACT_IN_SINGLE else "float64")
 
     @property
-    def index(self) -> DType:
+    def index_dtype(self) -> DType:
         """The dtype of positions."""
         return np.dtype("int32" if self.size < 1 << 31 else "int64")
 

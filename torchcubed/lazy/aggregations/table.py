@@ -60,7 +60,7 @@ def fold_of(statistic: Statistic) -> Fold:
     is_nan_anyway = statistic.name in ("mean", "var", "std") and statistic.drops_nan
     if statistic.min_count <= int(is_nan_anyway and statistic.scarce != statistic.scarce):
         return fold
-    finish = partial(_unless_scarce, statistic, fold.finish)
+    finish = partial(_unless_scarce, statistic, fold.finish)  # type: ignore[arg-type]
     return beside(fold, counter(statistic))._replace(finish=finish)
 
 

@@ -62,7 +62,9 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, statistic:
         operands.append(Chunk(cut(labels, chunks), axes))
     plain = None
     if fold.shows_nan and statistic.counts_present and source.kind == "f":
-        plain = _fold(statistic._replace(skips=False, min_count=0), "members" in fold.dtype.fields)
+        plain = _fold(
+            statistic._replace(skips=False, min_count=0), "members" in (fold.dtype.names or ())
+        )
     known = labels if is_known else None
     adder = _Adder(statistic, fold, plain, known, size, step, reduced, chunks[lanes:])
     reduction = Reduction(partial(adder.add, {}), fold.merge, add=adder.add)
@@ -109,7 +111,7 @@ def _meets_few_groups(labels: HostLabels, chunks: Shape, lanes: int) -> bool:
     if math.prod(chunks) == 1:
         return True
     changes = np.count_nonzero(np.diff(labels.labels)) if len(chunks) == 1 else math.inf
-    return lanes >= WIDE and changes * chunks[0] <= 2 * labels.shape[0]
+    return bool(lanes >= WIDE and changes * chunks[0] <= 2 * labels.shape[0])
 
 
 class _Rows:
@@ -203,7 +205,7 @@ class _Adder:
             return self.fold.lift(row)
         position = np.ravel_multi_index(coords, self.shape)
         return self.fold.lift(
-            row, array_api.full([1] * row.ndim, position, dtype=self.statistic.index)
+            row, array_api.full([1] * row.ndim, position, dtype=self.statistic.index_dtype)
         )
 
     def _reduced(self, members: Grouped) -> State:

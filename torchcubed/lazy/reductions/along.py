@@ -123,7 +123,7 @@ def _start(
     # With one row to every chunk, the state is updated by pointwise work alone.
     is_row = all(along.steps[i] == chunk.shape[axis] == 1 for i, axis in enumerate(along.axes))
     if is_row and mask is None and torch_holds(chunk.dtype):
-        positions = [members.positions(statistic.index)] if fold.takes_positions else []
+        positions = [members.positions(statistic.index_dtype)] if fold.takes_positions else []
         state = fold.lift(chunk, *positions)
     else:
         assert fold.reduce is not None

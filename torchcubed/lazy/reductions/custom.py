@@ -19,6 +19,7 @@ from torchcubed.lazy.build import (
     operation,
 )
 from torchcubed.lazy.chunking import recut
+from torchcubed.lazy.shapes.axes import expand_dims
 from torchcubed.plan.declared import USERS
 from torchcubed.plan.reduction import Reduction
 
@@ -46,7 +47,7 @@ def reduction(
     kept = [index for index in range(arr.ndim) if index not in axes]
     operand = (arr, range(arr.ndim))
     result = reduce("reduction", steps, kept, operand, state_dtype=dtype, dtype=dtype, traits=USERS)
-    return np.expand_dims(result, axes) if keepdims else result
+    return expand_dims(result, axes) if keepdims else result
 
 
 def _reduced(function: Function, axes: tuple[int, ...], chunk: Any) -> Any:

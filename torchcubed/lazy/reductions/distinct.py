@@ -187,7 +187,7 @@ def _combined(how: _Collecting, values: Any, indices: Any, counts: Any) -> Field
     }
 
 
-def _from_sorted(x: Lazy, equal_nan: bool, with_index: bool) -> list[Lazy]:
+def _from_sorted(x: Lazy, equal_nan: bool, with_index: bool) -> list[Any]:
     flat = shapes.reshape(x, (-1,))
     ordered = persist(sort(flat))
     later, earlier = (shapes.get_item(ordered, part) for part in (slice(1, None), slice(-1)))

@@ -47,13 +47,15 @@ def window_fold(
         partial(_lift_span, fold, statistic),
         partial(_merge_spans, fold, latest),
         partial(_position_in_span, fold, statistic, latest, last),
-        (*fold.fields, Field("length", statistic.index)),
+        (*fold.fields, Field("length", statistic.index_dtype)),
     )
 
 
 def _lift_span(fold: Fold, statistic: Statistic, x: Any) -> State:
     """Windows overlap, so ranks count within a span of elements, whose length the state has too."""
-    return fold.lift(x, 0) | dict.fromkeys(("rank", "length"), np.ones_like(x, statistic.index))
+    return fold.lift(x, 0) | dict.fromkeys(
+        ("rank", "length"), np.ones_like(x, statistic.index_dtype)
+    )
 
 
 def _merge_spans(fold: Fold, latest: bool, a: State, b: State) -> State:
