@@ -1,7 +1,9 @@
 """Damages chunks at random: `python -m tests.chunks.fuzz DIRECTORY ROUNDS`.
 
 The reader must either refuse a chunk by name, or give what zarr gives, whatever its buffer
-held before. This runs in a process of its own, as a decoder's fault can be a crash.
+held before. A part of a chunk that zarr refuses may also be read as it was before the damage, since
+the damage can be in a tile that the part does not touch. This runs in a process of its own, as a
+decoder's fault can be a crash.
 """
 
 import resource
@@ -11,7 +13,19 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests.chunks.layouts import DIRECT, assert_same, chunk_files, create, everything, sample, stale
+from tests.chunks.layouts import (
+    DIRECT,
+    TILED,
+    TILED_SHAPE,
+    assert_same,
+    chunk_files,
+    create,
+    everything,
+    random_selection,
+    sample,
+    selected,
+    stale,
+)
 from torchcubed.chunks.stored import StoredArray
 
 SHAPE = (8, 12, 8)
@@ -21,7 +35,7 @@ SPARE_MEMORY = 512 << 20
 def damage(data, rng):
     data = bytearray(data)
     # Headers and indexes lie at the ends.
-    near_an_end = int(rng.integers(-24, 24)) % len(data)
+    near_an_end = int(rng.integers(-24, 48)) % len(data)
     at = near_an_end if rng.random() < 0.5 else int(rng.integers(len(data)))
     length = int(rng.integers(1, 9))
     match rng.integers(7):
@@ -43,32 +57,50 @@ def damage(data, rng):
 
 
 def fuzz(array, path, rounds):
-    stored, intact = StoredArray(array), path.read_bytes()
+    stored, intact, before = StoredArray(array), path.read_bytes(), array[...]
     for seed in range(rounds):
         path.unlink()
-        path.write_bytes(damage(intact, np.random.default_rng(seed)))
+        rng = np.random.default_rng(seed)
+        path.write_bytes(damage(intact, rng))
         try:
-            check(stored, array, path)
+            whole = check(stored, array, path)
+            part = random_selection(array.shape, rng)
+            check_part(stored, array, path, part, before if whole is None else whole)
         except BaseException as error:
             error.add_note(f"seed {seed}")
             raise
 
 
 def check(stored, array, path):
+    """The values of the whole chunk, or None if it is refused."""
     try:
-        values = stored.read(everything(SHAPE), stale)
+        values = stored.read(everything(array.shape), stale)
+    except Exception as error:
+        assert str(path) in str(error)
+        return None
+    assert_same(stored.read(everything(array.shape), np.zeros), values)
+    assert_same(values, array[...])
+    return values
+
+
+def check_part(stored, array, path, part, whole):
+    try:
+        values = stored.read(part, stale)
     except Exception as error:
         assert str(path) in str(error)
     else:
-        assert_same(stored.read(everything(SHAPE), np.zeros), values)
-        assert_same(values, array[...])
+        # zarr too reads only some chunks of a shard, which may have damage that nothing reveals.
+        expected = selected(whole, part)
+        is_as_before = values.tobytes() == expected.astype(values.dtype).tobytes()
+        assert_same(values, expected if is_as_before else array.oindex[part])
 
 
 def main(root, rounds):
     cases = []
-    for name, layout in DIRECT.items():
-        array = create(root / name, layout, shape=SHAPE, chunks=SHAPE)
-        array[...] = sample(SHAPE, array.dtype)
+    for name, layout in (DIRECT | TILED).items():
+        shape = TILED_SHAPE if name in TILED else SHAPE
+        array = create(root / name, layout, shape=shape, chunks=shape)
+        array[...] = sample(shape, array.dtype)
         cases.append((array, root / name / chunk_files(root / name)[0]))
     # Threads reserve address space, so the cap is set once zarr has started its own.
     cap = psutil.Process().memory_info().vms + SPARE_MEMORY

@@ -94,6 +94,26 @@ INDIRECT = {
 
 LAYOUTS = DIRECT | INDIRECT
 
+# A chunk of this shape has several tiles in each of these layouts, and the last tile is short.
+TILED_SHAPE = (6, 100, 96)
+TILED = {
+    "tiles raw": v3(),
+    "tiles raw big-endian fortran": v2(dtype=">f8", order="F"),
+    "tiles blosc": v2(numcodecs.Blosc(blocksize=4096)),
+    "tiles blosc zstd": v3(BloscCodec(cname="zstd", clevel=1, blocksize=20_000)),
+    "tiles blosc bits": v2(numcodecs.Blosc("blosclz", shuffle=2, blocksize=4096), dtype=">i4"),
+    "tiles blosc stored": v3(BloscCodec(clevel=0)),
+    "tiles blosc transpose": v3(
+        BloscCodec(cname="lz4", typesize=7, shuffle="shuffle", blocksize=4096),
+        filters=[TransposeCodec(order=(1, 2, 0))],
+    ),
+    "tiles in shards": v3(
+        serializer=ShardingCodec(
+            chunk_shape=(3, 100, 96), codecs=[BytesCodec(), BloscCodec(blocksize=8192)]
+        )
+    ),
+}
+
 
 def create(store, layout, **overrides):
     options = {"shape": SHAPE, "chunks": CHUNKS, "dtype": "f4", **layout, **overrides}
@@ -120,6 +140,21 @@ def stale(shape, dtype):
 
 def everything(shape):
     return tuple(slice(0, length) for length in shape)
+
+
+def random_selection(shape, rng):
+    """Along each axis everything, a slice, or a few positions."""
+    parts = []
+    for length in shape:
+        positions = np.unique(rng.integers(length, size=rng.integers(1, 6)))
+        box = slice(int(positions[0]), int(positions[-1]) + 1)
+        parts.append([slice(0, length), box, positions][rng.integers(3)])
+    return tuple(parts)
+
+
+def selected(values, selection):
+    pairs = zip(values.shape, selection, strict=True)
+    return values[np.ix_(*(np.arange(length)[part] for length, part in pairs))]
 
 
 def read_async(stored, region):

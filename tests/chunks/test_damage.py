@@ -18,6 +18,7 @@ from tests.chunks.layouts import (
     DIRECT,
     LAYOUTS,
     SHAPE,
+    TILED,
     assert_same,
     chunk_files,
     create,
@@ -186,4 +187,4 @@ def test_fuzz_against_zarr(tmp_path):
         timeout=120 + rounds,
     )
     assert result.returncode == 0, result.stdout[-500:] + result.stderr
-    assert f"{rounds * len(DIRECT)} damaged chunks" in result.stdout
+    assert f"{rounds * len(DIRECT | TILED)} damaged chunks" in result.stdout

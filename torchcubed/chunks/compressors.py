@@ -57,7 +57,7 @@ def blosc_decoded_size(source: np.ndarray) -> int:
     return decoded_size
 
 
-def _decode_with(codec: Any, source: np.ndarray, out: np.ndarray) -> None:
+def decode_with(codec: Any, source: np.ndarray, out: np.ndarray) -> None:
     try:
         codec.decode(source, out)
     except (RuntimeError, ValueError) as error:
@@ -82,7 +82,7 @@ class _Zstd:
                 check_size(frames.readinto(out.data) + len(frames.read(1)), out.size)
         except zstandard.ZstdError as error:
             raise UnusualChunkError(str(error)) from error
-        _decode_with(self._codec, source, out)
+        decode_with(self._codec, source, out)
 
     def encode(self, data: np.ndarray) -> Iterator[Bytes]:
         # Taken, not borrowed: a context that an error left in mid-stream is not used again.
@@ -101,10 +101,11 @@ class _Zstd:
             _this_thread.zstd = self._settings, context
 
 
-class _Blosc:
+class Blosc:
     """Encodes into reused memory, where numcodecs makes two fresh chunk-sized buffers."""
 
     def __init__(self, config: dict[str, Any], itemsize: int) -> None:
+        self.block_bytes: int = config.get("blocksize", 0)  # zero leaves it to Blosc
         self._typesize = config.get("typesize") or itemsize
         shuffle = config.get("shuffle", 1)
         if shuffle == numcodecs.Blosc.AUTOSHUFFLE:
@@ -113,13 +114,13 @@ class _Blosc:
             config.get("cname", "lz4"),
             config.get("clevel", 5),
             _BLOSC_SHUFFLES.get(shuffle, shuffle),
-            config.get("blocksize", 0),
+            self.block_bytes,
             typesize=self._typesize,
         )
 
     def decode(self, source: np.ndarray, out: np.ndarray) -> None:
         check_size(blosc_decoded_size(source), out.size)
-        _decode_with(self._codec, source, out)
+        decode_with(self._codec, source, out)
 
     def encode(self, data: np.ndarray) -> Iterator[Bytes]:
         codec, compress = self._codec, _blosc_compress()
@@ -155,7 +156,7 @@ class _LZ4:
 
     def decode(self, source: np.ndarray, out: np.ndarray) -> None:
         check_size(int.from_bytes(source[:4].tobytes(), "little"), out.size)
-        _decode_with(self._codec, source, out)
+        decode_with(self._codec, source, out)
 
     def encode(self, data: np.ndarray) -> Iterator[Bytes]:
         yield self._codec.encode(data)
@@ -216,7 +217,7 @@ _BLOSC_SETTINGS = {
 }
 # Each compressor, and the values of its settings that it is known to treat as zarr does.
 _COMPRESSORS: dict[str, tuple[Callable[[dict[str, Any], int], Compressor], dict[str, Any]]] = {
-    "blosc": (_Blosc, _BLOSC_SETTINGS),
+    "blosc": (Blosc, _BLOSC_SETTINGS),
     "gzip": (_Gzip, {"level": range(-1, 10)}),
     "lz4": (_LZ4, {"acceleration": range(1 << 31)}),
     "zlib": (_Zlib, {"level": range(-1, 10)}),

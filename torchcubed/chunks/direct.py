@@ -11,6 +11,7 @@ from torchcubed.chunks.locks import exclusive
 from torchcubed.chunks.regions import (
     Overlap,
     Region,
+    Selection,
     Shape,
     chunk_at,
     overlaps,
@@ -37,7 +38,7 @@ class DirectArray:
         self._encoding = encoding
         self._whole = whole(encoding.shape)
 
-    def read(self, region: Region, allocate: Allocate) -> np.ndarray:
+    def read(self, region: Selection, allocate: Allocate) -> np.ndarray:
         encoding = self._encoding
         parts = self._overlaps(region)
         out = None
@@ -73,7 +74,7 @@ class DirectArray:
                 explain(error, f"Can't write the chunk {path}")
                 raise
 
-    def _overlaps(self, region: Region) -> list[Overlap]:
+    def _overlaps(self, region: Selection) -> list[Overlap]:
         coords = chunk_at(region, self._encoding.shape)
         if coords is None:
             return list(overlaps(region, self._encoding.shape, self._shape))

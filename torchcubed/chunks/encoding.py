@@ -7,9 +7,18 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from torchcubed.chunks.compressors import BYTE, Compressor, check_size
+from torchcubed.chunks.compressors import BYTE, Blosc, Compressor, check_size
 from torchcubed.chunks.files import Bytes, Draft, Extent
-from torchcubed.chunks.regions import Region, Shape, select, shape_of, whole
+from torchcubed.chunks.regions import Region, Selection, Shape, is_region, select, shape_of, whole
+from torchcubed.chunks.tiles import (
+    LARGEST_BLOCK,
+    SHORTEST_READ,
+    USUAL_BLOCK,
+    RawTiles,
+    Tiles,
+    blosc_tiles,
+    copy_part,
+)
 from torchcubed.devices.buffers import host_array
 
 Allocate = Callable[[Shape, np.dtype[Any]], np.ndarray]
@@ -17,6 +26,8 @@ Allocate = Callable[[Shape, np.dtype[Any]], np.ndarray]
 _CHECKSUM_SIZE = 4
 # Room for headers and padding. A larger file is refused unread, since it could exhaust memory.
 _LARGEST_OVERHEAD = 64 << 20
+# A larger share of a chunk is given as a view, which keeps the whole chunk in memory.
+_MOST_COPIED = 3 / 4
 
 
 class ChunkEncoding:
@@ -37,6 +48,10 @@ class ChunkEncoding:
         self.compressed = compressor is not None
         self.fill = np.array(fill_value, self.dtype)
         self.nbytes = math.prod(shape) * stored_dtype.itemsize
+        # Whether a part can be read without the rest. A checksum is of all the bytes.
+        has_blocks = isinstance(compressor, Blosc) and compressor.block_bytes <= LARGEST_BLOCK
+        self.has_tiles = (has_blocks or not compressor) and not checksum
+        self.has_tiles &= self.nbytes > SHORTEST_READ
         self._stored_dtype = stored_dtype
         self._stored_shape = tuple(shape[axis] for axis in axes)
         self._axes = axes
@@ -50,33 +65,43 @@ class ChunkEncoding:
     def uncompressed_size(self) -> int:
         return self.nbytes + _CHECKSUM_SIZE * self._checksum
 
-    def read(self, source: Extent, part: Region, allocate: Allocate) -> np.ndarray:
-        if part == self._whole:
-            return self._decode(source, allocate(self._stored_shape, self.dtype))
-        shape = shape_of(part)
-        if 2 * math.prod(shape) * self.dtype.itemsize < self.nbytes:
-            out = allocate(shape, self.dtype)  # a view would keep far more than it shows
-            self.read_into(source, part, out)
-            return out
-        return self._decode(source, allocate(self._stored_shape, self.dtype))[part]
+    def is_cheap_part(self, shape: Shape) -> bool:
+        """Whether a box of this shape lies in stretches that are about a tile long, or longer."""
+        stretch = self.dtype.itemsize
+        for axis in reversed(self._axes):
+            stretch *= shape[axis]
+            if shape[axis] < self.shape[axis]:
+                break
+        return self.has_tiles and stretch >= (USUAL_BLOCK if self.compressed else SHORTEST_READ)
 
-    def read_into(self, source: Extent, part: Region, out: np.ndarray) -> None:
-        shape = self.shape
-        if shape and not self.compressed and not self._checksum:
-            # The rows that are wanted can be read without the others.
-            check_size(source.size, self.nbytes)
-            axis = self._axes[0]
-            rows, row_size = part[axis], self.nbytes // shape[axis]
-            count = rows.stop - rows.start
-            source = source.part(rows.start * row_size, count * row_size)
-            shape = (*shape[:axis], count, *shape[axis + 1 :])
-            part = (*part[:axis], slice(0, count), *part[axis + 1 :])
-        if out.shape == shape and out.transpose(self._axes).flags.c_contiguous:
-            self._decode(source, out.transpose(self._axes))
+    def read(self, source: Extent, part: Selection, allocate: Allocate) -> np.ndarray:
+        shape = shape_of(part)
+        if shape == self.shape:
+            return self._decode(source, allocate(self._stored_shape, self.dtype))
+        if is_region(part) and math.prod(shape) * self.dtype.itemsize > _MOST_COPIED * self.nbytes:
+            return self._decode(source, allocate(self._stored_shape, self.dtype))[part]
+        out = allocate(shape, self.dtype)
+        self.read_into(source, part, out)
+        return out
+
+    def read_into(self, source: Extent, part: Selection, out: np.ndarray) -> None:
+        stored = out.transpose(self._axes)
+        if out.shape == self.shape and stored.flags.c_contiguous:
+            self._decode(source, stored)
+        elif tiles := self._tiles(source):
+            stored_part = tuple([part[axis] for axis in self._axes])
+            copy_part(tiles, self._stored_shape, self._stored_dtype, stored_part, stored)
         else:
-            stored_shape = tuple([shape[axis] for axis in self._axes])
-            decoded = self._decode(source, host_array(stored_shape, self.dtype))
+            decoded = self._decode(source, host_array(self._stored_shape, self.dtype))
             out[...] = select(decoded, part)
+
+    def _tiles(self, source: Extent) -> Tiles | None:
+        if not self.has_tiles:
+            return None
+        if self.compressed:
+            return blosc_tiles(source, self.nbytes)
+        check_size(source.size, self.nbytes)
+        return RawTiles(source)
 
     def write(self, draft: Draft, old: Extent | None, part: Region, data: np.ndarray) -> None:
         """Appends the chunk that has `data` at `part`, and elsewhere `old` or the fill value."""

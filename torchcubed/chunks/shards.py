@@ -5,7 +5,7 @@ import numpy as np
 from torchcubed.chunks.encoding import Allocate, ChunkEncoding
 from torchcubed.chunks.errors import UnusualChunkError
 from torchcubed.chunks.files import Draft, Extent
-from torchcubed.chunks.regions import Region, Shape, overlaps, select, shape_of, whole
+from torchcubed.chunks.regions import Region, Selection, Shape, overlaps, select, shape_of, whole
 from torchcubed.devices.buffers import host_array
 
 ABSENT = 2**64 - 1
@@ -19,17 +19,21 @@ class ShardEncoding:
     ) -> None:
         self.shape = shape
         self.compressed = inner.compressed
+        self.has_tiles = inner.has_tiles
         self.fill = inner.fill
         self._inner = inner
         self._index = index
         self._index_first = index_first
 
-    def read(self, source: Extent, part: Region, allocate: Allocate) -> np.ndarray:
+    def is_cheap_part(self, shape: Shape) -> bool:
+        return self._inner.is_cheap_part(shape)
+
+    def read(self, source: Extent, part: Selection, allocate: Allocate) -> np.ndarray:
         out = allocate(shape_of(part), self._inner.dtype)
         self.read_into(source, part, out)
         return out
 
-    def read_into(self, source: Extent, part: Region, out: np.ndarray) -> None:
+    def read_into(self, source: Extent, part: Selection, out: np.ndarray) -> None:
         index = self._read_index(source)
         for overlap in overlaps(part, self._inner.shape, self.shape):
             target = select(out, overlap.in_region)
