@@ -60,7 +60,7 @@ def scan(
     return separable(
         label,
         function,
-        *(Chunk(x, list(names)) for x, names in lazies),  # type: ignore[arg-type]
+        *(Chunk(x, range(ndim - x.ndim, ndim)) for x, _ in lazies),  # type: ignore[arg-type]
         shape=shape,
         chunks=grid.cuts,
         by_edges=True,
