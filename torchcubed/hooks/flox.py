@@ -15,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
 from torchcubed.lazy.aggregations.statistics import Statistic
+from torchcubed.lazy.dask.recognising import adopted
 from torchcubed.lazy.groups import reducing
 from torchcubed.lazy.groups.scans import SCANS, scan_groups
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
@@ -37,6 +38,7 @@ def groupby_reduce(original: Callable[..., Any], /, array: Any, *by: Any, **opti
     if not _any_is_ours(array, *by):
         return original(array, *by, **options)
     x = as_lazy(array, spec_of(array, *by))
+    by = adopted(by, x.spec)
     by = tuple(each if isinstance(each, CoreArray) else np.asarray(on_host(each)) for each in by)
     labels, groups = _factorised(x, by, **options)
     axis, ndim = options.get("axis"), by[0].ndim

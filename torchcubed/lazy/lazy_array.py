@@ -15,6 +15,8 @@ from torchcubed.compat.internals import CubedArray, memory_repr
 from torchcubed.devices.names import Device
 from torchcubed.lazy import placement
 from torchcubed.lazy.build import Lazy, chunk_bytes, chunk_shape
+from torchcubed.lazy.dask.collection import DaskCollection
+from torchcubed.lazy.dask.methods import DaskMethods
 from torchcubed.lazy.dispatch.binding import Call, Function
 from torchcubed.lazy.dispatch.masked_calls import filled, mask_of, unmasked
 from torchcubed.lazy.dispatch.methods import METHODS, all_plain, is_foreign
@@ -29,7 +31,7 @@ from torchcubed.lazy.write_through import is_stale, refresh, snapshot, state_of,
 _SVG_SIZE = 120
 
 
-class LazyArray(CubedArray):
+class LazyArray(DaskCollection, DaskMethods, CubedArray):
     """A Cubed array that behaves like NumPy's, and stays lazy in NumPy's and torch's calls.
 
     >>> x = cubed.arange(4, chunks=2, spec=spec)
@@ -89,10 +91,6 @@ class LazyArray(CubedArray):
 
     def __deepcopy__(self, memo: Any) -> Lazy:
         return self.__copy__()  # nothing in a plan ever changes
-
-    def rechunk(self, *args: Any, **kwargs: Any) -> Lazy:
-        """The same values in other chunks."""
-        return lazy.rechunk(self, *args, **kwargs)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Lazy:
         """The same array, with its chunks computed on `device`."""

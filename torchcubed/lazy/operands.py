@@ -22,6 +22,7 @@ from torchcubed.compat.internals import (
 )
 from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
+from torchcubed.lazy.dask.recognising import adopted, is_dasks
 from torchcubed.lazy.source_copies import kept
 from torchcubed.plan.options import options_of
 
@@ -78,6 +79,8 @@ def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:
     """A lazy array as it is, or one that holds a copy of the values of anything else."""
     if isinstance(x, CoreArray):
         return x
+    if is_dasks(x):
+        return adopted(x, spec)
     values = np.asarray(on_host(x))
     if chunks is None:
         chunks = default_chunks(values.shape, values.dtype, spec)
@@ -89,6 +92,8 @@ def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:
 
 def as_operand(x: Any) -> Any:
     """A lazy array or NumPy's. The latter gets its chunks from the lazy arrays that it meets."""
+    if is_dasks(x):
+        return adopted(x, unchosen_spec())
     return x if isinstance(x, CoreArray) else np.asarray(on_host(x))
 
 

@@ -13,6 +13,7 @@ from torchcubed.chunks.netcdf.unpacking import UnpackedVariable, with_nan
 from torchcubed.compat.internals import Spec, cubed_from_array, normalize_chunks, to_chunksize
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
 from torchcubed.lazy.chunking import consolidated, rechunked
+from torchcubed.lazy.dask.recognising import adopted, is_dasks
 from torchcubed.lazy.fitting import CHUNKS_IN_A_TASK
 from torchcubed.lazy.grids import cut_as_asked, is_listed
 from torchcubed.lazy.lazy_array import MaskedLazyArray
@@ -34,6 +35,9 @@ def from_array(
     What a masked array or a netCDF4 variable masks becomes NaN, which reductions leave out.
     """
     spec, x, masked = spec or unchosen_spec(), on_host(x), False
+    if is_dasks(x):
+        result = adopted(x, spec)
+        return result if isinstance(chunks, str) and chunks == "auto" else result.rechunk(chunks)
     if isinstance(x, np.ma.MaskedArray):
         masked = np.ma.is_masked(x)
         x = with_nan(x) if masked else x.data

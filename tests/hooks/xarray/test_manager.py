@@ -24,8 +24,6 @@ def test_dask_and_plain_cubed_are_left_alone(ds):
     assert type(xr.zeros_like(on_cubed).a.data) is cubed.Array
     with pytest.raises(NotImplementedError):
         on_cubed.persist()
-    with pytest.raises(TypeError, match="cannot be combined with those of dask"):
-        xr.concat([ds, on_dask], "time")
     mixed = xr.concat([ds, on_cubed], "time").where(lambda d: d.b > 0)
     xr.testing.assert_equal(
         mixed.compute(), xr.concat([dataset()] * 2, "time").where(lambda d: d.b > 0)

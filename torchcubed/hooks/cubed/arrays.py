@@ -14,6 +14,7 @@ from torchcubed.array_api.result import result_of
 from torchcubed.chunks import values
 from torchcubed.devices.dtypes import native
 from torchcubed.hooks.replacing import replace_function, replace_method
+from torchcubed.lazy.dask.schedulers import in_cubeds_words
 from torchcubed.lazy.lazy_array import LazyArray
 from torchcubed.lazy.operands import on_host
 from torchcubed.plan.options import options_of
@@ -64,6 +65,8 @@ def taking_tensors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def returning_results(original: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
+    if any(options_of(getattr(x, "spec", None)) for x in arrays):
+        options = in_cubeds_words(options)
     with small_results.returning(in_memory=options.get("_return_in_memory_array", True)):
         return original(*arrays, **options)
 

@@ -15,6 +15,7 @@ from torchcubed.compat.linked_plans import LinkedPlan, whole_dag
 from torchcubed.compat.writes import noted_writes
 from torchcubed.hooks.cubed import processes, stacks
 from torchcubed.hooks.replacing import replace_function, replace_method
+from torchcubed.lazy.dask.recognising import staged_sources
 from torchcubed.lazy.operands import configured_spec
 from torchcubed.lazy.storing.preparing import execute_writes
 from torchcubed.plan.declared import Declared
@@ -154,6 +155,8 @@ def _run(
         workers = cluster.workers if cluster else local
         plan = fitted_to(plan, schedule, workers, executors.is_in_process(executor))
         schedule = schedule_of(plan) or schedule
-        execution.execute(
-            plan, schedule, cubed_execute, executor, cluster, callbacks, resume, dict(options)
-        )
+        ops = (op for step in schedule.steps.values() for op in step.ops)
+        with staged_sources(ops, spec, executors.is_in_process(executor)):
+            execution.execute(
+                plan, schedule, cubed_execute, executor, cluster, callbacks, resume, dict(options)
+            )

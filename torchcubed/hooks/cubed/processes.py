@@ -139,7 +139,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, each: Any) -> Any:
         if isinstance(each, CoreArray):
-            return object.__reduce_ex__(each, pickle.HIGHEST_PROTOCOL)
+            # The default would name `__class__`, which may be one that only passes for Dask's.
+            return object.__new__, (type(each),), each.__getstate__()
         if type(each) is StorePath:  # an existing array stays where it is, whatever its name
             return _store_path, (each.store, each.path.encode())
         store = each.store if isinstance(each, LazyZarrArray) else None

@@ -1,4 +1,4 @@
-"""xarray picks a chunk manager by an option. Here the data, or the Spec given, picks it."""
+"""Which chunk manager xarray uses: ours if it is named, or if the data or the Spec is ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,30 +7,61 @@ import xarray as xr
 from cubed import config
 from cubed.spec import spec_from_config
 from cubed_xarray.cubedmanager import CubedManager
+from xarray.core.options import OPTIONS
+from xarray.namedarray.core import NamedArray
+from xarray.namedarray.daskmanager import DaskManager
 from xarray.namedarray.parallelcompat import guess_chunkmanager
 
 from torchcubed.hooks.declaring import hook
+from torchcubed.hooks.xarray.dask_arrays import on_dask
 from torchcubed.hooks.xarray.manager import Manager
 from torchcubed.hooks.xarray.recognising import is_ours, spec_in
+from torchcubed.lazy.operands import unchosen_spec
 from torchcubed.plan.options import options_of
 
 Original = Callable[..., Any]
+_NAME = "torchcubed"
+
+
+def is_switched_on() -> bool:
+    """Whether `xr.set_options(chunk_manager="torchcubed")` is in force."""
+    return OPTIONS["chunk_manager"] == _NAME
+
+
+def _is_named(named: Any) -> bool:
+    return is_switched_on() if named is None else named == _NAME
+
+
+@hook("xarray.namedarray.parallelcompat:guess_chunkmanager", "manager")
+def guess(original: Original, manager: Any) -> Any:
+    """In xarray's own table of managers, ours would compete with cubed-xarray's for its arrays."""
+    return Manager(unchosen_spec()) if _is_named(manager) else original(manager)
 
 
 def chosen(named: Any, from_array_kwargs: Any, *held: Any) -> Any:
     """torchcubed's manager if it is meant, or else `named` as it was."""
     if isinstance(named, Manager):
         return named
-    if named not in (None, "cubed") and not isinstance(named, CubedManager):
+    if named not in (None, "cubed", _NAME) and not isinstance(named, CubedManager):
         return named
     spec = (from_array_kwargs or {}).get("spec") or spec_in(*held)
+    if spec is None and _is_named(named):
+        spec = unchosen_spec()
     if spec is None and isinstance(guess_chunkmanager(named), CubedManager):
         spec = spec_from_config(config)
-    return Manager(spec) if options_of(spec) else named
+    if options_of(spec):
+        return Manager(spec)
+    if spec is not None and _is_named(named):
+        raise ValueError(
+            "The chunk manager is torchcubed's, but the Spec in from_array_kwargs is plain "
+            "Cubed's: give it array_namespace=torchcubed, or pass chunked_array_type='cubed'"
+        )
+    return named
 
 
-def _names_our_spec(options: dict[str, Any]) -> bool:
-    return options_of((options.get("from_array_kwargs") or {}).get("spec")) is not None
+def _asks_for_ours(options: dict[str, Any]) -> bool:
+    spec = (options.get("from_array_kwargs") or {}).get("spec")
+    return options_of(spec) is not None or _is_named(options.get("chunked_array_type"))
 
 
 @hook("xarray.core.dataset:Dataset.chunk", "self, chunks, ...")
@@ -39,6 +70,11 @@ def chunk(original: Original, held: Any, /, *args: Any, **options: Any) -> Any:
     if len(args) <= 1:
         named, given = options.get("chunked_array_type"), options.get("from_array_kwargs")
         options["chunked_array_type"] = chosen(named, given, held)
+        is_ours_now = isinstance(held, NamedArray) and is_ours(held._data)
+        if is_ours_now and isinstance(
+            guess_chunkmanager(options["chunked_array_type"]), DaskManager
+        ):
+            held = on_dask(held)
     return original(held, *args, **options)
 
 
@@ -57,7 +93,7 @@ def chunk_opened(original: Original, /, *args: Any, **tokens: Any) -> Any:
 @hook("xarray.backends.api:open_groups", "filename_or_obj, ...")
 def open_lazily(original: Original, /, *args: Any, **options: Any) -> Any:
     """Without `chunks`, xarray would ignore the Spec and later load whole variables."""
-    return original(*args, **({"chunks": {}} if _names_our_spec(options) else {}) | options)
+    return original(*args, **({"chunks": {}} if _asks_for_ours(options) else {}) | options)
 
 
 @hook("xarray.backends.api:open_mfdataset", "paths, ...")
@@ -83,7 +119,8 @@ def full_like(
     from_array_kwargs: Any = None,
 ) -> xr.Variable:
     manager = chunked_array_type
-    if is_ours(other._data) or manager is not None or from_array_kwargs:
+    is_asked = manager is not None or from_array_kwargs or (chunks is not None and is_switched_on())
+    if is_ours(other._data) or is_asked:
         manager = chosen(manager, from_array_kwargs, other)
     if isinstance(manager, Manager) and isinstance(chunks, dict):
         chunks = tuple(chunks.get(dim, -1) for dim in other.dims)

@@ -11,7 +11,8 @@ from xarray.core.dtypes import result_type
 from torchcubed import lazy
 from torchcubed.array_api.array import Array
 from torchcubed.hooks.declaring import hook
-from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
+from torchcubed.hooks.xarray.dask_arrays import without_dask
+from torchcubed.hooks.xarray.recognising import holds_ours, is_ours, spec_in
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.plan.declared import PURE
 
@@ -21,7 +22,7 @@ Original = Callable[..., Any]
 @hook("xarray.core.duck_array_ops:where", "condition, x, y")
 def where(original: Original, condition: Any, x: Any, y: Any) -> Any:
     """xarray would make a lazy array of each scalar, and an operation to cast each operand."""
-    operands = (condition, x, y)
+    condition, x, y = operands = without_dask((condition, x, y), spec_in(condition, x, y))
     is_plain = all(
         isinstance(each, CoreArray | np.ndarray | np.generic | int | float) for each in operands
     )
@@ -87,6 +88,7 @@ def apply_to_text(original: Original, *, obj: Any, dtype: Any = None, **options:
 @hook("xarray.computation.apply_ufunc:apply_variable_ufunc", "func, *args, signature, ...")
 def apply_ufunc(original: Original, func: Original, *args: Any, **options: Any) -> Any:
     """A core dimension may be in any chunks: the plan joins them, within the memory bound."""
+    args = without_dask(args, spec_in(args))
     if options.get("dask") == "parallelized" and holds_ours(args):
         given = options.get("dask_gufunc_kwargs") or {}
         options["dask_gufunc_kwargs"] = given | {"allow_rechunk": True}

@@ -23,6 +23,7 @@ from torchcubed.hooks.xarray.recognising import is_ours, spec_in
 from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Lazy, chunk_shape, cuts_of
 from torchcubed.lazy.chunking import recut
+from torchcubed.lazy.dask.recognising import adopted, is_dasks
 from torchcubed.lazy.grids import as_asked
 from torchcubed.lazy.reductions import custom
 from torchcubed.lazy.storing.persisting import persisted
@@ -36,6 +37,9 @@ class Manager(CubedManager):
     @property
     def array_api(self) -> Any:
         return _Namespace(self.spec)
+
+    def is_chunked_array(self, data: Any) -> bool:
+        return _combines(data)
 
     def get_auto_chunk_size(self) -> int:
         return sizing.automatic_bytes(self.spec)
@@ -55,12 +59,13 @@ class Manager(CubedManager):
         return reading.lazily(data, as_asked(chunks, lengths), self.spec)
 
     def rechunk(self, data: Lazy, chunks: Any, **options: Any) -> Lazy:
+        data = adopted(data, self.spec)
         lengths = sizing.chunk_lengths(chunks, data.shape, data.dtype, self.spec, chunk_shape(data))
         cuts = as_asked(chunks, lengths, cuts_of(data))
         return copy.copy(recut(data, cuts, **options))  # an assignment changes only one
 
     def unify_chunks(self, *args: Any, **_: Any) -> tuple[dict[Any, Any], list[Lazy]]:
-        pairs = list(zip(args[::2], args[1::2], strict=True))
+        pairs = list(zip(adopted(args[::2], self.spec), args[1::2], strict=True))
         lazies, lengths, _cuts = unified([pair for pair in pairs if pair[1] is not None])
         chunks = {
             name: along
@@ -77,16 +82,18 @@ class Manager(CubedManager):
 
     def compute(self, *data: Any, **options: Any) -> tuple[Any, ...]:
         """NumPy's arrays, on which pandas and xarray's plots rely."""
+        data = adopted(data, self.spec)
         results = list(cubed.compute(*filter(self.is_chunked_array, data), **options))
         return tuple(np.asarray(results.pop(0)) if self.is_chunked_array(x) else x for x in data)
 
     def persist(self, *data: Any, **options: Any) -> tuple[Any, ...]:
-        return persisted(data, **options)
+        return persisted(adopted(data, self.spec), **options)
 
     def store(self, sources: Any, targets: Any, **options: Any) -> Any:
-        return writing.store(sources, targets, **options)
+        return writing.store(adopted(sources, self.spec), targets, **options)
 
     def map_blocks(self, func: Callable[..., Any], *args: Any, **options: Any) -> Lazy:
+        args = adopted(args, self.spec)
         if len(args) == 1 and (decode := reading.decoder(func)):
             return decode(args[0], options["dtype"])
         others = {index: x for index, x in enumerate(args) if not self.is_chunked_array(x)}
@@ -126,10 +133,14 @@ class _Bound:
         return self._function(*arguments, **options)
 
 
+def _combines(x: Any) -> bool:
+    return isinstance(x, cubed.Array) or is_dasks(x)
+
+
 @hook("xarray.namedarray.parallelcompat:get_chunked_array_type", "*args")
 def manager_of(original: Callable[..., Any], *args: Any) -> Any:
     chunked = list(filter(is_chunked_array, args))
-    if any(map(is_ours, chunked)) and all(isinstance(x, cubed.Array) for x in chunked):
+    if any(map(is_ours, chunked)) and all(map(_combines, chunked)):
         return Manager(spec_in(chunked))
     return original(*args)
 
@@ -141,11 +152,11 @@ def namespace_of(original: Callable[..., Any], *values: Any) -> Any:
     if not any(map(is_ours, values)):
         return original(*values)
     manager_of(_refuse_mixture, *values)
-    return original(*(x for x in values if is_ours(x) or not isinstance(x, cubed.Array)))
+    return original(*(x for x in values if is_ours(x) or not _combines(x)))
 
 
 def _refuse_mixture(*values: Any) -> None:
-    other = next(x for x in values if is_chunked_array(x) and not isinstance(x, cubed.Array))
+    other = next(x for x in values if is_chunked_array(x) and not _combines(x))
     raise TypeError(
         f"torchcubed's arrays cannot be combined with those of {type(other).__module__}: open or "
         "chunk both with from_array_kwargs={'spec': spec}"

@@ -10,6 +10,7 @@ import xarray as xr
 
 from torchcubed._task import note_fallback, note_mode, running
 from torchcubed.hooks.declaring import hook
+from torchcubed.hooks.xarray.dask_arrays import without_dask
 from torchcubed.hooks.xarray.recognising import holds_ours, spec_in
 from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Chunk, Lazy, chunk_bytes, chunk_shape, fitted_grid, operation
@@ -33,8 +34,10 @@ def map_blocks(
 ) -> Any:
     is_valid = isinstance(args, Sequence) and isinstance(kwargs, Mapping | None)
     is_valid &= isinstance(obj, Labelled) and isinstance(template, Labelled | None)
-    if not (is_valid and holds_ours(obj)):
+    if not (is_valid and holds_ours(obj, args)):
         return original(func, obj, args, kwargs, template)
+    spec = spec_in(obj, args)
+    obj, args = without_dask(obj, spec), without_dask(list(args), spec)
     arguments, options = [obj, *args], dict(kwargs or {})
     if holds_ours(list(options.values())):
         raise TypeError("map_blocks cannot take lazy arrays in kwargs: pass them in args")

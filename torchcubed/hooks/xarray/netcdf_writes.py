@@ -12,6 +12,7 @@ from cubed.spec import Spec
 
 from torchcubed.compat.writes import inputs_of_arrays
 from torchcubed.hooks.declaring import hook
+from torchcubed.hooks.xarray.dask_arrays import without_dask
 from torchcubed.hooks.xarray.recognising import arrays_in, holds_ours, is_ours, spec_in
 from torchcubed.hooks.xarray.writing import Delayed, File, Transaction, call_of
 
@@ -27,7 +28,7 @@ def _to_netcdf(original: Original, /, *args: Any, **given: Any) -> Any:
     options = dict(rest)
     if not holds_ours(data) or options.get("multifile") or not _is_file(path):
         return original(*args, **given)
-    compute = options.pop("compute")
+    compute, data = options.pop("compute"), without_dask(data, spec_in(data))
     return _written(spec_in(data), [_file(original, data, path, options, compute)], compute)
 
 
@@ -39,6 +40,7 @@ def _save_mfdataset(original: Original, datasets: Any, paths: Any, *args: Any, *
     is_valid = all(isinstance(each, xr.Dataset) for each in datasets) and all(map(_is_file, paths))
     if not is_valid or not holds_ours(list(datasets)):
         return original(datasets, paths, *args, **given)
+    datasets = without_dask(list(datasets), spec_in(list(datasets)))
     options = dict(zip(("mode", "format", "groups", "engine", "compute"), args, strict=False))
     options = {"mode": "w"} | options | given
     compute, groups = options.pop("compute", True), options.pop("groups", None)

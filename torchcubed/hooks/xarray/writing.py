@@ -1,99 +1,40 @@
 """Writing lazy variables to Zarr or netCDF, now or when the user says so."""
 
-import importlib
 import math
 import posixpath
 import shutil
-import threading
-import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import cubed
-import numpy as np
 import xarray as xr
-from cubed.runtime.create import create_executor
 from cubed.spec import Spec
-from cubed.storage.store import is_storage_array
 from xarray.backends.netCDF4_ import BaseNetCDF4Array, NetCDF4ArrayWrapper
 
-from torchcubed import array_api
 from torchcubed.chunks.netcdf.libraries import chunks_of, shrink_cache
 from torchcubed.compat.writes import inputs_of_arrays
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import is_ours
 from torchcubed.lazy.build import (
-    Chunk,
     Lazy,
-    chunk_bytes,
     chunk_shape,
     fitted_chunks,
-    grid_of,
-    operation,
 )
 from torchcubed.lazy.chunking import block_room, rechunked
-from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.storing import assigning
+from torchcubed.lazy.storing.assigning import Delayed, nothing
 from torchcubed.lazy.storing.fingerprints import fingerprint
-from torchcubed.lazy.storing.persisting import persisted
 from torchcubed.lazy.storing.targets import place_of
 from torchcubed.lazy.storing.transactions import Change, compute_all, perform
-from torchcubed.plan.grid import Coords, Grid
-from torchcubed.runtime.executors import is_in_process
 
 Original = Callable[..., Any]
 
 
-_waiting: weakref.WeakValueDictionary[str, "Delayed"] = weakref.WeakValueDictionary()
-
-
-class Delayed:
-    """Writes that `compute=False` put off. `dask.compute` takes it too, and calls `compute`."""
-
-    def __init__(self, write: Callable[..., Any]) -> None:
-        self._write = write
-        self._key = f"torchcubed-writes-{uuid.uuid4().hex}"
-        _waiting[self._key] = self
-
-    def compute(self, **options: Any) -> None:
-        """Write the values. `options` are those of `cubed.compute`."""
-        self._write(**options)
-
-    @staticmethod
-    def __dask_optimize__(graph: Any, keys: Any, **_: Any) -> Any:
-        """Writes that are computed together are one transaction: one may read another's target."""
-        found = [each for key, each in list(_waiting.items()) if key in graph]
-        if len(joined := [each for each in found if isinstance(each, Transaction)]) < 2:
-            return graph
-        first, *others = (each._key for each in joined)
-        tasks = {first: (Transaction.of(joined).compute,)} | dict.fromkeys(
-            others, (_nothing, first)
-        )
-        return dict(graph) | tasks
-
-    def __repr__(self) -> str:
-        return "<writes that wait for .compute()>"
-
-    def __dask_graph__(self) -> dict[str, Any]:
-        return {self._key: (self.compute,)}
-
-    def __dask_keys__(self) -> list[str]:
-        return [self._key]
-
-    def __dask_tokenize__(self) -> str:
-        return self._key
-
-    def __dask_postcompute__(self) -> tuple[Any, tuple[Any, ...]]:
-        return _nothing, ()
-
-    @property
-    def __dask_scheduler__(self) -> Any:
-        return importlib.import_module("dask.threaded").get
+_waiting: weakref.WeakValueDictionary[str, "Transaction"] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -119,6 +60,17 @@ class Transaction(Delayed):
     ) -> None:
         super().__init__(partial(_transact, spec, stores, files, **options or {}))
         self.spec, self.stores, self.files, self.options = spec, stores, files, options or {}
+        _waiting[self._key] = self
+
+    @staticmethod
+    def __dask_optimize__(graph: Any, keys: Any, **_: Any) -> Any:
+        """Writes that are computed together are one transaction: one may read another's target."""
+        joined = [each for key, each in list(_waiting.items()) if key in graph]
+        if len(joined) < 2:
+            return graph
+        first, *others = (each._key for each in joined)
+        tasks = {first: (Transaction.of(joined).compute,)} | dict.fromkeys(others, (nothing, first))
+        return dict(graph) | tasks
 
     @classmethod
     def of(cls, several: Sequence["Transaction"]) -> "Transaction":
@@ -162,52 +114,8 @@ def _write_file(files: list[File], options: dict[str, Any], staged: str) -> None
         file.write(staged, options)
 
 
-def _nothing(results: Any) -> None:
-    return None
-
-
-def store(
-    sources: Any,
-    targets: Any,
-    *,
-    regions: Any = None,
-    lock: Any = None,
-    compute: bool = True,
-    flush: bool = True,
-    **options: Any,
-) -> Delayed | None:
-    """Zarr needs no `lock`, because each of its chunks is written by one task."""
-    if isinstance(sources, cubed.Array):
-        sources, targets = [sources], [targets]
-    if regions is None or isinstance(regions, tuple):
-        regions = [regions] * len(sources)
-    writes = list(zip(sources, targets, regions, strict=True))
-    lock = threading.Lock() if lock is True else lock or nullcontext()
-    delayed = Delayed(partial(_write, writes, lock, **options))
-    if not compute:
-        return delayed
-    delayed.compute()
-    return None
-
-
-def _write(writes: list[tuple[Lazy, Any, Any]], lock: Any, **options: Any) -> None:
-    to_zarr = [each for each in writes if is_storage_array(each[1])]
-    to_files = [each for each in writes if not is_storage_array(each[1])]
-    if to_zarr:
-        cubed.store(*map(list, zip(*to_zarr, strict=True)), **options)
-    if not to_files:
-        return
-    sources: Sequence[Lazy] = [_in_stored_chunks(x, target) for x, target, _ in to_files]
-    name = cubed.config.get("executor_name", None)
-    executor = options.get("executor") or (create_executor(name) if name else None)
-    if (executor := executor or sources[0].spec.executor) and not is_in_process(executor):
-        # Only one process may have a netCDF file open for writing.
-        sources, options = persisted(sources, **options), {"executor": create_executor("threads")}
-    copies = [
-        _copying(x, _Copy(target, region or (), grid_of(x), lock))
-        for x, (_, target, region) in zip(sources, to_files, strict=True)
-    ]
-    cubed.compute(*copies, _return_in_memory_array=False, **options)
+def store(sources: Any, targets: Any, flush: bool = True, **options: Any) -> Delayed | None:
+    return assigning.store(sources, targets, fit=_in_stored_chunks, **options)
 
 
 def _in_stored_chunks(x: Lazy, target: Any) -> Lazy:
@@ -228,40 +136,6 @@ def _in_stored_chunks(x: Lazy, target: Any) -> Lazy:
         if is_netcdf4:
             shrink_cache(variable)
     return rechunked(x, whole)
-
-
-@dataclass(frozen=True, eq=False)
-class _Copy:
-    """Assigns a chunk to its place in any array that takes assignments."""
-
-    target: Any
-    region: tuple[slice, ...]
-    grid: Grid
-    lock: Any
-
-    def __call__(self, chunk: Any, block_id: Coords) -> Any:
-        parts = self.grid.region(block_id)
-        starts = [part.start or 0 for part in self.region] + [0] * (len(parts) - len(self.region))
-        place = tuple(slice(p.start + n, p.stop + n) for p, n in zip(parts, starts, strict=True))
-        values = np.asarray(on_host(chunk))
-        with self.lock:
-            if values.size:
-                self.target[place or ...] = values
-        return array_api.zeros((1,) * len(parts), dtype=bool)
-
-
-def _copying(x: Lazy, copy: _Copy) -> Lazy:
-    return operation(
-        "store",
-        copy,
-        Chunk(x, range(x.ndim)),
-        shape=copy.grid.counts,
-        chunks=(1,) * len(chunk_shape(x)),
-        dtype=bool,
-        block_id=True,
-        by_edges=True,
-        extra_bytes=chunk_bytes(x),
-    )
 
 
 @hook("xarray.backends.api:delayed_close_after_writes", "writes, store")

@@ -23,6 +23,7 @@ from zarr.storage import FsspecStore, StorePath
 
 from torchcubed.chunks.draft_store import DraftStore, placed
 from torchcubed.hooks.declaring import hook
+from torchcubed.hooks.xarray.dask_arrays import without_dask
 from torchcubed.hooks.xarray.recognising import is_ours, spec_in
 from torchcubed.hooks.xarray.writing import (
     Transaction,
@@ -62,6 +63,7 @@ def _to_zarr(original: Original, /, *args: Any, **given: Any) -> Any:
     bound.apply_defaults()
     (_, data), (_, store), *rest = bound.arguments.items()
     spec, options = spec_in(data), dict(rest)
+    data = without_dask(data, spec)
     lazy = [v.data for v in variables_of(data).values() if v.chunks is not None] if spec else []
     if not lazy or store is None or not all(isinstance(x, cubed.Array) for x in lazy):
         return original(*args, **given)

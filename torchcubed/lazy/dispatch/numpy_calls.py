@@ -10,6 +10,7 @@ from torchcubed import lazy
 from torchcubed.array_api.array import Array
 from torchcubed.array_api.rules.calls import GENERIC_FUNCTIONS
 from torchcubed.compat.internals import CoreArray
+from torchcubed.lazy.dask.recognising import is_dasks_class
 from torchcubed.lazy.dispatch.binding import Function, lazy_function, translated
 from torchcubed.lazy.dispatch.results import call_on_values, delivered, lazies_in
 from torchcubed.lazy.dispatch.view_calls import shares_memory
@@ -25,7 +26,8 @@ _WRITERS |= {np.put_along_axis, np.putmask}
 
 def is_plain(kind: type) -> bool:
     """Whether an array of this class holds nothing but values: no mask, labels or units."""
-    return kind in (np.ndarray, np.memmap) or issubclass(kind, Array | CoreArray | torch.Tensor)
+    is_known = issubclass(kind, Array | CoreArray | torch.Tensor) or is_dasks_class(kind)
+    return is_known or kind in (np.ndarray, np.memmap)
 
 
 def call_function(function: Function, args: Any, kwargs: dict[str, Any], plain: bool = True) -> Any:

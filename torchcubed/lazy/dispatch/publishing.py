@@ -14,6 +14,7 @@ import numpy as np
 from torchcubed import lazy
 from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.dask.recognising import adopted, holds_dasks
 from torchcubed.lazy.dispatch.binding import Call, Function
 from torchcubed.lazy.dispatch.masked_calls import call_with_missing, has_missing
 from torchcubed.lazy.dispatch.results import detached, lazies_in, replaced
@@ -26,6 +27,8 @@ _OF_EACH = ("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays")
 # The packages whose arrays are on disk, and the functions that are told how to cut such an array.
 _STORING = ("h5netcdf", "h5py", "netCDF4", "zarr")
 _OPENING = ("array", "asarray", "from_array")
+# These make a lazy array of Dask's themselves, in the chunks that they are asked for.
+_CHUNKING = ("array", "asarray", "from_array")
 
 
 def publish(module: ModuleType, names: Iterable[str]) -> None:
@@ -51,6 +54,8 @@ def result_of(call: Call) -> Any:
     call = _with_sources(call)
     if name in ("ravel", "reshape"):
         call = with_plain_order(call)
+    if holds_dasks((call.args, call.kwargs)) and name not in _CHUNKING:
+        call = _with_dask_sources(call)
     arguments = call.args, call.kwargs
     result = call_with_missing(call) if has_missing(call) else call()
     if name in RULES:
@@ -94,6 +99,11 @@ def _holds_stored(values: Sequence[Any]) -> bool:
         return True
     nests = (each for each in values if type(each) in (list, tuple))
     return not kinds.isdisjoint((list, tuple)) and any(map(_holds_stored, nests))
+
+
+def _with_dask_sources(call: Call) -> Call:
+    spec = call.kwargs.get("spec") or spec_of(*lazies_in((call.args, call.kwargs)))
+    return call._replace(args=adopted(call.args, spec), kwargs=adopted(call.kwargs, spec))
 
 
 def _as_view(call: Call, base: Any, result: Lazy) -> Lazy:

@@ -51,7 +51,14 @@ def call_ufunc(
 
 def _lazy_call(ufunc: np.ufunc, method: str, args: Any, options: dict[str, Any]) -> Call | None:
     if ufunc.signature is not None:
-        is_served = method == "__call__" and is_numpys(ufunc)
+        if method == "__call__" and not is_numpys(ufunc):  # such as one of numba's
+            is_served = (
+                options.keys() <= {"axes", "axis", "keepdims"} and "?" not in ufunc.signature
+            )
+            return bound(
+                lazy.apply_gufunc if is_served else None, (ufunc, ufunc.signature, *args), options
+            )
+        is_served = method == "__call__"
         return bound(lazy_function(ufunc.__name__) if is_served else None, args, options)
     if all(set(types) <= set("O->") for types in ufunc.types):  # a store holds no Python objects
         return None

@@ -21,6 +21,7 @@ from torchcubed.compat.internals import (
 )
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, cuts_of, fitted_chunks
 from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.dask.recognising import is_dasks
 from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.elements.dtypes import astype
 from torchcubed.lazy.fitting import CHUNKS_IN_A_TASK
@@ -80,7 +81,7 @@ def asarray(
 
 def _holds_lazy(obj: Any) -> bool:
     return isinstance(obj, list | tuple) and any(
-        isinstance(each, CoreArray) or _holds_lazy(each) for each in obj
+        isinstance(each, CoreArray) or is_dasks(each) or _holds_lazy(each) for each in obj
     )
 
 

@@ -1,0 +1,174 @@
+"""xarray objects of ours in Dask's calls, beside Dask's objects, and under the one switch."""
+
+import cubed
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+
+import torchcubed
+from torchcubed.lazy.lazy_array import LazyArray
+
+VALUES = np.random.default_rng(0).random((8, 6))
+PLAIN = xr.DataArray(VALUES, {"time": np.arange(8)}, ("time", "x"), "t", {"units": "K"})
+ODD = (PLAIN.time % 2).rename("odd")
+
+
+@pytest.fixture
+def ours(lazy_spec):
+    return PLAIN.chunk(time=2, from_array_kwargs={"spec": lazy_spec()})
+
+
+@pytest.fixture
+def switched():
+    with xr.set_options(chunk_manager="torchcubed"):
+        yield
+
+
+def test_dask_computes_and_persists_xarray_objects_in_one_computation(ours):
+    def several(t):
+        both = xr.Dataset({"a": t * 2, "b": t.max("x"), "c": PLAIN})
+        return t.mean("time"), both, t.variable, xr.DataTree(both)["a"]
+
+    for function, kind in (dask.compute, np.ndarray), (dask.persist, LazyArray):
+        with torchcubed.Report() as report:
+            results = function(*several(ours))
+        assert len(report._runs) == 1 and not report.fallbacks
+        assert type(results[0].data) is type(results[1].a.data) is type(results[2].data) is kind
+        for result, expected in zip(results, several(PLAIN), strict=True):
+            xr.testing.assert_allclose(result.compute(), expected)
+    xr.testing.assert_identical(dask.delayed(lambda t: t)(ours).compute(), PLAIN)
+
+
+MIXED = {
+    "arithmetic": lambda a, b: a - b,
+    "where": lambda a, b: a.where(b > 0.5, b),
+    "xr.where": lambda a, b: xr.where(a > 0.5, 1, b),
+    "fillna": lambda a, b: a.where(a > 0.5).fillna(b),
+    "clip": lambda a, b: a.clip(b / 2),
+    "concat": lambda a, b: xr.concat([a, b], "time"),
+    "dot": lambda a, b: xr.dot(a, b, dim="x"),
+    "corr": lambda a, b: xr.corr(a, b, "time"),
+    "weighted": lambda a, b: a.weighted(b).mean("time"),
+    "isel": lambda a, b: a.isel(x=b.argmax("x")),
+    "apply_ufunc": lambda a, b: xr.apply_ufunc(np.hypot, a, b, dask="parallelized"),
+    "map_blocks": lambda a, b: xr.map_blocks(np.add, a, [b], template=a),
+    "groupby": lambda a, b: a.groupby(ODD) - b.groupby(ODD).mean(),
+    "to_dataarray": lambda a, b: xr.Dataset({"a": a, "b": b}).to_dataarray(),
+    "unify_chunks": lambda a, b: xr.unify_chunks(a, b)[0],
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_objects_on_dask_combine_with_ours_either_way_round(ours, name):
+    theirs, call = PLAIN.chunk(time=2) ** 2, MIXED[name]
+    for result, expected in [
+        (call(ours, theirs), call(PLAIN, PLAIN**2)),
+        (call(theirs, ours), call(PLAIN**2, PLAIN)),
+    ]:
+        assert type(result.data) is LazyArray
+        xr.testing.assert_allclose(result.compute(), expected)
+
+
+def test_a_dataset_with_variables_of_both_kinds_computes_and_is_written(ours, tmp_path):
+    mixed = xr.Dataset({"a": ours, "b": PLAIN.chunk(time=3) * 2})
+    mixed.to_zarr(tmp_path / "a.zarr", consolidated=False)
+    mixed.to_netcdf(tmp_path / "a.nc")
+    for result in (
+        mixed.compute(),
+        mixed.persist(),
+        *dask.compute(mixed),
+        xr.open_zarr(tmp_path / "a.zarr", consolidated=False),
+        xr.load_dataset(tmp_path / "a.nc"),
+    ):
+        xr.testing.assert_equal(result, xr.Dataset({"a": PLAIN, "b": PLAIN * 2}))
+    assert type(mixed.b.data) is da.Array
+
+
+def test_helpers_that_dask_only_chunked_or_opened_never_run_on_dask(ours, tmp_path):
+    PLAIN.to_zarr(tmp_path / "a.zarr", consolidated=False)
+    opened = xr.open_zarr(tmp_path / "a.zarr", consolidated=False).t
+    with torchcubed.Report() as report:
+        assert_allclose(PLAIN.chunk(x=4) * ours + opened, VALUES**2 + VALUES)
+    assert not report.fallbacks
+
+
+def test_chunk_moves_an_object_between_dask_and_torchcubed(ours):
+    theirs = ours.chunk(chunked_array_type="dask")
+    back = (theirs + 1).chunk(x=3, chunked_array_type="torchcubed")
+    assert (type(theirs.data), type(back.data)) == (da.Array, LazyArray)
+    assert back.chunks == ((2,) * 4, (3, 3))
+    assert_allclose(back, VALUES + 1)
+
+
+def test_the_switch_makes_all_that_is_opened_or_chunked_ours(tmp_path, switched, ours):
+    store, file = tmp_path / "a.zarr", tmp_path / "a.nc"
+    PLAIN.chunk(time=2).to_zarr(store, consolidated=False)
+    PLAIN.to_netcdf(file)
+    for each in (
+        PLAIN.chunk(),
+        xr.full_like(PLAIN, 1, chunks={"time": 4}) * PLAIN,
+        xr.open_zarr(store, consolidated=False).t,
+        xr.open_dataset(file).t,
+        xr.open_dataarray(file, chunks={"time": 4}),
+        xr.open_mfdataset([file], parallel=True).t,
+        xr.open_datatree(store, engine="zarr", consolidated=False)["t"],
+    ):
+        assert type(each.data) is LazyArray
+        assert_allclose(each + ours, 2 * VALUES)
+    assert type(xr.open_dataarray(file, chunks=None).data) is np.ndarray
+    assert type(PLAIN.chunk(chunked_array_type="dask").data) is da.Array
+    with cubed.config.set({"spec.allowed_mem": "321MB"}):
+        assert PLAIN.chunk().data.spec.allowed_mem == 321_000_000
+    with pytest.raises(ValueError, match="plain Cubed's"):
+        PLAIN.chunk(from_array_kwargs={"spec": cubed.Spec()})
+
+
+def square(x):
+    return (x.T @ x + np.eye(6)).rechunk(3)
+
+
+FUNCTIONS = {
+    "map_blocks": lambda x: da.map_blocks(np.subtract, x, x * 3, name="less"),
+    "map_overlap": lambda x: da.map_overlap(np.cumsum, x, depth=1, boundary=0, axis=0),
+    "apply_gufunc": lambda x: da.apply_gufunc(np.sum, "(i)->()", x, axis=-1, vectorize=True),
+    "where": lambda x: da.where(x > 0.5, x, da.ones(6, chunks=2)),
+    "concatenate": lambda x: da.concatenate([x, x], axis=1),
+    "stack": lambda x: da.stack([x, x]),
+    "take": lambda x: da.take(x, [3, 1]),
+    "nanstd": lambda x: da.nanstd(x, axis=0, ddof=1, split_every=2),
+    "median": lambda x: da.median(x, axis=1),
+    "cumsum": lambda x: da.cumsum(x, axis=0),
+    "sin": lambda x: da.sin(x),
+    "pad": lambda x: da.pad(x, 1, mode="wrap"),
+    "roll": lambda x: da.roll(x, 2),
+    "coarsen": lambda x: da.coarsen(np.max, x, {0: 2}),
+    "einsum": lambda x: da.einsum("ij,ik->jk", x, x),
+    "tensordot": lambda x: da.tensordot(x, x),
+    "histogram": lambda x: da.histogram(x, 4, (0, 1))[0],
+    "zeros_like": lambda x: da.zeros_like(x),
+    "reshape": lambda x: da.reshape(x, (2, 4, 6)),
+    "fft": lambda x: da.fft.rfft(x),
+    "fftshift": lambda x: da.fft.fftshift(x),
+    "cholesky": lambda x: da.linalg.cholesky(square(x)),
+    "norm": lambda x: da.linalg.norm(x, axis=0),
+    "windows": lambda x: da.lib.stride_tricks.sliding_window_view(x, 3, axis=0),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_dasks_functions_give_dasks_answers_and_under_the_switch_stay_ours(ours, name):
+    call = FUNCTIONS[name]
+    with xr.set_options(chunk_manager="torchcubed"):
+        result, theirs = call(ours.data), call(da.from_array(VALUES, ours.chunks))
+    assert (type(result), type(theirs)) == (LazyArray, da.Array)
+    assert_allclose(result, theirs.compute())
+    assert_allclose(call(ours.data).compute(), theirs.compute())
+
+
+def test_after_the_switch_dasks_functions_are_dasks_again(ours):
+    with xr.set_options(chunk_manager="torchcubed"):
+        assert type(da.stack([ours.data])) is LazyArray
+    assert type(da.stack([ours.data])) is da.Array

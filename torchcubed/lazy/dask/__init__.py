@@ -1,0 +1,1 @@
+"""Lazy arrays as Dask's collections, and Dask's arrays as sources. Dask is imported on demand."""
