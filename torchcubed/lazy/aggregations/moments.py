@@ -60,7 +60,6 @@ def spread(statistic: Statistic, *, takes_root: bool) -> Fold:
         ),
         partial(_reduce, statistic, narrow),
         pooling=Pooling(partial(_lift_sample, statistic, wide), partial(_pooled, narrow == wide)),
-        shows_nan="squares",
         scratch=32,
     )
 
