@@ -14,16 +14,17 @@ from typing import Any
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """A large import makes objects that last, so searching them for garbage only slows it."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            if not gc.get_freeze_count():  # the pair moves them to the oldest generation unsearched
-                gc.freeze()
-                gc.unfreeze()
-            gc.enable()
+        if not gc.get_freeze_count():  # the pair moves them to the oldest generation unsearched
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
 
 
 @contextmanager
