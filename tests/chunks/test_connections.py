@@ -7,19 +7,19 @@ from tests.support import run_python
 
 @pytest.mark.slow
 def test_s3_has_more_requests_in_flight_than_botocore_allows_by_default(tmp_path):
-    """The server answers no request for a chunk until it holds twenty."""
+    """The server answers no request for a chunk until it holds forty."""
     code = """
         import functools, http.server, os, threading
         import cubed, numpy as np, torchcubed, zarr
 
-        zarr.create_array("bucket/a", data=np.ones(100), chunks=(1,))
+        zarr.create_array("bucket/a", data=np.ones(200), chunks=(1,))
         arrivals, crowded = [], threading.Event()
 
         class Handler(http.server.SimpleHTTPRequestHandler):
             def do_GET(self):
                 if "/c/" in self.path:
                     arrivals.append(self.path)
-                    if len(arrivals) >= 20:
+                    if len(arrivals) >= 40:
                         crowded.set()
                     # The first chunk may be read before anything is read ahead.
                     if len(arrivals) > 1 and not crowded.wait(30):
@@ -37,4 +37,4 @@ def test_s3_has_more_requests_in_flight_than_botocore_allows_by_default(tmp_path
     aws = {"EC2_METADATA_DISABLED": "true", "ACCESS_KEY_ID": "x", "SECRET_ACCESS_KEY": "x"}
     aws["DEFAULT_REGION"] = "us-east-1"
     variables = {f"AWS_{name}": value for name, value in aws.items()}
-    assert run_python(code, cwd=tmp_path, **variables) == "100.0\n"
+    assert run_python(code, cwd=tmp_path, **variables) == "200.0\n"
