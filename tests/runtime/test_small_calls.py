@@ -39,6 +39,18 @@ def test_only_the_start_of_the_first_chunk_is_recorded(make_spec):
     assert 0 < sum(recorded) <= 510
 
 
+def test_a_loop_that_writes_slices_is_stopped_sooner(make_spec):
+    recorded = []
+
+    def filled(chunk):
+        for day in range(len(chunk)):
+            recorded.append(type(chunk) is not np.ndarray)
+            chunk[day] = chunk[day] * 2
+        return chunk
+
+    assert run(filled, make_spec, 100)[0] == {"numpy"} and 0 < sum(recorded) <= 20
+
+
 @pytest.mark.parametrize(("days", "length"), [(100, 4), (520, 40_000)])
 def test_few_calls_or_large_ones_stay_on_torch(make_spec, days, length):
     assert run(looping(lambda level: level, days), make_spec, length) == ({"eager"}, [])

@@ -15,7 +15,7 @@ import torch
 import torchcubed.array_api as api
 from torchcubed._task import current_task, note_fallback, note_mode
 from torchcubed.array_api.memory import Memory, copied, packed_copy
-from torchcubed.array_api.small_calls import CALL_TALLY
+from torchcubed.array_api.small_calls import CALL_TALLY, CALLS_OF_A_WRITE
 from torchcubed.array_api.views import (
     Broadcast,
     Edit,
@@ -396,6 +396,8 @@ def overwrite(x: Array, node: Node) -> None:
     if not x._steps:
         x._memory.replace(record.broadcast(node, x._shape))
         return
+    if tally := CALL_TALLY.get():
+        tally.add(x._shape, CALLS_OF_A_WRITE)
     tensor = record.tensor_of(node)
     edit(x, lambda target: target.copy_(tensor))
 

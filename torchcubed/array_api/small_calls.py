@@ -8,6 +8,9 @@ from contextvars import ContextVar
 # NumPy works through about this many elements in the time that recording one call takes.
 _BREAK_EVEN = 1 << 15
 _MOST_SMALL_CALLS = 1000
+# A write to a slice evaluates what is pending, so a loop of them has nothing to gain from fusing.
+# Each counts as this many calls, which stops such a loop after about twenty rounds.
+CALLS_OF_A_WRITE = 50
 
 
 class TooManySmallCalls(BaseException):
@@ -21,8 +24,8 @@ class Tally:
         self._lost = 0.0
         self.has_interrupted = False
 
-    def add(self, shape: tuple[int, ...]) -> None:
-        self._lost += 1 - math.prod(shape) / _BREAK_EVEN
+    def add(self, shape: tuple[int, ...], calls: int = 1) -> None:
+        self._lost += calls - math.prod(shape) / _BREAK_EVEN
         if self._lost > _MOST_SMALL_CALLS and not self.has_interrupted:
             self.has_interrupted = True
             raise TooManySmallCalls
