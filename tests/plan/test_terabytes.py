@@ -9,6 +9,7 @@ import zarr
 
 import torchcubed
 from tests.plan.climate_jobs import JOBS
+from tests.support import LONG
 from torchcubed.runtime.schedule import schedule_of
 
 HOURS, WORKERS = 350_640, 64
@@ -82,6 +83,7 @@ def is_quick(layout, name):
         pytest.param(layout, name, marks=() if is_quick(layout, name) else pytest.mark.slow)
         for layout in LAYOUTS
         for name in JOBS
+        if LONG or is_quick(layout, name) or layout == "maps" or name in SOME_JOBS
     ],
 )
 def test_only_a_transposition_is_stored(opened, layout, name):

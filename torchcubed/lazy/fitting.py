@@ -16,9 +16,12 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from torchcubed.compat.internals import CoreArray, Spec, get_buffer_copies, memory_repr
 from torchcubed.lazy.build import (
     Lazy,
+    Shape,
     chunk_bytes,
     chunk_shape,
     cuts_of,
@@ -29,7 +32,7 @@ from torchcubed.lazy.chunking import MOST_FOR_DECODING, least_piece, recut
 from torchcubed.lazy.cutting import cut
 from torchcubed.lazy.grids import keeping
 from torchcubed.lazy.lineage import Load, lineage_of, share_of, together
-from torchcubed.lazy.operands import as_operand, default_chunks, spec_of
+from torchcubed.lazy.operands import as_operand, default_chunks, shrunk, spec_of
 from torchcubed.lazy.recipes import has_recipe
 from torchcubed.lazy.separable import is_generated, is_large, load_of
 
@@ -42,6 +45,8 @@ Cost = tuple[Names, float] | Callable[[Steps], float]
 
 # An operation on two arrays holds each of their chunks and its result's twice.
 CHUNKS_IN_A_TASK = 6
+# Few chains of operations fit in a task that cannot hold this many chunks.
+_FEWEST_IN_A_TASK = 8
 # A bound that needs chunks smaller than this is a mistake, which is better refused than obeyed.
 _FEWEST_ELEMENTS = 16
 # The `largest` for results whose size has little to do with their operands', as in a product.
@@ -190,6 +195,15 @@ def with_whole_axes(
     largest = max(_ROOMY_CHUNK, x.nbytes // _MANY_CHUNKS)
     steps = fit(label, [(x, names)], work=[(names, max(work, 0))], whole=axes, largest=largest)
     return recut(x, keeping(cuts_of(x), [steps[axis] for axis in names]))
+
+
+def usable_chunks(chunks: Shape, dtype: Any, spec: Spec, keep: Sequence[int]) -> Shape:
+    """Chunks for a new array, cut on the axes not to `keep` if few operations could hold them."""
+    itemsize = max(np.dtype(dtype).itemsize, 1)
+    if math.prod(chunks) * itemsize * _FEWEST_IN_A_TASK <= spec.allowed_mem - spec.reserved_mem:
+        return chunks
+    (nbytes,) = default_chunks((1 << 60,), np.uint8, spec)
+    return shrunk(chunks, nbytes // itemsize, keep)
 
 
 def lengths_of(operands: Sequence[Named]) -> dict[Hashable, int]:

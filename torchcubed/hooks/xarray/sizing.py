@@ -1,6 +1,5 @@
 """From the many ways to ask xarray for chunks to the longest length along each axis."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,11 +8,9 @@ from cubed.spec import Spec
 from cubed.utils import normalize_chunks
 
 from torchcubed.lazy.build import Shape, fitted_chunks
+from torchcubed.lazy.fitting import usable_chunks
 from torchcubed.lazy.grids import as_asked, lists_regular_chunks
-from torchcubed.lazy.operands import default_chunks, shrunk
-
-# Few operations fit in a task that cannot hold this many chunks.
-_FEWEST_IN_A_TASK = 8
+from torchcubed.lazy.operands import default_chunks
 
 
 def automatic_bytes(spec: Spec) -> int:
@@ -30,7 +27,7 @@ def chunk_lengths(
         chunks = [chunks] * len(shape)
     named = [axis for axis, each in enumerate(chunks) if each is not None]
     wanted = [a if a is not None else b for a, b in zip(chunks, current or shape, strict=True)]
-    return _affordable(_regular(wanted, shape, dtype, spec, current), dtype, spec, named)
+    return usable_chunks(_regular(wanted, shape, dtype, spec, current), dtype, spec, named)
 
 
 def for_opening(
@@ -42,7 +39,7 @@ def for_opening(
     lengths = _regular(chunks, shape, dtype, spec, stored, limit)
     if stored == shape:
         named = [axis for axis, each in enumerate(chunks) if each != shape[axis]]
-        lengths = _affordable(lengths, dtype, spec, named)
+        lengths = usable_chunks(lengths, dtype, spec, named)
     return normalize_chunks(as_asked(chunks, lengths), shape)
 
 
@@ -74,10 +71,3 @@ def _regular(
         return fitted_chunks(chunks, shape)
     axes = normalize_chunks(chunks, shape, limit, sized, previous if all(shape) else None)
     return fitted_chunks([max(along) for along in axes], shape)
-
-
-def _affordable(lengths: Shape, dtype: Any, spec: Spec, named: Sequence[int]) -> Shape:
-    itemsize = max(np.dtype(dtype).itemsize, 1)
-    if math.prod(lengths) * itemsize * _FEWEST_IN_A_TASK <= spec.allowed_mem - spec.reserved_mem:
-        return lengths
-    return shrunk(lengths, automatic_bytes(spec) // itemsize, keep=named)
