@@ -107,6 +107,7 @@ def of_fallbacks(fallbacks: Sequence[Fallback]) -> list[str]:
 # The first pattern that is found in "function: reason" decides.
 _REMEDIES = {
     r"^torch\.compile: ": "Mend the compiler, or pass compile=False to the Spec to stop trying.",
+    r"^dask: ": "To keep it on torch, use torchcubed.lazy, or xarray's chunk_manager='torchcubed'.",
     r"would not compile": "Remove what the compiler objects to, or pass compile=False to the Spec.",
     r"devices (lack this operation|are not trusted)": (
         "Move the array with to_device('cpu') first, so that its chunks do not go back and forth."

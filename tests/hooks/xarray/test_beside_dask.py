@@ -87,6 +87,14 @@ def test_a_dataset_with_variables_of_both_kinds_computes_and_is_written(ours, tm
     assert type(mixed.b.data) is da.Array
 
 
+def test_a_dataset_with_variables_of_both_kinds_takes_arithmetic_by_group(ours):
+    def anomalies(a, b):
+        groups = xr.Dataset({"a": a, "b": b}).groupby((PLAIN.time // 2).rename("pair"))
+        return groups - groups.mean()
+
+    xr.testing.assert_allclose(anomalies(ours, PLAIN.chunk(time=2)), anomalies(PLAIN, PLAIN))
+
+
 def test_helpers_that_dask_only_chunked_or_opened_never_run_on_dask(ours, tmp_path):
     PLAIN.to_zarr(tmp_path / "a.zarr", consolidated=False)
     opened = xr.open_zarr(tmp_path / "a.zarr", consolidated=False).t
@@ -153,6 +161,9 @@ FUNCTIONS = {
     "fft": lambda x: da.fft.rfft(x),
     "fftshift": lambda x: da.fft.fftshift(x),
     "cholesky": lambda x: da.linalg.cholesky(square(x)),
+    "svd": lambda x: da.linalg.svd(x)[0],
+    "lstsq": lambda x: da.linalg.lstsq(x.rechunk((8, 6)), x[:, 0].rechunk(8) + 1)[0],
+    "percentile": lambda x: da.percentile(x[0], 30),
     "norm": lambda x: da.linalg.norm(x, axis=0),
     "windows": lambda x: da.lib.stride_tricks.sliding_window_view(x, 3, axis=0),
 }

@@ -4,6 +4,7 @@ import operator
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import cubed
 import dask
@@ -168,7 +169,9 @@ def test_shared_tasks_of_dask_sources_run_once_and_are_reported(lazy_spec, allow
 
 
 def test_dask_computes_only_the_chunks_that_are_read(x):
-    assert_array_equal((x + busy_dask_array())[2:4, 0], 2 * VALUES[2:4, 0])
+    part = (x + busy_dask_array())[2:4, 0]
+    assert "runs on Dask" in str(torchcubed.explain(part)) and not calls
+    assert_array_equal(part, 2 * VALUES[2:4, 0])
     assert len(calls) == 1
 
 
@@ -181,6 +184,18 @@ def test_a_dask_array_that_only_wraps_an_array_is_that_array(x, tmp_path):
     assert lazy.asarray(wrappers[0]).chunks == wrappers[0].chunks
     doubling = da.from_array(stored, getitem=lambda array, key: 2 * array[key])
     assert_array_equal(x + doubling, 3 * VALUES)
+
+
+def test_a_wrapped_array_in_memory_is_not_copied_again(lazy_spec):
+    d, spec = da.from_array(np.ones((1000, 1000)), 250), lazy_spec()
+    lazy.from_array(da.from_array(VALUES), spec=spec)  # which imports what is needed
+    tracemalloc.start()
+    ours = lazy.from_array(d, spec=spec)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < d.nbytes / 4 and float(ours.sum()) == 10**6
+    swapped = da.from_array(VALUES, (4, 6)).blocks[::-1].persist()
+    assert_array_equal(lazy.from_array(swapped, spec=spec), np.roll(VALUES, 4, axis=0))
 
 
 def test_a_result_may_replace_the_store_that_its_dask_source_reads(x, tmp_path):

@@ -26,6 +26,15 @@ def _cholesky(a: Any, lower: bool = False) -> Any:
     return lazy.linalg.cholesky(a, upper=not lower)
 
 
+def _svd(a: Any, coerce_signs: bool = True, full_matrices: bool = False) -> Any:
+    """Dask's is reduced, and turns each row of `v` so that its sum is not negative."""
+    u, s, v = lazy.linalg.svd(a, full_matrices=full_matrices)
+    if not coerce_signs or full_matrices:
+        return u, s, v
+    signs = lazy.where(lazy.real(v.sum(axis=-1)) >= 0, 1, -1).astype(v.dtype)
+    return u * signs[..., None, :], s, v * signs[..., None]
+
+
 # These take other arguments than their namesakes do.
 _ADAPTED: dict[str, Function] = {
     "map_blocks": methods.map_blocks,
@@ -33,11 +42,9 @@ _ADAPTED: dict[str, Function] = {
     "store": methods.store,
     "to_zarr": methods.to_zarr,
     "cholesky": _cholesky,
+    "svd": _svd,
     "where": lazy.where,
 }
-# These mean something else than their namesakes do, so they stay Dask's. For example, its `svd`
-# chooses the signs of the vectors, and its `percentile` of one axis is approximate.
-_UNLIKE = ("from_array", "lstsq", "percentile", "svd")
 
 
 def namesakes(dask_array: ModuleType) -> Iterator[tuple[ModuleType, str, Function]]:
@@ -50,7 +57,7 @@ def namesakes(dask_array: ModuleType) -> Iterator[tuple[ModuleType, str, Functio
                 dask_array.__path__[0]
             )
             ours = _ADAPTED.get(name) or lazy_function(name, chapter)
-            if is_dasks and ours is not None and name not in _UNLIKE:
+            if is_dasks and ours is not None and name != "from_array":
                 yield module, name, ours
 
 

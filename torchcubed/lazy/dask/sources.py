@@ -11,27 +11,27 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from operator import getitem
 from typing import Any
 
 import dask
 import fsspec
 import numpy as np
 import zarr
-from dask.array.core import Array, concatenate3, getter, getter_inline, getter_nofancy
+from dask.array.core import Array, getter, getter_inline, getter_nofancy, slices_from_chunks
 from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
-from dask.utils import ndeepmap
 
 from torchcubed import lazy
-from torchcubed._task import note_fallback, note_origin, running
+from torchcubed._task import current_task, note_fallback, note_origin, running
 from torchcubed.chunks.netcdf.unpacking import with_nan
 from torchcubed.compat.functions import innermost
 from torchcubed.compat.internals import Spec, empty_virtual_array
 from torchcubed.devices.dtypes import native
-from torchcubed.lazy.build import Chunk, Lazy, fitted_grid, operation
+from torchcubed.lazy.build import Chunk, Lazy, Shape, fitted_grid, operation
 from torchcubed.lazy.chunking import recut
 from torchcubed.lazy.dask.graphs import ChunksLayer
 from torchcubed.lazy.dask.recognising import OPENERS
@@ -58,10 +58,11 @@ def from_dask(d: Array, spec: Spec) -> Lazy:
         return snapshot(layer.x)
     grid = fitted_grid(d.chunks, d.shape)
     wrapped = _wrapped_array(d)
-    if isinstance(wrapped, np.ndarray):
-        return recut(lazy.from_array(wrapped, grid.largest, spec=spec), grid.cuts)
-    if isinstance(wrapped, zarr.Array):
-        return recut(lazy.from_array(wrapped, wrapped.chunks, spec=spec), grid.cuts)
+    if isinstance(wrapped, list):
+        return recut(_in_memory(d, wrapped, grid.largest, spec), grid.cuts)
+    if isinstance(wrapped, zarr.Array | np.ndarray):
+        stored = getattr(wrapped, "chunks", grid.largest)
+        return recut(lazy.from_array(wrapped, stored, spec=spec), grid.cuts)
     if type(wrapped) in OPENERS:
         return recut(OPENERS[type(wrapped)](wrapped, grid.largest, spec), grid.cuts)
     reader = _Reader(d)
@@ -84,7 +85,7 @@ def from_dask(d: Array, spec: Spec) -> Lazy:
 
 
 def _wrapped_array(d: Array) -> Any:
-    """The array that `d` only cuts into chunks, or None if it does more."""
+    """The array that `d` only cuts into chunks, a list of chunks that are in memory, or None."""
     layers = d.dask.layers
     own, original = layers.get(d.name), f"original-{d.name}"
     if isinstance(own, Blockwise) and layers.keys() == {d.name, original}:
@@ -95,10 +96,24 @@ def _wrapped_array(d: Array) -> Any:
         chunks = [own.get(key) for key in flatten(d.__dask_keys__())]
         is_plain = all(type(c) is np.ndarray or isinstance(c, np.generic) for c in chunks)
         if is_plain and all(chunk.dtype == d.dtype for chunk in chunks):
-            if len(chunks) == 1:
-                return np.asarray(chunks[0])
-            return concatenate3(ndeepmap(d.ndim, own.get, d.__dask_keys__()))
+            return list(map(np.asarray, chunks))
     return None
+
+
+def _in_memory(d: Array, chunks: list[np.ndarray], lengths: Shape, spec: Spec) -> Lazy:
+    """`dask.array.from_array` slices a copy of its own, which then need not be copied again."""
+    regions = slices_from_chunks(d.chunks)
+    whole = chunks[0] if len(chunks) == 1 else chunks[0].base
+    if type(whole) is np.ndarray and whole.shape == d.shape:
+        views = (whole[(*region, ...)].__array_interface__ for region in regions)
+        if all(
+            view == chunk.__array_interface__ for view, chunk in zip(views, chunks, strict=True)
+        ):
+            return lazy.asarray(whole, chunks=lengths, spec=spec, copy=False)
+    joined = np.empty(d.shape, d.dtype)
+    for region, chunk in zip(regions, chunks, strict=True):
+        joined[region] = chunk
+    return lazy.from_array(joined, lengths, spec=spec)
 
 
 class _Reader:
@@ -121,7 +136,9 @@ class _Reader:
         key = self.key(block_id)
         if stage := next((each for each in list(self.stages) if key in each.keys), None):
             chunk = stage.get(key)
-        else:  # as when `explain` tries a task
+        elif (task := current_task()) and task.graphs is not None:  # `explain` reads no data
+            return np.ones(tuple(map(getitem, self.array.chunks, key[1:])), self.dtype)
+        else:
             with running(None):
                 chunk = self.array.blocks[key[1:]].compute(scheduler="synchronous")
         chunk = with_nan(chunk) if self.is_masked else np.asarray(chunk)
@@ -134,7 +151,9 @@ class _Reader:
         return chunk.astype(self.dtype)  # a copy, since a task may write to its input
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"stages": [each for each in self.stages if each.folder]}
+        """A worker reads files, and has no use for Dask's graph."""
+        stages = [each for each in self.stages if each.folder]
+        return vars(self) | {"stages": stages, "array": None if stages else self.array}
 
 
 class _Stage:
