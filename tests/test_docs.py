@@ -23,8 +23,9 @@ def examples(page):
 
 def run_examples(page):
     names = {"__name__": "example"}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), names)
+    with xr.set_options(chunk_manager="dask"):  # which undoes an example's own choice at the end
+        for example in examples(page):
+            exec(compile(example, page.name, "exec"), names)
     return names
 
 

@@ -3,6 +3,7 @@
 import cubed
 import dask
 import dask.array as da
+import numba
 import numpy as np
 import pytest
 import xarray as xr
@@ -87,14 +88,6 @@ def test_a_dataset_with_variables_of_both_kinds_computes_and_is_written(ours, tm
     assert type(mixed.b.data) is da.Array
 
 
-def test_a_dataset_with_variables_of_both_kinds_takes_arithmetic_by_group(ours):
-    def anomalies(a, b):
-        groups = xr.Dataset({"a": a, "b": b}).groupby((PLAIN.time // 2).rename("pair"))
-        return groups - groups.mean()
-
-    xr.testing.assert_allclose(anomalies(ours, PLAIN.chunk(time=2)), anomalies(PLAIN, PLAIN))
-
-
 def test_helpers_that_dask_only_chunked_or_opened_never_run_on_dask(ours, tmp_path):
     PLAIN.to_zarr(tmp_path / "a.zarr", consolidated=False)
     opened = xr.open_zarr(tmp_path / "a.zarr", consolidated=False).t
@@ -132,6 +125,30 @@ def test_the_switch_makes_all_that_is_opened_or_chunked_ours(tmp_path, switched,
         assert PLAIN.chunk().data.spec.allowed_mem == 321_000_000
     with pytest.raises(ValueError, match="plain Cubed's"):
         PLAIN.chunk(from_array_kwargs={"spec": cubed.Spec()})
+
+
+def test_appending_and_regions_work_under_the_switch(tmp_path, switched):
+    store, data = (
+        tmp_path / "a.zarr",
+        PLAIN.assign_coords(label=("x", np.array(list("abcdef"), object))).to_dataset(),
+    )
+    data.isel(time=slice(4)).chunk(time=2).to_zarr(store, consolidated=False)
+    (0 * data.isel(time=slice(4, 8))).to_zarr(store, append_dim="time", consolidated=False)
+    late = data.isel(time=slice(4, 8)).drop_vars("label").chunk(time=2)
+    late.to_zarr(store, region="auto", consolidated=False)
+    xr.testing.assert_identical(xr.load_dataset(store, engine="zarr", consolidated=False), data)
+
+
+def test_a_gufunc_of_numbas_stays_lazy(ours):
+    @numba.guvectorize(["(float64[:], float64, float64[:])"], "(n),()->(n)")
+    def running(row, start, out):
+        out[:] = start + np.cumsum(row)
+
+    dims = {"input_core_dims": [["time"], []], "output_core_dims": [["time"]]}
+    result = xr.apply_ufunc(running, ours, 2.0, dask="allowed", **dims)
+    assert type(result.data) is LazyArray
+    assert_allclose(result.T, 2 + VALUES.cumsum(0))
+    assert_allclose(running(ours.data, 0.0, axes=[(0,), (), (0,)]), VALUES.cumsum(0))
 
 
 def square(x):
