@@ -143,9 +143,10 @@ class Reader:
     def _compute(self, region: Region, out: np.ndarray) -> None:
         part = get_item(self._x, region)
         grid = grid_of(part)
+        sink = _Sink(grid, out)
         done = operation(
             "ArrayDataset",
-            _Sink(grid, out),
+            sink,
             Chunk(part, range(part.ndim)),
             shape=grid.counts,
             chunks=(1,) * part.ndim,
@@ -154,14 +155,16 @@ class Reader:
             by_edges=True,
         )
         cubed_compute(done, executor=create_executor("single-threaded"))
+        # A plan has cycles, so it would keep the whole window until the next garbage collection.
+        del sink.out
 
 
 class _Sink:
     """A chunk function that copies its chunk into the reader's memory."""
 
     def __init__(self, grid: Grid, out: np.ndarray) -> None:
-        self._grid, self._out = grid, out
+        self._grid, self.out = grid, out
 
     def __call__(self, chunk: ChunkArray, *, block_id: Shape) -> Any:
-        self._out[self._grid.region(block_id)] = on_host(chunk)
+        self.out[self._grid.region(block_id)] = on_host(chunk)
         return np.ones((1,) * len(block_id), bool)
