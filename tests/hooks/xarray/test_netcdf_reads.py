@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 from torchcubed import lazy
-from torchcubed.chunks.netcdf.arrays import FileArray
+from torchcubed.chunks.netcdf.arrays import FileArray, version_being_read
 from torchcubed.hooks.xarray import netcdf_reads
 from torchcubed.lazy.groups import streaming
 
@@ -98,6 +98,17 @@ def test_tiny_chunks_are_joined_for_us_and_not_for_users(lazy_spec, tmp_path, mo
         assert float(lengths[360:370].max()) == 1
     xr.testing.assert_allclose(monthly, whole.resample(time="MS").mean())
     assert 0 < len(added) < 100
+
+
+def test_few_of_many_files_stay_open(lazy_spec, tmp_path):
+    paths = [write(tmp_path / f"{start}.nc", start=start) for start in range(0, 72, 6)]
+    expected = xr.concat(map(xr.load_dataset, paths), "time").isel(x=slice(2))
+    opening = {"preprocess": lambda ds: ds.isel(x=slice(2))}
+    with xr.open_mfdataset(paths, from_array_kwargs={"spec": lazy_spec()}, **opening) as ds:
+        assert sum(version_being_read(str(path)) is not None for path in paths) == 8
+        paths[-1].touch()  # so that its library has to open it again
+        xr.testing.assert_identical(ds.compute(), expected)
+    assert not any(version_being_read(str(path)) for path in paths)
 
 
 def test_written_chunks_are_the_files_own(lazy_spec, tmp_path):

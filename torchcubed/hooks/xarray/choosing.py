@@ -1,12 +1,16 @@
 """Which chunk manager xarray uses: ours if it is named, or if the data or the Spec is ours."""
 
-from collections.abc import Callable
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import xarray as xr
 from cubed import config
 from cubed.spec import spec_from_config
 from cubed_xarray.cubedmanager import CubedManager
+from xarray.backends import H5NetCDFStore, NetCDF4DataStore
 from xarray.core.options import OPTIONS
 from xarray.namedarray.core import NamedArray
 from xarray.namedarray.daskmanager import DaskManager
@@ -20,6 +24,9 @@ from torchcubed.lazy.operands import unchosen_spec
 from torchcubed.plan.options import options_of
 
 Original = Callable[..., Any]
+_MOST_OPEN_FILES = 8
+# Counts the files of the call of `open_mfdataset` that is under way.
+_files_opened: ContextVar[Iterator[int] | None] = ContextVar("torchcubed_files", default=None)
 _NAME = "torchcubed"
 
 
@@ -93,16 +100,32 @@ def chunk_opened(original: Original, /, *args: Any, **tokens: Any) -> Any:
 @hook("xarray.backends.api:open_groups", "filename_or_obj, ...")
 def open_lazily(original: Original, /, *args: Any, **options: Any) -> Any:
     """Without `chunks`, xarray would ignore the Spec and later load whole variables."""
-    return original(*args, **({"chunks": {}} if _asks_for_ours(options) else {}) | options)
+    opened = original(*args, **({"chunks": {}} if _asks_for_ours(options) else {}) | options)
+    counter, path = _files_opened.get(), args[0] if args else None
+    is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)
+    if counter and is_file and next(counter) > _MOST_OPEN_FILES:
+        _close_for_now(opened)
+    return opened
+
+
+def _close_for_now(dataset: Any) -> None:
+    """An open netCDF-4 file takes about 1 MB. If its library is needed, xarray opens it again."""
+    store = getattr(dataset._close, "__self__", None)
+    if isinstance(store, NetCDF4DataStore | H5NetCDFStore):
+        store.close()
 
 
 @hook("xarray.backends.api:open_mfdataset", "paths, ...")
 def open_many(original: Original, /, *args: Any, **options: Any) -> Any:
     """`parallel=True` would send the opened datasets through Dask."""
     named, given = options.get("chunked_array_type"), options.get("from_array_kwargs")
-    if options.get("parallel") and isinstance(chosen(named, given), Manager):
-        options["parallel"] = False
-    return original(*args, **options)
+    if not isinstance(chosen(named, given), Manager):
+        return original(*args, **options)
+    token = _files_opened.set(itertools.count(1))
+    try:
+        return original(*args, **options | {"parallel": False})
+    finally:
+        _files_opened.reset(token)
 
 
 @hook(
