@@ -94,6 +94,11 @@ def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Any:
 
     Any array's name within the value is first replaced by its entry in `names`.
     """
+    if type(value) in (type(None), bool, int):
+        return type(value), value
+    is_plain = type(value) is FunctionType and not value.__closure__
+    if is_plain and "<" not in value.__qualname__:
+        return value  # a module's own function is made only once
     if isinstance(value, CoreArray):
         value = value.name
     if isinstance(value, str):
