@@ -191,6 +191,7 @@ def reduce(
     chunks: Lengths | None = None,
     traits: Traits = PURE,
     extra_bytes: int = 0,
+    selectable: Sequence[int] = (),
     **options: Any,
 ) -> Lazy:
     """Reduce the axes that `out` lacks, however many chunks they have.
@@ -221,13 +222,14 @@ def reduce(
         # A chunk's own state exists beside the running one until they are merged.
         extra_bytes=extra_bytes + state_bytes,
         by_edges=by_edges,
+        selectable=selectable,
         loops=[Picks(None, Table.of_ranges([0], [count])) for count in counts],
         **options,
     )
     if reduction.finish is None:
         return state
-    finishing = traits._replace(cheap=traits.pure)
-    result = blockwise(label, reduction.finish, out, (state, out), dtype=dtype, traits=finishing)
+    finishing: Any = {"traits": traits._replace(cheap=traits.pure), "selectable": selectable}
+    result = blockwise(label, reduction.finish, out, (state, out), dtype=dtype, **finishing)
     own = {
         n: cut for x, names in lazies for n, cut in zip(names, cuts_of(x), strict=True) if cut != 1
     }

@@ -11,7 +11,8 @@ it keeps, its result gets the operands' boundaries back. Both are copies that fu
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -36,7 +37,7 @@ from torchcubed.lazy.write_through import snapshot
 from torchcubed.plan.declared import COPY, PURE, Declared, Source, Traits
 from torchcubed.plan.grid import Cut, Grid
 from torchcubed.plan.options import options_of
-from torchcubed.plan.reads import Axis, Form, Read, Table, chunks_of_spans
+from torchcubed.plan.reads import Axis, Form, Lane, Read, Table, chunks_of_spans
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
 
@@ -100,10 +101,12 @@ def operation(
     traits: Traits = PURE,
     block_id: bool = False,
     extra_bytes: int = 0,
+    fixed_bytes: int = 0,
     operand_bytes: int | None = None,
     loops: Sequence[Picks] = (),
     split_every: int | None = None,
     by_edges: bool = False,
+    selectable: Collection[int] = (),
     **cubeds: Any,
 ) -> Lazy:
     """The array whose every chunk is `function` of what that chunk reads from the operands.
@@ -117,10 +120,13 @@ def operation(
         block_id: Whether the function takes its position as `block_id=`: the coordinates of the
             output chunk, and then the index of each loop.
         extra_bytes: What the function holds at its peak beside its operands and its results.
+        fixed_bytes: More of that, which would not shrink with the result's chunks.
         operand_bytes: What the operands hold together, where no task reads all of them.
         loops: For a reduction, the indices that it goes through for each output chunk.
         by_edges: Whether the function and the reads suit the operands' own chunks, however uneven.
             Otherwise that holds only for the axes whose `chunks` list every length.
+        selectable: The axes of the result along which the function treats each position alone,
+            so that the planner may give it only those that are used: see `plan.narrowing`.
         cubeds: For `general_blockwise`, such as `target_stores` or `target_chunks_`.
     """
     several = isinstance(chunks, list)
@@ -140,7 +146,8 @@ def operation(
         )
     sources = tuple(Source(grid_of(x), np.dtype(x.dtype)) for x in arrays)
     reads = tuple(
-        _read(operand, source.grid) for operand, source in zip(operands, sources, strict=True)
+        replace(_read(each, source.grid), lanes=_lanes(each, selectable, grids[0]))
+        for each, source in zip(operands, sources, strict=True)
     )
     offsets = None
     if block_id or loops or any(read.form is not Form.CHUNK or read.is_streamed for read in reads):
@@ -156,13 +163,14 @@ def operation(
         tuple(map(_picked, loops)),
         split_every,
         offsets.name if offsets is not None else None,
+        fixed_bytes,
     )
 
     copies = get_buffer_copies(spec)
     if operand_bytes is None:
         operand_bytes = sum(map(_held_bytes, arrays, reads, sources, [copies.read] * len(reads)))
     results = [math.prod(c) * d.itemsize for c, d in zip(chunkss, dtypes, strict=True)]
-    needed = operand_bytes + extra_bytes + sum(results) + copies.write * max(results)
+    needed = operand_bytes + extra_bytes + fixed_bytes + sum(results) + copies.write * max(results)
     if offsets is not None:
         arrays.append(offsets)
     counted = (1 + copies.read) * sum(map(_as_cubed_counts, arrays)) + (1 + copies.write) * max(
@@ -237,6 +245,7 @@ def reblocked(x: Lazy, cuts: Sequence[Cut]) -> Lazy:
         # The block is the result.
         operand_bytes=(1 + get_buffer_copies(x.spec).read) * chunk_bytes(x),
         by_edges=True,
+        selectable=range(x.ndim),
     )
     return (
         with_even_form(result, partial(snapshot, snapshot(x)))
@@ -349,6 +358,22 @@ def _read(operand: Chunk, grid: Grid) -> Read:
     read = Read(operand.array.name, tuple(axes), form, tuple(spans) if form is Form.BLOCK else ())
     assert form is not Form.CHUNK or not read.is_streamed, "a Chunk reads exactly one chunk"
     return read
+
+
+def _lanes(operand: Chunk, selectable: Collection[int], result: Grid) -> tuple[Lane | None, ...]:
+    lanes: list[Lane | None] = []
+    for along, length in zip(operand.axes, operand.array.shape, strict=True):
+        axis, offset = along.axis if isinstance(along, tuple) else along, 0
+        if axis is None or axis not in selectable or length == 1:
+            lanes.append(None)
+            continue
+        if isinstance(along, Spans):
+            offset = int(along.starts[0])
+        elif isinstance(along, Picks):  # its chunks are a run of the result's, as in a join
+            assert isinstance(along.rows, Table)
+            offset = -result.edges[axis][int((along.rows.stops > along.rows.starts).argmax())]
+        lanes.append(Lane(axis, offset))
+    return tuple(lanes)
 
 
 def _picked(picks: Picks) -> Axis:

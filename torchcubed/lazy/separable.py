@@ -90,7 +90,7 @@ def is_generated(x: Any) -> bool:
 
 def _built(call: _Call, origin: str | None, rereads: float) -> Lazy:
     extra_bytes = call.options.get("extra_bytes", 0) + call.fixed_bytes
-    options = call.options | {"extra_bytes": extra_bytes}
+    options = {"selectable": call.lanes, "fixed_bytes": call.fixed_bytes} | call.options
     x = operation(call.label, call.function, *call.operands, **options)
     if not call.lanes or isinstance(x, tuple | list) or not is_large(x):
         return x

@@ -34,11 +34,12 @@ class Dataflow:
     variables: dict[str, Variable]
     ops: list[Op]  # each after its inputs
     spec: Spec
+    tag: str = ""  # ends the path of each temporary
 
     def temporary(self, name: str, dtype: np.dtype[Any], grid: Grid) -> Variable:
         """A new intermediate array, for a pass that puts an operation of its own in the plan."""
         shape = tuple(edges[-1] for edges in grid.edges)
-        target = work_array(self.spec, name, shape, dtype, grid.largest)
+        target = work_array(self.spec, name + self.tag, shape, dtype, grid.largest)
         if not grid.is_regular:  # as when a region begins inside a chunk
             target = SlottedArray.made_of(target, grid)
         self.variables[name] = Variable(name, target, dtype, grid, Role.INTERMEDIATE)

@@ -66,6 +66,7 @@ class Declared:
     split_every: int | None = None
     # Cubed's array of chunk numbers, if the function must know where it is.
     offsets: str | None = None
+    fixed_bytes: int = 0
 
     def keys(self, key: ChunkKey) -> FunctionArgs[Any]:
         positions = list(positions_of(self.loops, key.coords))

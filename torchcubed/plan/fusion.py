@@ -75,7 +75,7 @@ class Fusion:
         behind: dict[str, int] = {}
         for each in op.inputs:
             if variables[each].role is not Role.VIRTUAL:
-                behind |= sources.get(each) or {each: variables[each].nbytes}
+                behind |= sources.get(each) or {each: variables[each].source_bytes}
         self._shares[name] = variables[name].nbytes / max(sum(behind.values()), 1)
         if op.traits.pure and self._shares[name] > _SMALL and op.fuses_with_readers:
             sources[name] = behind
@@ -265,7 +265,7 @@ class Fusion:
                 repeated.add(producer)
                 pending += producer.inputs
             elif variable.role is not Role.VIRTUAL:
-                read[variable.name] = variable.nbytes
+                read[variable.name] = variable.source_bytes
         own_bytes = self.flow.variables[op.outputs[0]].nbytes
         return set() if pending or sum(read.values()) > 1.1 * own_bytes else repeated
 

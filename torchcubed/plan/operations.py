@@ -69,7 +69,7 @@ def _as_declared(declared: Declared) -> dict[str, Any]:
     function = declared.function
     if isinstance(function, Reduction):  # the operation that follows finishes it
         function = Reduction(**vars(function) | {"finish": None})  # type: ignore[arg-type]
-    names = ("reads", "takes_block_id", "loops", "split_every")
+    names = ("reads", "takes_block_id", "loops", "split_every", "fixed_bytes")
     return {"function": function} | {name: getattr(declared, name) for name in names}
 
 

@@ -1,8 +1,9 @@
 """Turning operations into the steps that run.
 
 Each pass has a module, which begins with a worked example. In their order they are `duplicates`,
-`overwrites`, `culling`, `checkpoints`, `reduction_trees` and `fusion`. Fusion asks `footprint` what
-a step would hold, and `walks` what its tasks could keep from one chunk to the next.
+`overwrites`, `narrowing`, `source_parts`, `culling`, `checkpoints`, `reduction_trees` and `fusion`.
+Fusion asks `footprint` what a step would hold, and `walks` what its tasks could keep from one chunk
+to the next.
 """
 
 from dataclasses import replace
@@ -15,11 +16,13 @@ from torchcubed.plan.draft import Draft
 from torchcubed.plan.duplicates import merge_duplicates
 from torchcubed.plan.footprint import task_bytes
 from torchcubed.plan.fusion import Fusion
+from torchcubed.plan.narrowing import narrow
 from torchcubed.plan.needed_chunks import Scope, loop_scope
 from torchcubed.plan.options import Options
 from torchcubed.plan.overwrites import Overwrites, find_overwrites, staged
 from torchcubed.plan.read_counts import count_reads
 from torchcubed.plan.reduction_trees import WORKERS_OF_A_CLUSTER, split_reductions
+from torchcubed.plan.source_parts import split_sources
 from torchcubed.plan.steps import Op, Role, Step, Walk
 from torchcubed.plan.walks import with_runs
 
@@ -48,7 +51,8 @@ def plan_steps(flow: Dataflow, options: Options, workers: int | None, devices: i
     flow = merge_duplicates(flow)
     overwrites = find_overwrites(flow)
     least_tasks = max(workers or WORKERS_OF_A_CLUSTER, devices)
-    flow = add_checkpoints(cull(staged(flow, overwrites)), least_tasks)
+    flow = split_sources(narrow(staged(flow, overwrites)))
+    flow = add_checkpoints(cull(flow), least_tasks)
     flow = split_reductions(flow, workers, devices)
     host_bytes = flow.spec.allowed_mem - flow.spec.reserved_mem
     fusion = Fusion(flow, least_tasks, host_bytes, options.allowed_device_mem)

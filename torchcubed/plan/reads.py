@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
@@ -115,6 +115,13 @@ class Form(Enum):
     BLOCK = "block"  # one array of chosen elements, put together from the chunks that hold them
 
 
+class Lane(NamedTuple):
+    """An operand's element at `i + offset` serves only the result's at `i` along `axis`."""
+
+    axis: int
+    offset: int
+
+
 @dataclass(frozen=True)
 class Read:
     """One operand of an operation."""
@@ -124,6 +131,8 @@ class Read:
     form: Form = Form.CHUNK
     # For a block: the range of elements along each axis, or None for just the chunk that is read.
     spans: tuple[Axis | None, ...] = ()
+    # For each axis, how a selection from the result passes to this operand, if it does.
+    lanes: tuple[Lane | None, ...] = field(default=(), compare=False)
 
     @cached_property
     def fan_in(self) -> int:
@@ -137,6 +146,13 @@ class Read:
 
     def chunks(self, position: Coords) -> Iterator[Coords]:
         return itertools.product(*[axis.at(position) for axis in self.axes])
+
+    def spanning(self, name: str, spans: Sequence[Axis | None], grid: Grid) -> "Read":
+        """A like read of another array, whose chunks differ only along the axes of the spans."""
+        axes = list(self.axes)
+        for axis, span in enumerate(spans):
+            axes[axis] = chunks_of_spans(span, grid.edges_along(axis)) if span else axes[axis]
+        return replace(self, name=name, axes=tuple(axes), spans=tuple(spans))
 
     def region(self, position: Coords, grid: Grid) -> Region:
         """The elements of a block."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchcubed.chunks.regions import Selection, simplest
 from torchcubed.compat.internals import ChunkKey, FunctionArgs
 from torchcubed.plan.declared import Traits, positions_of
 from torchcubed.plan.grid import Coords, Grid
@@ -31,6 +32,15 @@ class Role(Enum):
     BLOCK = "block"  # a part of an external array, read as if it were a chunk
 
 
+@dataclass(frozen=True, eq=False)
+class Part:
+    """How a source is read, when the plan takes less than a stored chunk at a time."""
+
+    positions: dict[int, np.ndarray]  # in the source, for each axis that has been narrowed
+    source_bytes: int
+    decoding_bytes: int  # what a read holds for a while, beside what it gives
+
+
 @dataclass(frozen=True)
 class Variable:
     """An array of the plan."""
@@ -42,6 +52,24 @@ class Variable:
     role: Role
     # Whether reading a part of a chunk costs only that part, as with uncompressed local chunks.
     is_sliceable: bool = False
+    part: Part | None = None
+
+    def selection(self, coords: Coords) -> Selection:
+        """Where a chunk is in the source or the target."""
+        region = list(self.grid.region(coords))
+        for axis, positions in self.part.positions.items() if self.part else ():
+            if len(own := positions[region[axis]]):
+                region[axis] = simplest(own)
+        return tuple(region)
+
+    @property
+    def source_bytes(self) -> int:
+        """How many bytes may be decoded to read all of it."""
+        return self.part.source_bytes if self.part else self.nbytes
+
+    @property
+    def decoding_bytes(self) -> int:
+        return self.part.decoding_bytes if self.part else 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,6 +124,7 @@ class Op:
     devices: tuple[str, ...]
     traits: Traits
     task_bytes: int  # the data that a task holds if it runs this operation alone
+    fixed_bytes: int = 0  # the part of that which smaller chunks would need too
     takes_block_id: bool = False
     loops: tuple[Axis, ...] = ()  # of a reduction
     split_every: int | None = None

@@ -95,6 +95,7 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, statistic:
         dtype=statistic.dtype,
         traits=CHEAP,
         lanes=sorted(lanes_of(state)),
+        selectable=range(1, lanes + 1),
     )
 
 

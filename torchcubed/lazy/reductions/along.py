@@ -97,6 +97,7 @@ def reduce_by(
         state_dtype=state_dtype,
         dtype=dtype,
         chunks=chunks,
+        selectable=range(x.ndim - len(axes)),
         block_id=fold.takes_positions,
         split_every=fan_in(split_every),
         # Only on torch are a chunk's temporaries made a tile at a time.

@@ -48,6 +48,7 @@ def cov_or_corr(
         state_dtype=state,
         dtype=dtype,
         chunks=steps,
+        selectable=range(len(kept)),
         extra_bytes=math.prod(steps.values()) * scratch,
     )
 

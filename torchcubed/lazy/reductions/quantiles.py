@@ -107,6 +107,7 @@ def _quantiles(
             [*leading, *kept],
             (x, range(x.ndim)),
             extra_bytes=scratch * chunk_size(x),
+            selectable=range(len(leading), len(leading) + len(kept)),
             **as_result,
         )
     else:

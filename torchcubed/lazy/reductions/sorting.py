@@ -98,4 +98,5 @@ def _ordered(label: str, a: Any, axis: int | None, descending: bool, with_order:
         (x, range(x.ndim)),
         dtype=dtype,
         extra_bytes=scratch * chunk_size(x),
+        selectable=[each for each in range(x.ndim) if each != axis],
     )

@@ -5,8 +5,8 @@ times, the elements are first collected from each chunk, or shuffled in stages.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,8 @@ from torchcubed.lazy.build import (
 from torchcubed.lazy.chunking import chunk_room, grown_room, rechunked
 from torchcubed.lazy.recipes import snapshot, with_recipe
 from torchcubed.lazy.shapes.moves import ALL, across, moved, replaced
-from torchcubed.plan.reads import Table
+from torchcubed.plan.picking import Picking
+from torchcubed.plan.reads import Read, Table
 
 # A stage of a shuffle reads its input twice and writes it, so this many reads are no worse.
 _MOST_REREADS = 5
@@ -133,7 +134,7 @@ def _stage(
     in_pieces = {"target_chunks_": replaced(chunks, axis, stored), "fusable_with_successors": False}
     return moved(
         "take",
-        partial(_take_from_chunks, axis, _compact(index), block, chunks[axis]),
+        _Listed(_take_from_chunks, (axis,), (_compact(index),), (chunks[axis],), block),
         Stream(x, replaced(range(x.ndim), axis, picks)),
         shape=replaced(x.shape, axis, len(index)),
         chunks=replaced(chunks, axis, block),
@@ -149,19 +150,44 @@ def _compact(index: np.ndarray) -> np.ndarray:
     return index.astype(np.min_scalar_type(index.max()))
 
 
-def _take_from_chunks(
-    axis: int, index: np.ndarray, step: int, own: int, chunks: Iterator[Any], *, block_id: Shape
-) -> Any:
-    wanted = index[block_id[axis] * step :][:step].astype(np.int64)
-    homes, offsets = np.divmod(wanted, own)
+@dataclass(frozen=True, eq=False)
+class _Listed(Picking):
+    """Calls `take` with a task's points: for each axis, their chunks and their places in those."""
+
+    take: Callable[..., Any]
+    axes: Shape
+    positions: tuple[np.ndarray, ...]  # along each of the axes
+    lengths: Shape  # of the operand's chunks along them
+    step: int  # how many points a task takes
+
+    def __call__(self, operand: Any, *, block_id: Shape) -> Any:
+        first = block_id[self.axes[0]] * self.step
+        own = [each[first : first + self.step].astype(np.int64) for each in self.positions]
+        return self.take(self.axes, list(map(np.divmod, own, self.lengths)), operand)
+
+    def used(self, read: Read, axis: int, most: int) -> np.ndarray | None:
+        if axis not in self.axes or len(self.positions[0]) > most:
+            return None
+        return np.unique(self.positions[self.axes.index(axis)]).astype(np.int64)
+
+    def narrowed(self, axis: int, kept: np.ndarray) -> "_Listed":
+        row = self.axes.index(axis)
+        old = self.positions[row].astype(np.int64)
+        starts = old - old % self.lengths[row]
+        new = starts + np.searchsorted(kept, old) - np.searchsorted(kept, starts)
+        return replace(self, positions=replaced(self.positions, row, _compact(new)))
+
+
+def _take_from_chunks(axes: Shape, points: list[Any], chunks: Iterator[Any]) -> Any:
+    (axis,), ((homes, offsets),) = axes, points
     order = np.argsort(homes, kind="stable")
     result = None
     for places in np.split(order, np.flatnonzero(np.diff(homes[order])) + 1):
         part = taken_from(next(chunks), axis, offsets[places])
-        if len(places) == len(wanted):
+        if len(places) == len(homes):
             return part
         if result is None:
-            result = np.empty_like(part, shape=replaced(part.shape, axis, len(wanted)))
+            result = np.empty_like(part, shape=replaced(part.shape, axis, len(homes)))
         result[along(axis, as_slice(places))] = part
         del part
     return result
@@ -201,28 +227,27 @@ def _collected(
     padding = tasks * step - sizes
     index = np.empty_like(order)
     index[order] = np.arange(len(order)) + np.repeat(np.cumsum(padding) - padding, sizes)
-    offsets = np.zeros((len(axes), int(index.max()) + 1), np.min_scalar_type(max(chunks)))
+    repeats = np.ones_like(order)
+    repeats[np.cumsum(sizes)[:-1] - 1] += padding[:-1]
+    padded = tuple(np.repeat(_compact(each)[order], repeats) for each in positions)
     kept = [axis for axis in range(x.ndim) if axis not in axes[1:]]
     reads: list[Along] = [kept.index(axis) if axis in kept else None for axis in range(x.ndim)]
     for row, home in enumerate(np.unravel_index(np.repeat(used, tasks), counts)):
-        offsets[row, index] = positions[row] % chunks[axes[row]]
         reads[axes[row]] = Picks(axes[0], Table.of_ranges(home, home + 1))
     points = moved(
         "take",
-        partial(_points_of_chunk, tuple(axes), offsets, step),
+        _Listed(_points_of_chunk, tuple(axes), padded, tuple(chunks[a] for a in axes), step),
         Chunk(x, reads),
-        shape=replaced([x.shape[axis] for axis in kept], axes[0], offsets.shape[1]),
+        shape=replaced([x.shape[axis] for axis in kept], axes[0], len(padded[0])),
         chunks=replaced([chunks[axis] for axis in kept], axes[0], step),
         block_id=True,
-        extra_bytes=step * 8 * len(axes),
+        selectable=replaced(range(len(kept)), axes[0]),
+        fixed_bytes=step * 24 * len(axes),
     )
     return points, index
 
 
-def _points_of_chunk(
-    axes: Shape, offsets: np.ndarray, step: int, chunk: Any, *, block_id: Shape
-) -> Any:
-    first = axes[0]
-    own = offsets[:, block_id[first] * step :][:, :step].astype(np.int64)
+def _points_of_chunk(axes: Shape, points: list[Any], chunk: Any) -> Any:
+    first, own = axes[0], [offsets for _, offsets in points]
     together = np.moveaxis(chunk, axes, range(first, first + len(axes)))
     return together[(*[ALL] * first, *own)]

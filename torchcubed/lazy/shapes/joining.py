@@ -136,6 +136,7 @@ def _tree(label: str, parts: list[Lazy], axis: int, dtype: np.dtype[Any]) -> Laz
         chunks=replaced(cuts_of(parts[0]), axis, cut),
         dtype=dtype,
         lanes=replaced(range(parts[0].ndim), axis),
+        selectable=range(parts[0].ndim),
         operand_bytes=2 * max(map(chunk_bytes, parts)),
         by_edges=True,
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,9 +25,11 @@ from torchcubed.lazy.chunking import can_read_in, chunk_room, rechunked
 from torchcubed.lazy.grids import cut_at
 from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.recipes import has_recipe, snapshot, with_recipe
-from torchcubed.lazy.shapes.moves import moved, without_elements
+from torchcubed.lazy.shapes.moves import moved, replaced, without_elements
 from torchcubed.plan.grid import Cut
 from torchcubed.plan.options import options_of
+from torchcubed.plan.picking import Picking
+from torchcubed.plan.reads import Read
 
 # For each axis of a result, the axis of the source that it is, or None for a new one of length one.
 Layout = Sequence[int | None]
@@ -115,7 +118,7 @@ def _view(
         reads.append(Spans(follows, ends.min(0), ends.max(0) + 1))
     return moved(
         label,
-        partial(_view_of_block, tuple(r.step for r in ranges), tuple(layout)),
+        _View(tuple(r.step for r in ranges), tuple(layout)),
         Block(x, reads),
         shape=_laid_out(list(map(len, ranges)), layout),
         chunks=_laid_out(lengths, layout),
@@ -128,9 +131,26 @@ def _laid_out(lengths: Sequence[Any], layout: Layout) -> tuple[Any, ...]:
     return tuple(1 if axis is None else lengths[axis] for axis in layout)
 
 
-def _view_of_block(steps: Shape, layout: Layout, block: ChunkArray) -> Any:
-    if any(step != 1 for step in steps):
-        block = block[tuple(slice(None, None, step) for step in steps)]
-    kept = [axis for axis in layout if axis is not None]
-    order = kept + [axis for axis in range(block.ndim) if axis not in kept]
-    return block.transpose(order).reshape(_laid_out(block.shape, layout))
+@dataclass(frozen=True)
+class _View(Picking):
+    """Takes every so many elements of a block, which begins and ends with one, and moves axes."""
+
+    steps: Shape
+    layout: tuple[int | None, ...]
+
+    def __call__(self, block: ChunkArray) -> Any:
+        if any(step != 1 for step in self.steps):
+            block = block[tuple(slice(None, None, step) for step in self.steps)]
+        kept = [axis for axis in self.layout if axis is not None]
+        order = kept + [axis for axis in range(block.ndim) if axis not in kept]
+        return block.transpose(order).reshape(_laid_out(block.shape, self.layout))
+
+    def used(self, read: Read, axis: int, most: int) -> np.ndarray | None:
+        stride = abs(self.steps[axis])
+        if stride == 1 or not (span := read.spans[axis]) or not span.table:
+            return None
+        start, stop = int(span.table.starts.min()), int(span.table.stops.max())
+        return np.arange(start, stop, stride) if stop - start <= most * stride else None
+
+    def narrowed(self, axis: int, kept: np.ndarray) -> "_View":
+        return _View(replaced(self.steps, axis, 1 if self.steps[axis] > 0 else -1), self.layout)

@@ -173,7 +173,7 @@ class Exchange:
                 return self.load(variable, load)
             else:
                 allocate = driver(device.type).staging_array
-                data = self.source_of(variable).read(variable.grid.region(coords), allocate)
+                data = self.source_of(variable).read(variable.selection(coords), allocate)
         if load is not None:
             return values.on_device(data, device)
         return values.map_fields(lambda array: values.from_host(array, device), data)

@@ -95,7 +95,8 @@ class OverlappedIO:
     def _window(self, depth: int) -> Window:
         step, computation = self._step, self._computation
         inputs = [*step.rereads, *(op.outputs[0] for op in step.ops if op.loads)]
-        each = self._cost(max(step.variables[name].chunk_bytes for name in inputs))
+        variables = [step.variables[name] for name in inputs]
+        each = max(self._cost(v.chunk_bytes) + v.decoding_bytes for v in variables)
         tasks = min(computation.workers or 1, step.num_tasks) if computation.is_shared else 1
         return Window(min(depth, computation.reading.limit // each), each, tasks)
 
@@ -113,7 +114,7 @@ class OverlappedIO:
             ):
                 return None
             return computation.background.call(partial(self._load, variable, coords))
-        source, region = computation.exchange.source_of(variable), variable.grid.region(coords)
+        source, region = computation.exchange.source_of(variable), variable.selection(coords)
         allocate = driver(self._device.type).staging_array
         if not source.direct and all(type(each) is StoredArray for each in source.fields.values()):
             return computation.background.schedule(source.read_async(region, allocate))
