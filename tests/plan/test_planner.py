@@ -277,7 +277,24 @@ def test_a_very_long_chain_is_cut_into_steps(make_spec):
     assert np.asarray(y.compute()).tolist() == [0] * 4
 
 
-def test_a_loop_of_many_steps_in_a_chunk_function(make_spec):
+def test_the_rough_bound_is_never_below_the_exact_one(make_spec, monkeypatch):
+    too_large, margins = fusion.Fusion._too_large, []
+
+    def comparing(self, draft):
+        margins.append(fusion.rough_bytes(draft) - fusion.task_bytes(draft, self.order))
+        return too_large(self, draft)
+
+    monkeypatch.setattr(fusion.Fusion, "_too_large", comparing)
+    x = cubed.from_array(np.ones((40, 60)), chunks=(10, 20), spec=make_spec())
+    for y in (np.std(x - x.mean(0)), np.cumsum(x[1:] * x[:-1], 0), np.concatenate([x, -x]) @ x.T):
+        steps_of(y)
+    assert len(margins) > 10 and min(margins) >= 0
+
+
+def test_a_loop_of_many_steps_in_a_chunk_function(make_spec, monkeypatch):
+    # Or it would not be recorded to its end.
+    monkeypatch.setattr("torchcubed.array_api.small_calls._MOST_SMALL_CALLS", float("inf"))
+
     def count(chunk):
         for _ in range(100_000):
             chunk = chunk + 1

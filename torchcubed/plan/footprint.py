@@ -39,6 +39,18 @@ def task_bytes(draft: Draft, order: dict[str, int]) -> int:
     )
 
 
+def rough_bytes(draft: Draft) -> int:
+    """At least `task_bytes`, and far quicker to find. It settles the matter for small chunks."""
+    held = sum(
+        _chunk_bytes(draft, name) * usage.at_once
+        for name, needs in draft.needs.items()
+        for usage in needs.values()
+    )
+    depth = 1 + max(len(need.scope) for needs in draft.needs.values() for need in needs)
+    throughout = sum(op.weight_bytes for op in draft.ops) + sum(draft.walk.held_bytes.values())
+    return throughout + 5 * held + depth * max(op.task_bytes for op in draft.ops)
+
+
 def _peak(draft: Draft, ops: list[Op], held: dict[str, int], computed: set[str]) -> int:
     """The most that one scope holds, apart from the scopes inside it."""
     # Recorded work keeps the chunks that were read alive until the scope ends.

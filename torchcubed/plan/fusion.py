@@ -14,7 +14,7 @@ from collections import defaultdict
 from torchcubed.plan import walks
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.draft import Draft
-from torchcubed.plan.footprint import task_bytes
+from torchcubed.plan.footprint import rough_bytes, task_bytes
 from torchcubed.plan.read_counts import count_reads
 from torchcubed.plan.reads import Form
 from torchcubed.plan.steps import Op, Role
@@ -212,6 +212,8 @@ class Fusion:
     def _too_large(self, draft: Draft) -> str | None:
         if draft.most_ops_at_once > MAX_OPS:
             return _TOO_MANY
+        if rough_bytes(draft) <= min(self._host_bytes, self._device_bytes or self._host_bytes):
+            return None
         needed = task_bytes(draft, self.order)
         if needed > self._host_bytes:
             return "the fused step would exceed allowed_mem"
