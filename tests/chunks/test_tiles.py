@@ -96,6 +96,13 @@ def test_a_block_that_holds_several_rows_is_decoded_once(tmp_path, reads):
     assert sum(reads) <= 1.01 * (tmp_path / "0.0.0").stat().st_size
 
 
+def test_a_box_leaves_out_a_block_that_only_its_level_touches(tmp_path, reads):
+    stored, values = stored_sample(tmp_path, BLOSC, (8, 60, 256))
+    part = np.s_[1:2, 30:40, 0:9]  # level 1 begins in the first block, and these rows in the second
+    assert_same(stored.read(part), values[part])
+    assert sum(reads) < (tmp_path / "0.0.0").stat().st_size / 7
+
+
 def blocks_of(data):
     """The encoded blocks of a Blosc chunk of `LEVELS`."""
     starts = np.frombuffer(data, "<u4", 32, 16).tolist()

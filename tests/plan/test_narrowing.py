@@ -180,6 +180,16 @@ def test_a_level_needs_the_memory_of_a_level(tmp_path):
     assert cubed.plan(level).max_projected_mem - spec.reserved_mem < 4 * np.prod(shape) / 3
 
 
+def test_a_chunk_that_exceeds_the_memory_is_read_by_level(tmp_path):
+    spec = spec_in(tmp_path, allowed_mem="10MB", reserved_mem=0)
+    values = np.arange(16 << 20, dtype="f4").reshape(1, 64, 512, 512)
+    zarr.create_array(
+        tmp_path / "x", data=values, chunks=values.shape, compressors=zarr.codecs.BloscCodec()
+    )
+    level = cubed.from_zarr(tmp_path / "x", spec=spec)[0, 40]
+    np.testing.assert_array_equal(level.compute(), values[0, 40])
+
+
 def test_selections_of_one_array_are_stored_apart(tmp_path, store):
     """A resumed computation would otherwise take the states of one level for another's."""
     total = cubed.from_zarr(store / "u", spec=spec_in(tmp_path)).sum(0, split_every=2)

@@ -16,7 +16,7 @@ import numpy as np
 
 from torchcubed.chunks.compressors import BYTE, decode_with
 from torchcubed.chunks.files import Extent
-from torchcubed.chunks.regions import Selection, Shape, select, shape_of
+from torchcubed.chunks.regions import Selection, Shape, enclosing, select, shape_of
 from torchcubed.devices.buffers import host_array
 
 # Rows are decoded in slabs of this size, which are still in the cache when their part is copied.
@@ -143,8 +143,11 @@ def copy_part(
         if row_bytes <= (SLAB_BYTES if has_whole_rows else tiles.tile_bytes):
             break
     runs = list(_runs(part[axis], max(1, SLAB_BYTES // row_bytes), tiles.tile_bytes // row_bytes))
-    longest = max(rows.stop - rows.start for rows, _, _ in runs)
-    slab = host_array((longest, *shape[axis + 1 :]), dtype)
+    # A run is read from the first wanted byte of its first row to the last one of its last row.
+    inner = list(zip(enclosing(part)[0], shape, strides, strict=True))[axis + 1 :]
+    before = sum(each.start * stride for each, _, stride in inner)
+    after = sum((length - each.stop) * stride for each, length, stride in inner)
+    slab = None
     outer = [
         range(each.start, each.stop) if type(each) is slice else each.tolist()
         for each in part[:axis]
@@ -152,11 +155,15 @@ def copy_part(
     for place, index in zip(np.ndindex(out.shape[:axis]), itertools.product(*outer), strict=True):
         offset = sum(at * stride for at, stride in zip(index, strides, strict=False))
         for rows, chosen, places in runs:
-            target, decoded = out[(*place, places)], slab[: rows.stop - rows.start]
-            is_direct = target.shape == decoded.shape and target.flags.c_contiguous
-            if is_direct and dtype == out.dtype:
-                decoded = target
-            tiles.read_into(offset + rows.start * row_bytes, decoded.reshape(-1).view(BYTE))
+            target = decoded = out[(*place, places)]
+            is_whole = target.shape == (rows.stop - rows.start, *shape[axis + 1 :])
+            if not (is_whole and target.flags.c_contiguous and dtype == out.dtype):
+                if slab is None:
+                    longest = max(each.stop - each.start for each, _, _ in runs)
+                    slab = host_array((longest, *shape[axis + 1 :]), dtype)
+                decoded = slab[: rows.stop - rows.start]
+            data = decoded.reshape(-1).view(BYTE)[before : decoded.nbytes - after]
+            tiles.read_into(offset + rows.start * row_bytes + before, data)
             if decoded is not target:
                 target[...] = select(decoded, (chosen, *part[axis + 1 :]))
 
