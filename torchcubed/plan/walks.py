@@ -158,12 +158,13 @@ def with_runs(walk: Walk, tasks: Tasks, workers: int) -> Walk:
     warm_ups = sum(by_array.values(), np.zeros(count))
 
     def duration(length: int) -> float:
-        """The step's time in ticks with runs of `length`. Infinite if a third is warming up."""
+        """The step's time in ticks with runs of `length`. Infinite if they are too wasteful."""
         firsts = np.arange(0, count, length)
         warm = warm_ups[np.minimum(firsts + length, count) - 1 if walk.backward else firsts]
-        if warm.sum() > count / 2 and length < count:
+        longest = length + warm.max()
+        # A run that must go through the whole axis would end no sooner than a single one.
+        if length < count and (warm.sum() > count / 2 or longest >= count + warm.min()):
             return math.inf
-        longest = min(length + warm.max(), count + warm.min())
         rounds = math.ceil(lanes * len(firsts) / workers)
         return max(longest, rounds * (length + warm.mean()))
 

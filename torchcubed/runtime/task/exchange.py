@@ -83,14 +83,16 @@ class Exchange:
                 return values.on_device(kept, device)
             return self._read(variable, coords, device, load, early)
 
-        if name not in self._reused or not self._is_costly(step, variable, device):
+        # The halo of a run is worth keeping only where it would be uploaded again.
+        has_halos = device != CPU and name in step.walk.kept and name in self._readers
+        if not (has_halos or (name in self._reused and self._is_costly(step, variable, device))):
             return bring()
         # A second reader of the chunk waits for the first, rather than read and upload it too.
         with self._locks[hash((name, coords)) % len(self._locks)]:
             value = self.table.get_copy(name, coords, device)
             value = bring() if value is None else values.on_device(value, device)
             is_last_reader = len(self._readers[name]) <= 1
-            if not is_last_reader or step.rereads.get(name, 0) > 1:
+            if has_halos or not is_last_reader or step.rereads.get(name, 0) > 1:
                 self.table.keep_copy(name, coords, value, recycle=is_last_reader)
             return value
 
