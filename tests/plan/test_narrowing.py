@@ -11,6 +11,7 @@ import torchcubed
 from torchcubed import lazy
 from torchcubed.chunks.files import Extent
 from torchcubed.plan import narrowing
+from torchcubed.runtime.schedule import schedule_of
 
 LEVELS = (6, 16, 128, 256)  # a level is 128 kB, in two of Blosc's blocks
 
@@ -190,6 +191,21 @@ def test_a_chunk_that_exceeds_the_memory_is_read_by_level(tmp_path):
     np.testing.assert_array_equal(level.compute(), values[0, 40])
 
 
+@pytest.mark.parametrize("job", [np.std, np.cumsum])
+@pytest.mark.parametrize("allowed_mem", ["300MB", "2GB"])
+def test_levels_are_cut_with_no_copy_and_one_read(tmp_path, job, allowed_mem):
+    shape, spec = (37, 721, 1440), spec_in(tmp_path, allowed_mem=allowed_mem)
+    options = {"dtype": "f4", "compressors": zarr.codecs.BloscCodec()}
+    zarr.create_array(tmp_path / "x", shape=(4000, *shape), chunks=(1, *shape), **options)
+    x = cubed.from_zarr(tmp_path / "x", spec=spec)
+    result = job(np.sqrt(x), axis=0)
+    plan = cubed.plan(result)
+    assert plan.total_nbytes_written - result.nbytes < x.nbytes / 20
+    assert plan.max_projected_mem <= spec.allowed_mem
+    reads = [step.rereads.get(x.name, 0) for step in schedule_of(plan).steps.values()]
+    assert max(reads) == pytest.approx(1, abs=0.05)
+
+
 def test_selections_of_one_array_are_stored_apart(tmp_path, store):
     """A resumed computation would otherwise take the states of one level for another's."""
     total = cubed.from_zarr(store / "u", spec=spec_in(tmp_path)).sum(0, split_every=2)
@@ -201,3 +217,11 @@ def test_selections_of_one_array_are_stored_apart(tmp_path, store):
     first, second, whole = stored(total[1]), stored(total[2]), stored(total)
     assert first
     assert len(first | second | whole) == 3 * len(first)
+
+
+def test_a_deviation_of_chunks_that_exceed_the_memory(tmp_path):
+    values = np.random.default_rng(0).integers(99, size=(3, 24, 256, 512)).astype("f4")
+    options = {"chunks": (1, *values.shape[1:]), "compressors": zarr.codecs.BloscCodec()}
+    zarr.create_array(tmp_path / "x", data=values, **options)
+    x = cubed.from_zarr(tmp_path / "x", spec=spec_in(tmp_path, allowed_mem="24MB", reserved_mem=0))
+    np.testing.assert_allclose((x + 1).std(0).compute(), values.std(0), rtol=1e-5, atol=1e-5)

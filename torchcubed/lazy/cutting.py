@@ -2,15 +2,20 @@
 
 To have `f(x)` in pieces, each task decodes a chunk of x, takes its piece and applies f to that.
 The cut goes up through every operation that is separable along the axes that are cut, so no task
-computes or carries more than its own lanes.
+computes or carries more than its own lanes. A piece that has tiles of its own is decoded alone.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+import zarr
+
+from torchcubed.chunks.layout import read_lengths
+from torchcubed.chunks.stored import StoredArray
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, fitted_chunks
 from torchcubed.lazy.chunking import can_cut, in_blocks, rechunked
 from torchcubed.lazy.lineage import lanes_of, lineage_of, share_of
-from torchcubed.lazy.separable import is_generated, load_of
+from torchcubed.lazy.separable import is_generated, is_large, load_of
 
 
 def cut(x: Lazy, chunks: Sequence[int]) -> Lazy:
@@ -24,7 +29,9 @@ def cut(x: Lazy, chunks: Sequence[int]) -> Lazy:
         new >= old or axis in lanes_of(x)
         for axis, (new, old) in enumerate(zip(chunks, chunk_shape(x), strict=True))
     )
-    if share == 1 or not (is_free or can_cut(x, load_of(x).rereads / share)):
+    if share == 1 or not (
+        is_free or can_cut(x, load_of(x).rereads / share) or _is_read_in_tiles(x, chunks)
+    ):
         return rechunked(x, chunks)
     made: dict[tuple[str, Shape], Lazy] = {}  # so that an operand of two operations is cut once
 
@@ -45,3 +52,20 @@ def cut(x: Lazy, chunks: Sequence[int]) -> Lazy:
         return made[x.name, chunks]
 
     return recut(x, chunks)
+
+
+def _is_read_in_tiles(x: Lazy, chunks: Shape) -> bool:
+    """Whether the planner can read each piece alone, so that any number of them costs one read."""
+    piece, sources = tuple(map(min, chunks, chunk_shape(x))), load_of(x).sources.values()
+
+    def has_tiles(source: Any) -> bool:
+        if not (isinstance(source, zarr.Array) and source.ndim == x.ndim):
+            return False
+        # Equal lengths are the sign that the axes which are cut are the source's own.
+        axes = zip(piece, read_lengths(source), source.shape, x.shape, strict=True)
+        is_alike = all(type(own) is int and (n >= own or a == b) for n, own, a, b in axes)
+        return is_alike and StoredArray(source).is_cheap_part(
+            tuple(map(min, piece, read_lengths(source)))
+        )
+
+    return is_large(x) and bool(sources) and all(has_tiles(each.storage) for each in sources)

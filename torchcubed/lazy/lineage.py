@@ -26,8 +26,9 @@ class Held(NamedTuple):
 
 
 class Stored(NamedTuple):
-    chunk_bytes: int  # which a cut makes no smaller, as each piece is taken from a whole chunk
+    chunk_bytes: int  # which a cut makes no smaller, if each piece is taken from a whole chunk
     nbytes: int
+    storage: Any
 
 
 class Load(NamedTuple):

@@ -78,7 +78,7 @@ def load_of(x: Lazy) -> Load:
     if lineage := lineage_of(x):
         return lineage.load
     is_stored = not isinstance(storage_of(x), VirtualArray)
-    return Load({x.name: Stored(chunk_bytes(x), x.nbytes)} if is_stored else {})
+    return Load({x.name: Stored(chunk_bytes(x), x.nbytes, storage_of(x))} if is_stored else {})
 
 
 def is_generated(x: Any) -> bool:
@@ -90,7 +90,8 @@ def is_generated(x: Any) -> bool:
 
 def _built(call: _Call, origin: str | None, rereads: float) -> Lazy:
     extra_bytes = call.options.get("extra_bytes", 0) + call.fixed_bytes
-    options = {"selectable": call.lanes, "fixed_bytes": call.fixed_bytes} | call.options
+    options: dict[str, Any] = {"selectable": call.lanes, "fixed_bytes": call.fixed_bytes}
+    options |= call.options
     x = operation(call.label, call.function, *call.operands, **options)
     if not call.lanes or isinstance(x, tuple | list) or not is_large(x):
         return x

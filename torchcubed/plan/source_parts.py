@@ -87,8 +87,8 @@ def split_sources(flow: Dataflow) -> Dataflow:
     new = replace(flow, variables=flow.variables | split, ops=[])
     for op in flow.ops:
         if not split.keys().isdisjoint(op.inputs):
-            reads = [r.spanning(r.name, r.spans, new.variables[r.name].grid) for r in op.reads]
-            op = replace(op, reads=tuple(reads), task_bytes=task_bytes(op, flow, op, new))
+            cut = [r.spanning(r.name, r.spans, new.variables[r.name].grid) for r in op.reads]
+            op = replace(op, reads=tuple(cut), task_bytes=task_bytes(op, flow, op, new))
         new.ops.append(op)
     return new
 
