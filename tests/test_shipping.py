@@ -52,10 +52,12 @@ def test_every_import_is_a_declared_dependency():
                 imported |= {each.name.partition(".")[0] for each in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
-    requirements = project["dependencies"] + project["optional-dependencies"]["xarray"]
+    extras = project["optional-dependencies"]
+    requirements = project["dependencies"] + extras["xarray"] + extras["dask"]
     declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requirements}
-    # Imported only inside a notebook, and for `rolling_exp`, which xarray refuses without it.
-    known_to_be_there = {"IPython", "numbagg", "torchcubed"}
+    # Imported only inside a notebook, and for `rolling_exp`, which xarray refuses without it, and
+    # for a variable that netCDF4 itself has opened.
+    known_to_be_there = {"IPython", "netCDF4", "numbagg", "torchcubed"}
     assert imported - declared - sys.stdlib_module_names == known_to_be_there
 
 

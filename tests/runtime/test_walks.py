@@ -76,7 +76,8 @@ JOBS = {
 @pytest.mark.parametrize("name", JOBS)
 def test_a_job_streams_its_input(opened, name, workers):
     job, shared, alone = JOBS[name]
-    ours, theirs = opened((1, 128, 130), workers)
+    # A reversed scan holds some twenty carries, and with less room its lanes would be cut.
+    ours, theirs = opened((1, 128, 130), workers, allowed_mem="30MB" if alone > 1 else "6MB")
     result = job(ours).data
     steps = schedule_of(cubed.plan(result)).steps.values()
     np.testing.assert_allclose(result.compute(), job(theirs), rtol=1e-4, atol=1e-5)

@@ -142,9 +142,9 @@ def _look_up(
         return chunk[(*keys, ...)].reshape(shape + rest)
 
     # The points are sorted by their chunk, so that each chunk costs only as much as its own.
-    keys = [np.broadcast_to(key, shape).reshape(-1) for key in keys]
-    order, sizes = _by_chunk(indexed, counts, keys)
     namespace: Any = np if is_numpy(chunk) else array_api
+    keys = [np.broadcast_to(namespace.asarray(key), shape).reshape(-1) for key in keys]
+    order, sizes = _by_chunk(indexed, counts, keys)
     result, start = namespace.empty((len(order), *rest), dtype=chunk.dtype), 0
     for number, coords in enumerate(itertools.product(*map(range, counts))):
         if number:
