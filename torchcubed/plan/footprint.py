@@ -69,6 +69,8 @@ def _peak(draft: Draft, ops: list[Op], held: dict[str, int], computed: set[str])
             counted |= set(op.inputs) - streamed
         elsewhere = sum(_chunk_bytes(draft, name) for name in counted)
         elsewhere += min((_chunk_bytes(draft, name) for name in streamed), default=0)
+        if op.is_looping:  # its own bound counts two more of the states that are lasting here
+            elsewhere += 2 * _chunk_bytes(draft, op.outputs[0])
         peak = max(peak, sum(live.values()) + op.task_bytes - elsewhere)
         live |= {name: held[name] for name in op.outputs if name not in lasting}
         live = {name: nbytes for name, nbytes in live.items() if last_use.get(name, 0) > index}

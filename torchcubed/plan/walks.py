@@ -168,12 +168,21 @@ def with_runs(walk: Walk, tasks: Tasks, workers: int) -> Walk:
         rounds = math.ceil(lanes * len(firsts) / workers)
         return max(longest, rounds * (length + warm.mean()))
 
-    enough = math.ceil(workers / lanes)
-    lengths = {math.ceil(count / (enough * times)) for times in (1, 2, 3, 4, 8)}
+    counts = {
+        rounded(rounds * workers / lanes)
+        for rounds in (1, 2, 3, 4, 8)
+        for rounded in (math.floor, math.ceil)
+    }
+    lengths = {math.ceil(count / runs) for runs in counts if runs}
     lengths |= {count, *(1 << power for power in range(count.bit_length()))}
     durations = {length: duration(length) for length in lengths}
+    # No worker is left idle where that can be helped, as the estimates are rough.
+    busy = [
+        n for n in lengths if lanes * math.ceil(count / n) >= workers and durations[n] < math.inf
+    ]
+    durations = {length: durations[length] for length in busy or lengths}
     limit = _TOLERANCE * min(durations.values())
-    return replace(walk, length=min(n for n in lengths if durations[n] <= limit))
+    return replace(walk, length=min(n for n in durations if durations[n] <= limit))
 
 
 def _tracks(need: Need, tasks: Tasks) -> list[Track]:
