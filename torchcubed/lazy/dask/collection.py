@@ -36,7 +36,8 @@ class DaskCollection:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         dasks = dasks_array_class()
-        return type(self) if dasks is None else _derived(type(self), dasks)
+        ours: type = type(self)
+        return ours if dasks is None else _derived(ours, dasks)
 
     @__class__.setter
     def __class__(self, kind: type) -> None:

@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Callable
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -71,9 +70,12 @@ def _part(x: Lazy, target: Any, region: Any) -> tuple[slice, ...]:
     """Where `x` goes in the target. As on Dask, it need not fill its region."""
     region = (region,) if isinstance(region, slice) else tuple(region or ())
     shape = getattr(target, "shape", None) or x.shape
-    if len(shape) != x.ndim or not all(isinstance(each, slice) for each in region):
+    if not len(region) <= len(shape) == x.ndim or not all(
+        isinstance(each, slice) for each in region
+    ):
         raise ValueError("store needs a target with the source's axes, and a region of slices")
-    room = [range(n)[each] for n, each in zip_longest(shape, region, fillvalue=slice(None))]
+    region += (slice(None),) * (x.ndim - len(region))
+    room = [range(n)[each] for n, each in zip(shape, region, strict=True)]
     if any(each.step != 1 or len(each) < n for each, n in zip(room, x.shape, strict=True)):
         raise ValueError(
             f"An array of shape {x.shape} does not fit the region {region} of a target of shape "
@@ -100,11 +102,11 @@ def to_zarr(
     if mode not in ("a", "w"):
         raise ValueError(f"mode={mode!r} is not 'a', or 'w' to replace an array that is there")
     path = options.pop("name", component)
-    place = {"storage_options": storage_options} if storage_options else {}
+    place: dict[str, Any] = {"storage_options": storage_options} if storage_options else {}
     options = {"overwrite": mode == "w"} | place | options
     # Now, so that a bad target is refused at once, and a later write to `arr` changes nothing.
     zarrs = {key: options.pop(key) for key in (*ZARR_OPTIONS, "overwrite") if key in options}
-    writing = lazy.to_zarr(arr, url, path, region, compute=False, **zarrs)
+    writing: Any = lazy.to_zarr(arr, url, path, region, compute=False, **zarrs)
     delayed = assigning.Delayed(partial(writing.compute, _return_in_memory_array=False, **options))
     if not compute:
         return delayed

@@ -93,7 +93,7 @@ def _wrapped_array(d: Array) -> Any:
         only_slices = own.task.func in (getter, getter_inline, getter_nofancy)
         return array if only_slices and (array.shape, array.dtype) == (d.shape, d.dtype) else None
     if isinstance(own, MaterializedLayer) and len(layers) == 1:
-        chunks = [own.get(key) for key in flatten(d.__dask_keys__())]
+        chunks: list[Any] = [own.get(key) for key in flatten(d.__dask_keys__())]
         is_plain = all(type(c) is np.ndarray or isinstance(c, np.generic) for c in chunks)
         if is_plain and all(chunk.dtype == d.dtype for chunk in chunks):
             return list(map(np.asarray, chunks))
@@ -180,7 +180,7 @@ class _Stage:
         ]
         layer = {task.key: task for task in tasks}
         layer[name] = Task(name, _listed, *(task.ref() for task in tasks))
-        graph = HighLevelGraph.from_collections(name, layer, arrays)
+        graph = HighLevelGraph.from_collections(name, layer, arrays)  # type: ignore[arg-type]
         with running(None):
             (chunks,) = dask.compute(_Chunks(name, graph))
         self.held = {} if self.folder else dict(zip(self.keys, chunks, strict=True))
@@ -221,7 +221,8 @@ def _delete(files: Any, path: str) -> None:
 @contextmanager
 def staged(ops: Iterable[Op], spec: Spec, in_process: bool) -> Iterator[None]:
     """Have Dask compute the chunks that these operations read, and keep those meanwhile."""
-    readers, nbytes = {}, {}
+    readers: dict[int, _Reader] = {}
+    nbytes: dict[Key, int] = {}
     for op in ops:
         if isinstance(reader := innermost(op.function), _Reader):
             readers[id(reader)] = reader
