@@ -190,3 +190,11 @@ def test_chunks_are_cut_when_a_result_outgrows_them(lazy_spec):
     np.testing.assert_array_equal(np.asarray(distances), expected)
     image = cubed.ones((600, 600), dtype="uint8", chunks=600, spec=spec)
     assert not (image / 255).plan().exceeds_memory
+
+
+@pytest.mark.parametrize("function", [np.frexp, np.modf, lambda x: np.divmod(x, 3)])
+def test_several_results_of_many_small_chunks(function, lazy_spec):
+    a = np.arange(400).reshape(20, 20) / 4
+    results = function(cubed.from_array(a, chunks=3, spec=lazy_spec()))
+    np.testing.assert_array_equal(cubed.compute(*results), function(a))
+    assert float(results[1].sum()) == function(a)[1].sum()

@@ -105,7 +105,8 @@ def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
         join.sources.append(joined)
         has_data = isinstance(variable.target, VirtualInMemoryArray)
         return has_data or variable.role is not Role.VIRTUAL
-    operands = _operands(step, op, joined, shapes) if op.traits.pointwise else None
+    is_joinable = op.traits.pointwise and len(op.outputs) == 1
+    operands = _operands(step, op, joined, shapes) if is_joinable else None
     if operands is None:
         return False
     for operand in operands:  # not `all`, which would deepen the stack
