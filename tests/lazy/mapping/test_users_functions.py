@@ -80,3 +80,11 @@ def test_map_blocks_names_the_right_chunks(x):
 def test_map_blocks_refuses_a_tuple(x, then):
     with pytest.raises(ValueError, match="apply_gufunc"):
         then(lazy.map_blocks(lambda b: (b, b + 1), x, dtype="f8")).compute()
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_output_sizes_may_change_an_inputs_dimension(vectorize, lazy_spec):
+    a = np.arange(20).reshape(4, 5)
+    x, how = cubed.from_array(a, chunks=3, spec=lazy_spec()), {"vectorize": vectorize}
+    result = cubed.apply_gufunc(lambda v: v[..., :2], "(i)->(i)", x, output_sizes={"i": 2}, **how)
+    np.testing.assert_array_equal(result.compute(), a[:, :2])

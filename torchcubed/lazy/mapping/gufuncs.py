@@ -65,7 +65,11 @@ def apply_gufunc(
             if length != sizes.setdefault(name, length) and 1 not in (length, sizes[name]):
                 raise ValueError(f"Dimension {name!r} has the lengths {sizes[name]} and {length}")
             sizes[name] = sizes[name] if length == 1 else length
-    sizes |= output_sizes or {}
+    for name, length in (output_sizes or {}).items():
+        # A result's dimension needs a name of its own if an input has it with another length.
+        own = name if sizes.get(name, length) == length else f"{name}_of_result"
+        outs = [tuple(own if each == name else each for each in core) for core in outs]
+        sizes[own] = length
 
     if output_dtypes is None and meta is not None:
         output_dtypes = [each.dtype for each in (meta if isinstance(meta, tuple) else [meta])]
@@ -74,9 +78,8 @@ def apply_gufunc(
         dtypes = [dtypes] * len(outs)
     if dtypes is not None and len(dtypes) != len(outs):
         raise ValueError(f"{signature!r} has {len(outs)} outputs, but output_dtypes is {dtypes}")
-    vectorized = partial(
-        np.vectorize, signature=signature.replace(" ", "") if any(ins + outs) else None
-    )
+    spelled = "->".join(",".join(f"({','.join(core)})" for core in side) for side in (ins, outs))
+    vectorized = partial(np.vectorize, signature=spelled if any(ins + outs) else None)
     if dtypes is None or any(name not in sizes for core in outs for name in core):
         examples = [
             example_of(x, (*[1] * (x.ndim - len(core)), *x.shape[x.ndim - len(core) :]))
