@@ -3,14 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
+from torchcubed.hooks.xarray.quantities import is_quantity, magnitude_of
 from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
 
 
 @hook("xarray.core.duck_array_ops:einsum", "*args, **kwargs")
 def einsum(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """opt_einsum would split it into transposes and products, which fuse less well."""
+    if any(map(is_quantity, args)) and holds_ours(*map(magnitude_of, args)):
+        return np.einsum(*args)  # pint multiplies the units
     if not holds_ours(*args):
         return original(*args, **kwargs)
     return lazy.einsum(

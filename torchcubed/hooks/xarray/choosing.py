@@ -19,7 +19,8 @@ from xarray.namedarray.parallelcompat import guess_chunkmanager
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.dask_arrays import on_dask
 from torchcubed.hooks.xarray.manager import Manager
-from torchcubed.hooks.xarray.recognising import is_ours, spec_in
+from torchcubed.hooks.xarray.quantities import in_units_of, magnitude_of, wraps_ours
+from torchcubed.hooks.xarray.recognising import arrays_in, is_ours, spec_in
 from torchcubed.lazy.operands import unchosen_spec
 from torchcubed.plan.options import options_of
 
@@ -74,9 +75,12 @@ def _asks_for_ours(options: dict[str, Any]) -> bool:
 @hook("xarray.core.dataset:Dataset.chunk", "self, chunks, ...")
 @hook("xarray.namedarray.core:NamedArray.chunk", "self, chunks, ...")
 def chunk(original: Original, held: Any, /, *args: Any, **options: Any) -> Any:
+    if isinstance(held, NamedArray) and wraps_ours(held._data):
+        bare = held._replace(data=held._data.magnitude).chunk(*args, **options)
+        return bare._replace(data=in_units_of(held._data, bare._data))
     if len(args) <= 1:
         named, given = options.get("chunked_array_type"), options.get("from_array_kwargs")
-        options["chunked_array_type"] = chosen(named, given, held)
+        options["chunked_array_type"] = chosen(named, given, *map(magnitude_of, arrays_in(held)))
         is_ours_now = isinstance(held, NamedArray) and is_ours(held._data)
         if is_ours_now and isinstance(
             guess_chunkmanager(options["chunked_array_type"]), DaskManager

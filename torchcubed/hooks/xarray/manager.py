@@ -19,6 +19,7 @@ from torchcubed import lazy
 from torchcubed.array_api.result import Result
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray import reading, sizing, writing
+from torchcubed.hooks.xarray.quantities import QuantityManager, is_quantity, magnitude_of
 from torchcubed.hooks.xarray.recognising import is_ours, spec_in
 from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Lazy, chunk_shape, cuts_of
@@ -140,8 +141,10 @@ def _combines(x: Any) -> bool:
 @hook("xarray.namedarray.parallelcompat:get_chunked_array_type", "*args")
 def manager_of(original: Callable[..., Any], *args: Any) -> Any:
     chunked = list(filter(is_chunked_array, args))
-    if any(map(is_ours, chunked)) and all(map(_combines, chunked)):
-        return Manager(spec_in(chunked))
+    bare = list(map(magnitude_of, chunked))
+    if any(map(is_ours, bare)) and all(map(_combines, bare)):
+        ours = Manager(spec_in(bare))
+        return QuantityManager(ours) if any(map(is_quantity, chunked)) else ours
     return original(*args)
 
 
@@ -152,6 +155,8 @@ def namespace_of(original: Callable[..., Any], *values: Any) -> Any:
     if not any(map(is_ours, values)):
         return original(*values)
     manager_of(_refuse_mixture, *values)
+    if any(map(is_quantity, values)):
+        return np  # whose functions pint takes over
     return original(*(x for x in values if is_ours(x) or not _combines(x)))
 
 
