@@ -24,6 +24,7 @@ from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
 from torchcubed.lazy.dask.recognising import adopted, is_dasks
 from torchcubed.lazy.source_copies import kept
+from torchcubed.lazy.sparse_operands import is_sparse
 from torchcubed.plan.options import options_of
 
 # Cubed keeps an array up to this size inside the plan.
@@ -75,13 +76,22 @@ def on_host(data: Any) -> Any:
     return host.astype(np.float32) if host.dtype == bfloat16 else host
 
 
+def dense_values(x: Any) -> np.ndarray:
+    if is_sparse(x):
+        raise TypeError(
+            "a sparse array can meet a lazy one only in dot, matmul, tensordot, inner or einsum. "
+            "For anything else, make it dense first"
+        )
+    return np.asarray(on_host(x))
+
+
 def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:
     """A lazy array as it is, or one that holds a copy of the values of anything else."""
     if isinstance(x, CoreArray):
         return x
     if is_dasks(x):
         return adopted(x, spec)
-    values = np.asarray(on_host(x))
+    values = dense_values(x)
     if chunks is None:
         chunks = default_chunks(values.shape, values.dtype, spec)
     chunks = fitted_chunks(chunks, values.shape)
@@ -94,7 +104,7 @@ def as_operand(x: Any) -> Any:
     """A lazy array or NumPy's. The latter gets its chunks from the lazy arrays that it meets."""
     if is_dasks(x):
         return adopted(x, unchosen_spec())
-    return x if isinstance(x, CoreArray) else np.asarray(on_host(x))
+    return x if isinstance(x, CoreArray) else dense_values(x)
 
 
 def lazy_of(x: Any, *others: Any) -> Lazy:

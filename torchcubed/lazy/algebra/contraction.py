@@ -10,15 +10,22 @@ from typing import Any
 import numpy as np
 
 from torchcubed.compat.internals import CoreArray
+from torchcubed.lazy.algebra.sparse_products import sparse_product
 from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.fitting import ROOMY_RESULT, Named, Names, fit, lengths_of
 from torchcubed.lazy.operands import as_lazy, as_operand, spec_of
 from torchcubed.lazy.protocol import ChunkArray
+from torchcubed.lazy.sparse_operands import as_sparse, is_sparse
 from torchcubed.plan.declared import CHEAP, COPY, PURE
 from torchcubed.plan.reduction import Reduction
 
 Places = tuple[int, ...]
+
+
+def as_factor(x: Any) -> Any:
+    """`as_operand`, which also takes a sparse array."""
+    return as_sparse(x) if is_sparse(x) else as_operand(x)
 
 
 def contract(
@@ -26,13 +33,15 @@ def contract(
 ) -> Lazy:
     """Multiply the operands, and sum over the names that `out` lacks."""
     spec = spec_of(*(x for x, _ in operands))
-    terms = [(as_operand(x), tuple(names)) for x, names in operands]
+    terms = [(as_factor(x), tuple(names)) for x, names in operands]
     dtype = np.result_type(*(x.dtype for x, _ in terms)) if dtype is None else np.dtype(dtype)
     if dtype.kind not in "biufcm":
         raise TypeError(f"{label} takes numbers, not {dtype}")
     lengths = lengths_of(terms)
     terms = [
-        (x, names) if len(set(names)) == len(names) else diagonal_of(label, as_lazy(x, spec), names)
+        (x, names)
+        if len(set(names)) == len(names) or is_sparse(x)
+        else diagonal_of(label, as_lazy(x, spec), names)
         for x, names in terms
     ]
 
@@ -47,6 +56,14 @@ def contract(
             parts[0] = as_lazy(parts[0][0], spec), parts[0][1]
         return _contract_once(label, tuple(names), parts, dtype, split_every)
 
+    while sparse := [index for index, (x, _) in enumerate(terms) if is_sparse(x)]:
+        pairs = [(d, s) for s in sparse for d in range(len(terms)) if d not in sparse]
+        if not pairs:
+            raise TypeError(f"{label} needs a dense operand: multiply sparse ones in their library")
+        d, s = min(pairs, key=lambda chosen: math.prod(lengths[name] for name in kept_by(chosen)))
+        dense = as_lazy(terms[d][0], spec), terms[d][1]
+        terms[d] = sparse_product(label, dense, terms[s], kept_by((d, s)), lengths, dtype)
+        del terms[s]
     while len(terms) > 2 and not _one_spans_all(terms):
         pair = min(
             itertools.combinations(range(len(terms)), 2),

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 import torchcubed.lazy as lazy
 from torchcubed.array_api.rules.axes import paired_axes
 from torchcubed.array_api.rules.linalg import cross_components
-from torchcubed.lazy.algebra.contraction import contract
+from torchcubed.lazy.algebra.contraction import as_factor, contract
 from torchcubed.lazy.algebra.cores import along_cores
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
@@ -37,7 +37,7 @@ def einsum(
     [5, 50]
     """
     given, terms, out = _parsed(operands)
-    arrays = list(map(as_operand, given))
+    arrays = list(map(as_factor, given))
     named = [_spelled_out(term, x.ndim) for x, term in zip(arrays, terms, strict=True)]
     counts = Counter(name for term in terms for name in term if name is not ...)
     broadcast = sorted({name for names in named for name in names if name not in counts})
@@ -88,7 +88,7 @@ def matmul(x1: Any, x2: Any, /, split_every: int | None = None, *, dtype: Any = 
     >>> torchcubed.lazy.matmul(x, x).compute().tolist()
     [[2, 3], [6, 11]]
     """
-    a, b = as_operand(x1), as_operand(x2)
+    a, b = as_factor(x1), as_factor(x2)
     if not a.ndim or not b.ndim:
         raise ValueError("matmul: an operand has no dimensions: use * to multiply by a scalar")
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
@@ -111,7 +111,7 @@ def tensordot(a: Any, b: Any, /, axes: Any = 2, *, split_every: int | None = Non
     >>> torchcubed.lazy.tensordot(x, x, axes=([0], [0])).compute().tolist()
     [[4, 6], [6, 10]]
     """
-    return _paired("tensordot", as_operand(a), as_operand(b), axes, split_every)
+    return _paired("tensordot", as_factor(a), as_factor(b), axes, split_every)
 
 
 def _paired(label: str, a: Any, b: Any, axes: Any, split_every: Any = None) -> Lazy:
@@ -128,7 +128,7 @@ def dot(a: Any, b: Any) -> Lazy:
     >>> int(torchcubed.lazy.dot(x, x).compute())
     14
     """
-    a, b = as_operand(a), as_operand(b)
+    a, b = as_factor(a), as_factor(b)
     return _paired("dot", a, b, (-1, -min(b.ndim, 2)) if a.ndim and b.ndim else 0)
 
 
@@ -139,7 +139,7 @@ def inner(a: Any, b: Any, /) -> Lazy:
     >>> torchcubed.lazy.inner(x, [1, 10]).compute().tolist()
     [10, 32]
     """
-    a, b = as_operand(a), as_operand(b)
+    a, b = as_factor(a), as_factor(b)
     return _paired("inner", a, b, (-1, -1) if a.ndim and b.ndim else 0)
 
 

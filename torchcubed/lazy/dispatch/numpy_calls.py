@@ -14,6 +14,7 @@ from torchcubed.lazy.dask.recognising import is_dasks_class
 from torchcubed.lazy.dispatch.binding import Function, lazy_function, translated
 from torchcubed.lazy.dispatch.results import call_on_values, delivered, lazies_in
 from torchcubed.lazy.dispatch.view_calls import shares_memory
+from torchcubed.lazy.sparse_operands import is_sparse_class
 
 _CHAPTERS = {"numpy": "", "numpy.fft": "fft", "numpy.linalg": "linalg"}
 _CHAPTERS["numpy.lib.stride_tricks"] = ""
@@ -27,7 +28,7 @@ _WRITERS |= {np.put_along_axis, np.putmask}
 def is_plain(kind: type) -> bool:
     """Whether an array of this class holds nothing but values: no mask, labels or units."""
     is_known = issubclass(kind, Array | CoreArray | torch.Tensor) or is_dasks_class(kind)
-    return is_known or kind in (np.ndarray, np.memmap)
+    return is_known or is_sparse_class(kind) or kind in (np.ndarray, np.memmap)
 
 
 def call_function(function: Function, args: Any, kwargs: dict[str, Any], plain: bool = True) -> Any:

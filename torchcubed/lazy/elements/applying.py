@@ -10,7 +10,7 @@ from torchcubed.array_api.operands import any_dtype
 from torchcubed.compat.internals import CoreArray, VirtualInMemoryArray
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.operands import as_lazy, is_unchosen, on_host, spec_of
+from torchcubed.lazy.operands import as_lazy, dense_values, is_unchosen, spec_of
 from torchcubed.plan.declared import POINTWISE, Traits
 
 SCALARS = (int, float, complex, np.generic)
@@ -55,7 +55,7 @@ def _simplest(x: Any) -> Any:
         if values is None or values.ndim or not is_unchosen(x.spec):
             return x
     else:
-        values = np.asarray(on_host(x))
+        values = dense_values(x)
     return values if values.ndim or values.dtype.kind in "OT" else values[()]
 
 
