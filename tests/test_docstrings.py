@@ -15,7 +15,7 @@ from torchcubed import array_api, lazy
 # The standard documents its own functions on computed arrays, and Cubed the ones that are Cubed's.
 PUBLIC = {
     f"{namespace.__name__}.{name}": value
-    for namespace in (torchcubed, lazy, lazy.linalg, lazy.fft)
+    for namespace in (torchcubed, lazy, lazy.linalg, lazy.fft, lazy.random)
     for name in namespace.__all__
     if namespace is not torchcubed or name == "Array" or name not in array_api.__all__
     if callable(value := getattr(namespace, name))

@@ -1,6 +1,8 @@
 """Arrays in memory keep their values, and masked or packed ones have the right ones."""
 
 import pickle
+import threading
+import time
 import tracemalloc
 
 import cubed
@@ -221,3 +223,45 @@ def test_an_operand_on_disk_stays_there(on_disk, lazy_spec):
 def test_text_counts_with_its_letters():
     for dtype in (object, np.dtypes.StringDType()):
         assert held_bytes(np.array([str(n) * 1000 for n in range(10)], dtype)[:1]) > 10_000
+
+
+class OneReaderAtATime:
+    shape, dtype, is_busy = (8,), np.dtype("int64"), False
+
+    def __getitem__(self, key):
+        was_busy, self.is_busy = self.is_busy, True
+        time.sleep(0.005)
+        self.is_busy = False
+        return np.arange(8)[key] * (not was_busy)
+
+
+@pytest.mark.parametrize("lock", [True, threading.Lock()])
+def test_a_lock_admits_one_reader(lock, lazy_spec):
+    x = lazy.from_array(OneReaderAtATime(), 1, lock=lock, spec=lazy_spec())
+    x = pickle.loads(pickle.dumps(x)) if lock is True else x
+    assert x.compute(scheduler="threads", num_workers=4).tolist() == list(range(8))
+
+
+def test_dasks_arguments_of_from_array(lazy_spec):
+    how = {"spec": lazy_spec(), "name": "same", "fancy": False, "meta": np.ndarray, "lock": True}
+    a = cubed.from_array([[1, 2, 3]], chunks=((1,), (1, 2)), inline_array=True, **how)
+    b = lazy.from_array(np.arange(3), 2, getitem=lambda x, key: 10 * x[key], **how)
+    assert (a.chunks, (a + b).tolist()) == (((1,), (1, 2)), [[1, 12, 23]])
+    assert lazy.from_array(2.5, **how).tolist() == 2.5
+    assert lazy.from_array(np.array(["a", "bc"], object), **how).tolist() == ["a", "bc"]
+    for wrong, remedy in (("x.zarr", "from_zarr"), ([a, a], "stack")):
+        with pytest.raises(TypeError, match=remedy):
+            lazy.from_array(wrong, **how)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_group_is_refused_with_its_arrays(zarr_format, lazy_spec, tmp_path):
+    path, spec = tmp_path / "image.zarr", lazy_spec()
+    group = zarr.open_group(path, zarr_format=zarr_format)
+    for name in ("0", "labels/cells"):
+        group.create_array(name, data=np.arange(4))
+    for store in (path, group):
+        with pytest.raises(ValueError, match=r"'0' of shape \(4,\), 'labels/cells'"):
+            cubed.from_zarr(store, spec=spec)
+        x = lazy.from_zarr(store, component="labels/cells", chunks=3, spec=spec)
+        assert (x.chunks, x.tolist()) == (((3, 1),), [0, 1, 2, 3])

@@ -20,6 +20,7 @@ from cubed.core.ops import _general_blockwise as general_blockwise
 from cubed.core.plan import FinalizedPlan, Plan, intermediate_store
 from cubed.primitive.blockwise import ChunkKey, ChunkKeys, FunctionArgs
 from cubed.primitive.memory import get_buffer_copies
+from cubed.random import random as cubed_random
 from cubed.runtime.backup import use_backups_default
 from cubed.runtime.create import create_executor
 from cubed.runtime.executors.local import (
@@ -75,6 +76,7 @@ def function_copy(function: Any) -> Callable[..., Any]:
 # The hooks send these names to `torchcubed.lazy`, which is itself built on what Cubed's do.
 cubed_asarray = function_copy(creation_functions.asarray)
 cubed_from_array = function_copy(ops.from_array)
+cubed_from_zarr = function_copy(ops.from_zarr)
 cubed_full = function_copy(creation_functions.full)
 cubed_map_blocks = function_copy(ops.map_blocks)
 

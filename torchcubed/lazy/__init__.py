@@ -17,12 +17,13 @@ from torchcubed.lazy.windows import *
 
 # These build on the families above.
 # isort: split
+from torchcubed.lazy import random as random
 from torchcubed.lazy import sources
 from torchcubed.lazy.dispatch.publishing import publish as _publish
 from torchcubed.lazy.sources import *
 
 _FAMILIES = (algebra, elements, groups, mapping, reductions, shapes, sources, storing, windows)
-_OWN = {name for family in _FAMILIES for name in family.__all__}
+_OWN = {name for family in _FAMILIES for name in family.__all__} | {"random"}
 _CUBEDS = {name: value for name, value in _cubeds_names().items() if name not in _OWN}
 globals().update(_CUBEDS)
 __all__ = [*_OWN, *_CUBEDS]

@@ -2,29 +2,53 @@
 
 import math
 import operator
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import zarr
 
 from torchcubed.chunks.netcdf.arrays import FileArray
 from torchcubed.chunks.netcdf.libraries import H5pyDataset
 from torchcubed.chunks.netcdf.unpacking import UnpackedVariable, with_nan
-from torchcubed.compat.internals import Spec, cubed_from_array, normalize_chunks, to_chunksize
+from torchcubed.compat.internals import (
+    CoreArray,
+    Spec,
+    cubed_from_array,
+    cubed_from_zarr,
+    normalize_chunks,
+    to_chunksize,
+)
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
 from torchcubed.lazy.chunking import consolidated, rechunked
 from torchcubed.lazy.dask.recognising import adopted, is_dasks
+from torchcubed.lazy.dispatch.results import lazies_in
 from torchcubed.lazy.fitting import CHUNKS_IN_A_TASK
 from torchcubed.lazy.grids import cut_as_asked, is_listed
+from torchcubed.lazy.guarded_reads import GuardedArray
 from torchcubed.lazy.lazy_array import MaskedLazyArray
 from torchcubed.lazy.operands import default_chunks, on_host, unchosen_spec
 from torchcubed.lazy.source_copies import kept
 
-__all__ = ["from_array"]
+__all__ = ["from_array", "from_zarr"]
+
+# An error about a group names at most so many of its arrays.
+_MOST_LISTED = 20
 
 
 def from_array(
-    x: Any, chunks: Any = "auto", asarray: bool | None = None, spec: Spec | None = None
+    x: Any,
+    chunks: Any = "auto",
+    asarray: bool | None = None,
+    spec: Spec | None = None,
+    *,
+    lock: Any = False,
+    getitem: Callable[[Any, Any], Any] | None = None,
+    name: Any = None,
+    fancy: bool = True,
+    meta: Any = None,
+    inline_array: bool = False,
 ) -> Lazy:
     """A lazy array of the values that an array in memory has now, or of an array on disk.
 
@@ -33,12 +57,24 @@ def from_array(
     3.0
 
     What a masked array or a netCDF4 variable masks becomes NaN, which reductions leave out.
+
+    The keywords are Dask's. `lock` is True or a lock, for an array that only one thread may read at
+    a time. NumPy's, Zarr's, h5py's and netCDF4's need none, and are read without it. `getitem(x,
+    slices)` reads a chunk. The others describe Dask's graph, and have no effect.
     """
     spec, x, masked = spec or unchosen_spec(), on_host(x), False
     if is_dasks(x):
         result = adopted(x, spec)
         return result if isinstance(chunks, str) and chunks == "auto" else result.rechunk(chunks)
-    if isinstance(x, np.ma.MaskedArray):
+    if not hasattr(x, "shape") or isinstance(x, memoryview):
+        if isinstance(x, str | os.PathLike):
+            raise TypeError(f"from_array takes an array, not the path {x!r}: use from_zarr")
+        if next(lazies_in(x), None) is not None:
+            raise TypeError("from_array takes values in memory: join lazy arrays with stack")
+        x = np.asarray(x)
+    if getitem is not None:
+        x = GuardedArray(kept(x, spec) if type(x) is np.ndarray else x, lock, getitem)
+    elif isinstance(x, np.ma.MaskedArray):
         masked = np.ma.is_masked(x)
         x = with_nan(x) if masked else x.data
     elif hasattr(x, "set_auto_maskandscale"):
@@ -46,8 +82,12 @@ def from_array(
         masked = x.is_masked
     elif type(x).__module__ == "h5py._hl.dataset" and type(x).__name__ == "Dataset":
         x = FileArray(H5pyDataset(x))
+    elif lock and not isinstance(x, np.ndarray | zarr.Array | CoreArray):
+        x = GuardedArray(x, lock, None)
     if isinstance(x, np.ndarray):
         x = kept(x, spec)
+    if isinstance(chunks, str) and chunks == "auto" and np.dtype(x.dtype).hasobject:
+        chunks = getattr(x, "chunks", None) or default_chunks(x.shape, x.dtype, spec)
     if is_listed(chunks) or isinstance(chunks, Mapping):
         chunks = normalize_chunks(chunks, x.shape, dtype=x.dtype)
     longest = tuple(max(*each, 1) for each in chunks) if is_listed(chunks) else chunks
@@ -59,6 +99,52 @@ def from_array(
     if masked:
         result.__class__ = MaskedLazyArray
     return result
+
+
+def from_zarr(
+    store: Any,
+    path: str | None = None,
+    spec: Spec | None = None,
+    *,
+    component: str | None = None,
+    chunks: Any = None,
+) -> Lazy:
+    """A lazy array that reads a Zarr array. `component` is Dask's name for `path`.
+
+    >>> cubed.to_zarr(cubed.arange(4, chunks=2, spec=spec), "image.zarr", path="0")
+    >>> torchcubed.lazy.from_zarr("image.zarr", "0", spec=spec).tolist()
+    [0, 1, 2, 3]
+    """
+    if path is not None and component is not None:
+        raise ValueError("path and component mean the same: give one of them")
+    spec, path = spec or unchosen_spec(), component or path
+    if isinstance(store, zarr.Group):
+        store = store[path] if path else store
+    if isinstance(store, zarr.Group):
+        raise _is_no_array(store)
+    if isinstance(store, zarr.Array):
+        x = cubed_from_array(store, spec=spec)
+    else:
+        try:
+            x = cubed_from_zarr(store, path, spec)
+        except (AttributeError, TypeError, ValueError) as error:  # how Cubed fails on a group
+            try:
+                group = zarr.open_group(store, path=path, mode="r")
+            except Exception:
+                raise error from None
+            raise _is_no_array(group) from None
+    return x if chunks is None else x.rechunk(chunks)
+
+
+def _is_no_array(group: zarr.Group) -> ValueError:
+    members = group.members(max_depth=None) if group.store.supports_listing else ()
+    arrays = sorted((each.path, each.shape) for _, each in members if isinstance(each, zarr.Array))
+    listed = ", ".join(f"{path!r} of shape {shape}" for path, shape in arrays[:_MOST_LISTED])
+    more = f" and {len(arrays) - _MOST_LISTED} more" if len(arrays) > _MOST_LISTED else ""
+    return ValueError(
+        f"{group.store_path} is a Zarr group, not an array. Name one of its arrays with path=, or "
+        f"open a dataset with xarray.open_zarr. Its arrays: {listed or 'none were found'}{more}"
+    )
 
 
 def from_file(x: FileArray | UnpackedVariable, chunks: Any, spec: Spec) -> Lazy:

@@ -26,7 +26,7 @@ from torchcubed.lazy.write_through import snapshot, tied
 _OF_EACH = ("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays")
 # The packages whose arrays are on disk, and the functions that are told how to cut such an array.
 _STORING = ("h5netcdf", "h5py", "netCDF4", "zarr")
-_OPENING = ("array", "asarray", "from_array")
+_OPENING = ("array", "asarray", "from_array", "from_zarr")
 # These make a lazy array of Dask's themselves, in the chunks that they are asked for.
 _CHUNKING = ("array", "asarray", "from_array")
 

@@ -23,7 +23,7 @@ from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.plan.declared import CHEAP
 
 
-def _from_positions(
+def from_positions(
     label: str, function: Callable[..., Any], shape: Shape, dtype: Any, chunks: Any, spec: Any
 ) -> Lazy:
     """`function` gets the indices along each axis, shaped to broadcast against each other."""
@@ -102,7 +102,7 @@ def arange(
     ends = ends.astype(np.promote_types(dtype, "float32") if dtype.kind == "f" else dtype)
     with np.errstate(over="ignore"):
         function = partial(_steps, ends[0], ends[-1] - ends[0], dtype)
-    return placed(_from_positions("arange", function, (length,), dtype, chunks, spec), device)
+    return placed(from_positions("arange", function, (length,), dtype, chunks, spec), device)
 
 
 def _steps(first: Any, step: Any, dtype: np.dtype[Any], index: Any) -> Any:
@@ -136,7 +136,7 @@ def linspace(
     dtype = working if dtype is None else dtype
     ends = working.type(start), working.type(stop)
     function = partial(_spaced, *ends, num - 1 if endpoint else num, dtype)
-    return placed(_from_positions("linspace", function, (num,), dtype, chunks, spec), device)
+    return placed(from_positions("linspace", function, (num,), dtype, chunks, spec), device)
 
 
 def _spaced(start: Any, stop: Any, intervals: int, dtype: np.dtype[Any], index: Any) -> Any:
@@ -164,7 +164,7 @@ def eye(
     """
     shape, dtype = lengths_of((n_rows, n_rows if n_cols is None else n_cols)), any_dtype(dtype)
     function = partial(_on_diagonal, clamped_diagonal(k, shape), dtype)
-    return placed(_from_positions("eye", function, shape, dtype, chunks, spec), device)
+    return placed(from_positions("eye", function, shape, dtype, chunks, spec), device)
 
 
 def _on_diagonal(k: int, dtype: np.dtype[Any], rows: Any, columns: Any) -> Any:
