@@ -95,8 +95,7 @@ class SimulatedTensor(torch.Tensor):
         tensor = cls._make_wrapper_subclass(
             cls,
             values.shape,
-            values.stride(),
-            values.storage_offset(),
+            *((values.stride(), values.storage_offset()) if values.layout is torch.strided else ()),
             dtype=values.dtype,
             device=torch.device("sim", device.index or 0),
         )
@@ -134,7 +133,7 @@ class SimulatedTensor(torch.Tensor):
             if target == CPU:
                 return values
             tensor = SimulatedTensor(values, target)
-            if not operation.is_view:
+            if not operation.is_view and values.layout is torch.strided:
                 state.allocated(tensor)
             return tensor
 

@@ -10,13 +10,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed import array_api, lazy
-from torchcubed.array_api.operands import any_dtype
+from torchcubed.array_api.array import node_of, wrap
+from torchcubed.array_api.operands import any_dtype, computed
 from torchcubed.compat.internals import CoreArray, Spec, cubed_random
 from torchcubed.lazy.build import Lazy, Shape
-from torchcubed.lazy.elements.applying import elementwise
+from torchcubed.lazy.elements.applying import elementwise, mapped
 from torchcubed.lazy.elements.creation import lengths_of
 from torchcubed.lazy.elements.ranges import from_positions
 from torchcubed.lazy.operands import as_operand, spec_of
@@ -71,7 +73,8 @@ class Generator:
         """Normal values with a mean of 0 and a standard deviation of 1."""
         dtype = _float_dtype(dtype)
         words = [self._words(_shape(size), chunks, spec) for _ in range(2)]
-        return elementwise("standard_normal", _normal, *words, to=dtype)
+        function = partial(_normal, to=dtype)
+        return mapped("standard_normal", function, words, dtype, temporaries=24 // dtype.itemsize)
 
     def normal(
         self,
@@ -249,9 +252,13 @@ def _fraction(word: Any, to: Any = np.float64) -> Any:
 
 
 def _normal(first: Any, second: Any, to: np.dtype[Any]) -> Any:
-    """Box and Muller's transform."""
-    radius = np.sqrt(-2 * np.log(1 - _fraction(first)))
-    return (radius * np.cos(2 * math.pi * _fraction(second))).astype(to)
+    """A kernel's logarithm differs in its last bit, so this is never compiled."""
+    fractions = [node_of(1 - _fraction(first)), node_of(_fraction(second))]
+    return wrap(computed("standard_normal", _box_muller, fractions, np.dtype(float))).astype(to)
+
+
+def _box_muller(length: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
+    return length.log().mul_(-2).sqrt_().mul_((2 * math.pi * turn).cos_())
 
 
 def _integers(first: Any, count: Any, *words: Any, to: np.dtype[Any]) -> Any:

@@ -51,7 +51,7 @@ def sparse_product(
     )
     (result,) = along_cores(
         label,
-        partial(_multiplied, label, len(shared), shape, dtype),
+        partial(_multiplied, len(shared), shape, dtype),
         [
             (lazy.transpose(x, list(map(names.index, lanes + shared))), _numbered("in", shared)),
             (starts, ["starts"]),
@@ -101,12 +101,10 @@ def _compressed(
     return starts, columns[firsts], np.add.reduceat(values[order], firsts)
 
 
-def _multiplied(
-    label: str, depth: int, shape: Shape, dtype: np.dtype[Any], chunk: Any, *matrix: Any
-) -> Any:
+def _multiplied(depth: int, shape: Shape, dtype: np.dtype[Any], chunk: Any, *matrix: Any) -> Any:
     lanes, work = chunk.shape[: chunk.ndim - depth], matrix[-1].dtype
     rows = array_api.reshape(chunk.astype(dtype).astype(work), (math.prod(lanes), -1))
-    product = computed(label, _on_torch, list(map(node_of, (rows, *matrix))), work)
+    product = computed("sparse.mm", _on_torch, list(map(node_of, (rows, *matrix))), work)
     return array_api.reshape(wrap(product), lanes + shape).astype(dtype)
 
 
@@ -119,4 +117,4 @@ def _on_torch(rows: torch.Tensor, *vectors: torch.Tensor) -> torch.Tensor:
         )
         if values.dtype == torch.int64:  # only this layout has a product of integers
             matrix = matrix.to_sparse_coo()
-        return torch.sparse.mm(matrix, rows.T.contiguous()).T
+        return torch.mm(matrix, rows.T.contiguous()).T
