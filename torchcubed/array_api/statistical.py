@@ -23,6 +23,7 @@ from torchcubed.array_api.operands import (
     scalar,
 )
 from torchcubed.array_api.reduce import finished, reduce, reduced_axes, total_dtype, working_dtype
+from torchcubed.array_api.running import accumulated, goes_by_rows
 from torchcubed.array_api.ufuncs import select, ufunc
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
@@ -186,7 +187,11 @@ def _cumulative(
     work = np.dtype("int64") if dtype.kind == "b" else working_dtype(dtype)
     function = getattr(torch, name)
     node = cast(cast(node, dtype), work)
-    node = cast(computed(name, lambda t: function(t, axis, dtype=t.dtype), [node], work), dtype)
+    if goes_by_rows(terms := wrap(node), axis):
+        node = operand(accumulated(np.add if name == "cumsum" else np.multiply, terms, axis))
+    else:
+        node = computed(name, lambda t: function(t, axis, dtype=t.dtype), [node], work)
+    node = cast(node, dtype)
     if include_initial:
         shape = (*node.shape[:axis], 1, *node.shape[axis + 1 :])
         first = record.broadcast(scalar(initial, dtype, node.device), shape)

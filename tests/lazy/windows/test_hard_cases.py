@@ -32,6 +32,26 @@ def test_wide_rows_are_scanned_in_one_pass(chunked):
     assert_array_equal(highest, np.maximum.accumulate(v))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((41, 3, 2100), 0), ((30, 41, 40), 1)])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_chunks_of_many_rows_go_on_from_their_carry(chunked, shape, axis, dtype):
+    random = np.random.default_rng(0)
+    v = np.where(random.random(shape) < 0.6, np.nan, random.normal(size=shape)).astype(dtype)
+    x, places = chunked(v, tuple(18 if n == 41 else n for n in shape)), np.indices(shape)[axis]
+    latest = np.maximum.accumulate(np.where(v == v, places, 0), axis)
+    filled = np.take_along_axis(v, latest, axis)
+    pairs = [
+        (np.nancumsum(x, axis), np.nancumsum(v, axis)),
+        (np.cumsum(x > 0, axis), np.cumsum(v > 0, axis)),
+        (lazy.accumulate("fmin", x, axis), np.fmin.accumulate(v, axis)),
+        (lazy.push(x, axis=axis), filled),
+        (lazy.push(x, 2, axis), np.where(places - latest <= 2, filled, np.nan)),
+        (lazy.push(np.flip(x, axis), axis=axis, backward=True), np.flip(filled, axis)),
+    ]
+    for found, (_, wanted) in zip(cubed.compute(*(a for a, _ in pairs)), pairs, strict=True):
+        assert_allclose(found, wanted, atol=1e-5, strict=True)
+
+
 def test_a_product_stays_zero_when_later_factors_overflow(chunked):
     assert_array_equal(np.cumprod(chunked(np.arange(900.0), 300)).compute(), np.zeros(900))
 

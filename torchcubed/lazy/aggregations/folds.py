@@ -52,6 +52,9 @@ class Fold(NamedTuple):
     shows_nan: str | None = None
     # The bytes that `reduce` needs for each element of a chunk of groups, beside a copy of it.
     scratch: int = 9
+    # For a fold with no `ufunc`: the state of each prefix, from lifts that go by rows on the CPU,
+    # their axis, and the carry.
+    by_rows: Callable[[State, int, State | None], State] | None = None
 
     @property
     def dtype(self) -> DType:
@@ -176,6 +179,7 @@ def beside(fold: Fold, tally: Fold) -> Fold:
         reduce=partial(_lift_both, fold.reduce, tally.reduce),
         ufunc=np.add if fold.ufunc is np.add else None,
         pooling=None,
+        by_rows=None,
     )
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.running import accumulated, goes_by_rows, is_plain
 from torchcubed.compat.functions import unchanged
 from torchcubed.lazy.aggregations.folds import Fold, State
 from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Chunk, Lazy, fitted_grid
 from torchcubed.lazy.fitting import fit
 from torchcubed.lazy.separable import separable
-from torchcubed.lazy.windows.states import joined, part_of, shape_of
+from torchcubed.lazy.windows.states import joined, part_of, settled, shape_of
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
 
@@ -103,13 +104,15 @@ def advance(
     shape = shape_of(state)
     if shape[axis] == 1:
         state = carry = state if carry is None else fold.merge(carry, state)
+    elif _loops_on_cpu(fold, state, axis, carry):
+        state = _by_rows(fold, state, axis, carry)
+        carry = _last_row(state, axis)
     elif math.prod(shape[axis + 1 :]) >= WIDE_ROW and shape[axis]:
         rows = list(_row_by_row(fold, state, axis, carry))
         state, carry = joined(rows, axis), rows[-1]
     elif math.prod(shape):
         state = _running(fold, state, axis)
-        # A view of the last row would keep the whole chunk's states.
-        last = {name: np.take(each, [shape[axis] - 1], axis) for name, each in state.items()}
+        last = _last_row(state, axis)
         if carry is not None:
             state, last = fold.merge(carry, state), fold.merge(carry, last)
         carry = last
@@ -122,6 +125,28 @@ def _finished(fold: Fold, state: State, arranged: Any) -> Any:
     if fold.finish is None:
         return {name: arranged(each) for name, each in state.items()}
     return arranged(fold.finish(state))
+
+
+def _last_row(state: State, axis: int) -> State:
+    """A copy, as a view would keep the whole chunk's states."""
+    return {name: np.take(each, [each.shape[axis] - 1], axis) for name, each in state.items()}
+
+
+def _loops_on_cpu(fold: Fold, state: State, axis: int, carry: State | None) -> bool:
+    fields = [*state.values(), *(carry or {}).values()]
+    if not ((fold.ufunc or fold.by_rows) and all(map(is_plain, fields))):
+        return False
+    is_alike = len({each.shape for each in state.values()}) == 1
+    return is_alike and goes_by_rows(next(iter(settled(state).values())), axis)
+
+
+def _by_rows(fold: Fold, state: State, axis: int, carry: State | None) -> State:
+    if fold.by_rows:
+        return fold.by_rows(state, axis, carry)
+    return {
+        name: accumulated(fold.ufunc, each, axis, carry[name] if carry else None)
+        for name, each in state.items()
+    }
 
 
 def _row_by_row(fold: Fold, state: State, axis: int, carry: State | None) -> Iterator[State]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from torchcubed.array_api.running import continued
 from torchcubed.lazy.aggregations.folds import Fold, State
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
@@ -55,7 +56,7 @@ def interpolate_gaps(
 def last_value(dtype: Any, aged: bool = False, *more: tuple[str, str]) -> Fold:
     """The last value that is not missing, and with `aged` how many places ago that was."""
     fields = (("value", dtype), *([("age", "i8")] if aged else []), *more)
-    return Fold(partial(_lift, aged), _merge, None, fields)
+    return Fold(partial(_lift, aged), _merge, None, fields, by_rows=_filled_by_rows)
 
 
 def _lift(aged: bool, x: Any, places: Any = None) -> State:
@@ -68,6 +69,14 @@ def _merge(a: State, b: State) -> State:
     return {
         name: np.where(is_gap, a[name] + b[name] if name == "age" else a[name], b[name])
         for name in a
+    }
+
+
+def _filled_by_rows(state: State, axis: int, carry: State | None) -> State:
+    is_gap = state["value"] != state["value"]
+    return {
+        name: continued(each, is_gap, axis, carry[name] if carry else None, adds=name == "age")
+        for name, each in state.items()
     }
 
 
