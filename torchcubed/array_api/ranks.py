@@ -73,7 +73,8 @@ class Quantiles(NamedTuple):
         values = values.astype(self.dtype)
         if self.method not in _PICKS:
             count, places = len(self.fractions), self._places(numbers)
-            values = self._between(values[..., :count], values[..., count:], places % 1)
+            weight = places - np.floor(places)
+            values = self._between(values[..., :count], values[..., count:], weight)
         if not can_be_nan:
             return values
         nothing = "NaT" if self.dtype.kind in "mM" else np.nan
@@ -90,7 +91,9 @@ class Quantiles(NamedTuple):
 
     def _between(self, low: Any, high: Any, weight: Any) -> Any:
         if self.method == "median":
-            return np.where(weight == 0, low, np.mean(np.stack([low, high]), axis=0))
+            is_plain = self.dtype in (np.float32, np.float64)
+            middle = (low + high) / 2 if is_plain else np.mean(np.stack([low, high]), axis=0)
+            return np.where(weight == 0, low, middle)
         if self.method == "midpoint":
             weight = np.ceil(weight) / 2
         elif self.method == "averaged_inverted_cdf":

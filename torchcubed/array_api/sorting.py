@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_index
 
-from torchcubed.array_api.array import Array, wrap
+from torchcubed.array_api.array import Array, node_of, wrap
 from torchcubed.array_api.keys import INDEX
 from torchcubed.array_api.manipulation import reshape
 from torchcubed.array_api.operands import DType, computed, numpy_fallback, operand
@@ -18,6 +18,7 @@ from torchcubed.array_api.order_keys import order_keys
 from torchcubed.devices.buffers import host_array
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import from_numpy, to_numpy
+from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 from torchcubed.kernels.operations.families import families
 from torchcubed.kernels.operations.integers import flip_order
@@ -92,6 +93,34 @@ def _host_sorted(values: np.ndarray, axis: int) -> np.ndarray:
         part[...] = sources[start : start + step]
         part.sort(-1, kind)
     return ordered
+
+
+def values_at_ranks(rows: Array, table: np.ndarray, skips_nan: bool) -> tuple[Array, Array]:
+    """Of each lane along the last axis on the CPU: its values at the ranks `table[n]`, and `n`.
+
+    `n` counts the values that are not NaN. Unless NaN is skipped, a lane that has one counts none.
+    A few lanes are sorted at a time and read while they are in the cache, so none is written out.
+    """
+    *outer, length = rows.shape
+
+    def pick(tensor: torch.Tensor) -> list[torch.Tensor]:
+        lanes = to_numpy(tensor, rows.dtype).reshape(-1, length)
+        step = min(len(lanes), max(1, _CACHED_BYTES // lanes[0].nbytes))
+        scratch, starts = np.empty((step, length), rows.dtype), np.arange(step)[:, None] * length
+        values = np.empty((len(lanes), table.shape[1]), rows.dtype)
+        numbers = np.full(len(lanes), length, INDEX)
+        for start in range(0, len(lanes), step):
+            counts = numbers[start : start + step]
+            part = scratch[: len(counts)]
+            part[...] = lanes[start : start + step]
+            part.sort(-1, "stable" if part.itemsize == 1 else None)
+            if (has_nan := part[:, -1] != part[:, -1]).any():  # NaN is sorted last
+                counts[...] = np.where(has_nan, skips_nan and np.isnan(part).argmax(-1), length)
+            values[start : start + step] = part.take(table.take(counts, 0) + starts[: len(part)])
+        return [from_numpy(each.reshape(*outer, -1)) for each in (values, numbers)]
+
+    values, numbers = record.run_now("sort", pick, [node_of(rows)])
+    return wrap(record.leaf(values, rows.dtype)), wrap(record.leaf(numbers, INDEX))
 
 
 def _torch_order(keys: torch.Tensor, axis: int, descending: bool) -> torch.Tensor:

@@ -72,6 +72,19 @@ def test_values_on_and_beside_the_edges_fall_in_numpys_bins(chunked, dtype):
     assert counts.compute().tolist() == np.histogram(v, edges)[0].tolist()
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u2", "i1"])
+def test_quantiles_of_many_short_lanes(chunked, dtype):
+    random = np.random.default_rng(0)
+    v = random.uniform(0, 99, (6, 12_001)).astype(dtype)
+    if v.dtype.kind == "f":
+        v[:, 6000:][random.random((6, 6001)) < 0.4] = np.nan
+    x, some = chunked(v, v.shape), slice(None, None, 40)
+    for name, arguments in [("nanmedian", ()), ("median", ()), ("nanquantile", ([0, 0.3, 1],))]:
+        found, wanted = (getattr(np, name)(each, *arguments, axis=0) for each in (x, v[:, some]))
+        np.testing.assert_allclose(found.compute()[..., some], wanted, 1e-6, strict=True)
+
+
 def test_a_quantile_counts_the_numbers_of_each_lane(chunked):
     v = np.where(np.tri(27, dtype=bool), random((27, 27)), np.nan)
     assert_allclose(lazy.nanquantile(chunked(v, 9), 0.9, 1), np.nanquantile(v, 0.9, 1), 1e-6)

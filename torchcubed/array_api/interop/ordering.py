@@ -15,12 +15,16 @@ from torchcubed.array_api.array import Array, node_of, wrap
 from torchcubed.array_api.counting import numbers_in_sorted
 from torchcubed.array_api.interop.fallback import on_host
 from torchcubed.array_api.interop.reductions import has_nan
-from torchcubed.array_api.operands import Axis, NeedsNumpy, as_array, axes_of, computed
+from torchcubed.array_api.operands import Axis, NeedsNumpy, as_array, axes_of, computed, operand
 from torchcubed.array_api.ranks import Quantiles
+from torchcubed.array_api.running import is_plain
+from torchcubed.array_api.sorting import values_at_ranks
 
 Function = Callable[..., Any]
 
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
+# The most entries in a table of the ranks that each count of values needs.
+_LARGEST_TABLE = 1 << 16
 
 
 def _sorting(name: str) -> Function:
@@ -41,15 +45,24 @@ def _statistics(a: Any, axis: Axis, wanted: Quantiles) -> Array:
     rows = api.moveaxis(a, axes, range(a.ndim - len(axes), a.ndim))
     if len(axes) != 1:
         rows = api.reshape(rows, (*rows.shape[: a.ndim - len(axes)], -1))
-    rows = api.sort(rows)
     length = rows.shape[-1]
+    if is_plain(rows) and length * wanted.rank_count <= min(_LARGEST_TABLE, rows.size):
+        table = wanted.ranks(np.arange(length + 1)[:, None])
+        return wanted.from_ranked(*values_at_ranks(rows, table, wanted.skips_nan))
+    rows = api.sort(rows)
     if not has_nan(a):
         numbers = api.asarray([length], device=a.device).reshape([1] * rows.ndim)
     elif wanted.skips_nan:
         numbers = numbers_in_sorted(rows)
     else:  # NaN is sorted last, and leaves its row no quantiles
         numbers = length * ~api.isnan(rows[..., -1:])
-    return wanted.from_ranked(api.take_along_axis(rows, wanted.ranks(numbers)), numbers)
+    nodes = [node_of(rows), operand(wanted.ranks(numbers), node_of(rows).device)]
+    return wanted.from_ranked(wrap(computed("gather", _at_ranks, nodes, rows.dtype)), numbers)
+
+
+def _at_ranks(rows: torch.Tensor, ranks: torch.Tensor) -> torch.Tensor:
+    """Unlike `take_along_axis`, this need not check the ranks or count along the other axes."""
+    return rows.gather(-1, ranks.expand(*rows.shape[:-1], ranks.shape[-1]))
 
 
 def _kept_shape(a: Any, axis: Axis, keepdims: bool) -> list[int]:
