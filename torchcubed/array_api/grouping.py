@@ -59,6 +59,14 @@ def is_known_to_lack_nan(x: Array) -> bool:
     return device_of(x) == CPU and not record.tensor_of(node_of(x)).sum().isnan()
 
 
+def has_equal_rows(mask: Any) -> bool:
+    """Whether a mask surely is the same in each of several lanes along its last axis."""
+    if type(mask) is not Array or device_of(mask) != CPU or mask.size <= mask.shape[-1]:
+        return False
+    rows = record.to_host(node_of(mask)).reshape(-1, mask.shape[-1])
+    return np.array_equal(rows[0], rows[1]) and bool((rows == rows[0]).all())
+
+
 def scattered(
     name: str, terms: Array, labels: Any, axis: int, size: int, identity: Any, dtype: DType
 ) -> Array:

@@ -76,6 +76,18 @@ def test_every_reduction(lazy_spec, kind, dtype):
     check(pairs)
 
 
+@pytest.mark.parametrize("func", ["nanmean", "nanstd", "count", "nanmax"])
+def test_gaps_that_most_maps_share_are_counted_in_each(lazy_spec, func):
+    random = np.random.default_rng(0)
+    data, labels = random.normal(size=(12, 120)), np.arange(120) // 20 % 4
+    data[:, random.random(120) < 0.3] = np.nan
+    data[7, 41:50] = data[10, 100] = np.nan
+    x = cubed.from_array(data, chunks=(4, 40), spec=lazy_spec())
+    keywords = {"finalize_kwargs": KEYWORDS[func]} if func in KEYWORDS else {}
+    found, _ = flox.groupby_reduce(x, labels, func=func, **keywords)
+    np.testing.assert_allclose(found.compute(), by_loops(func, data, labels, 4, np.nan))
+
+
 def test_defaults_several_labels_and_bins(lazy_spec):
     rng, spec, pairs = np.random.default_rng(0), lazy_spec(), []
     data = values(rng, (2, 6, 7), "float64", gaps=True)

@@ -7,7 +7,7 @@ reduced) on the others.
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,14 @@ class Scattered(Grouped):
         wide = np.promote_types(dtype, "float64") if dtype.kind in "fc" and name == "add" else dtype
         total = grouping.scattered(name, terms, self.labels, self.axis, self.size, identity, wide)
         return total.astype(dtype)
+
+    def count(self, statistic: Statistic) -> Any:
+        """Gaps are often the same in every lane, as land is in every map, so one lane tells all."""
+        is_shared = is_numpy(self.labels) and self.axis == -1 and statistic.counts_present
+        if not (is_shared and grouping.has_equal_rows(statistic.present(self.values))):
+            return super().count(statistic)
+        first = replace(self, values=self.values[(slice(1),) * (self.values.ndim - 1)])
+        return Grouped.count(first, statistic)
 
     def lengths(self, dtype: DType) -> Any:
         return self.reduce(np.add, array_api.ones(self.labels.shape, dtype=dtype), 0, dtype)
