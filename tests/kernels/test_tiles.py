@@ -43,6 +43,18 @@ def test_any_tile_size_gives_numpys_answer(monkeypatch, program, tile_size):
         np.testing.assert_allclose(result, expected, rtol=1e-12, atol=1e-14)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16", "float32", "uint64", "f8"])
+def test_a_choice_in_tiles_keeps_every_bit(monkeypatch, dtype):
+    monkeypatch.setattr(tiles, "TILE_SIZE", 100)
+    bits, shape = np.random.default_rng(0), (9, 70 * np.dtype(dtype).itemsize)
+    a, b = (bits.integers(0, 2 if dtype == "bool" else 256, shape, "u1").view(dtype) for _ in "ab")
+    mask, one = bits.random(a.shape) < 0.5, np.ones((), dtype)
+    for operands in [(mask, a, b), (mask, one, b), (mask[0], a, one), (mask, one, a[0, 0])]:
+        with running(Task(CPU)):
+            found = np.asarray(xp.where(*map(xp.asarray, operands)))
+        assert found.tobytes() == np.where(*operands).tobytes()
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int16", "uint32", "float16", "float32", "complex64"])
 def test_every_operation_is_the_same_in_tiles(monkeypatch, dtype):
     data = (random((6, 9)) * 5).astype(dtype)

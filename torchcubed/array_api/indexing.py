@@ -36,7 +36,8 @@ from torchcubed.array_api.operands import (
 from torchcubed.array_api.rules.axes import lane_axis
 from torchcubed.array_api.ufuncs import select
 from torchcubed.array_api.views import Rearrange, Shape
-from torchcubed.devices.buffers import empty_tensor
+from torchcubed.devices.buffers import host_array
+from torchcubed.devices.dtypes import from_numpy, to_numpy
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 
@@ -53,9 +54,9 @@ def get_item(x: Array, key: Any) -> Array:
         return wrap(record.broadcast(_as_dtype(0, x), selection.result_shape))
 
     def gather(tensor: torch.Tensor, *positions: torch.Tensor) -> torch.Tensor:
-        takes_rows = len(positions) == 1 and not selection.first and tensor.ndim > 1
-        if takes_rows and tensor.is_cpu and tensor.is_contiguous():
-            return _rows(tensor, positions[0].reshape(-1)).reshape(selection.result_shape)
+        if len(positions) == 1 and tensor.is_cpu and tensor.is_contiguous():
+            taken = _taken(to_numpy(tensor, x.dtype), positions[0].reshape(-1), selection.first)
+            return from_numpy(taken).reshape(selection.result_shape)
         # torch takes a 0-d position for an integer, and would give a view.
         key: Any = (*[slice(None)] * selection.first, *torch.atleast_1d(positions))
         return tensor[key].reshape(selection.result_shape)
@@ -64,10 +65,13 @@ def get_item(x: Array, key: Any) -> Array:
     return wrap(computed("getitem", gather, nodes, x.dtype, computes=False))
 
 
-def _rows(tensor: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """Into reused memory, as fresh pages cost more than the copy."""
-    rows = empty_tensor((len(positions), *tensor.shape[1:]), tensor.dtype, tensor.device)
-    return torch.index_select(tensor, 0, positions % len(tensor), out=rows)
+def _taken(values: np.ndarray, positions: torch.Tensor, axis: int) -> np.ndarray:
+    """NumPy copies whole stretches, where torch works out the place of each element.
+
+    The result is in reused memory, as fresh pages cost more than the copy.
+    """
+    shape = (*values.shape[:axis], len(positions), *values.shape[axis + 1 :])
+    return values.take(positions.numpy(), axis, host_array(shape, values.dtype), "wrap")
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from torchcubed.kernels.rewrites import quicker_chain
 
 # Longer graphs are cut, which bounds compile time and the depth of every walk over one.
 MAX_PENDING = 160
+_ONLY_CPU = frozenset([CPU])
+_broadcast_shapes = lru_cache(1024)(np.broadcast_shapes)
 
 
 def default_device() -> torch.device:
@@ -212,6 +215,8 @@ def _together(
     name: str, nodes: Sequence[Node], *result_dtypes: np.dtype[Any]
 ) -> tuple[torch.device, tuple[Node, ...]]:
     """Choose the device for an operation, and bring its operands there."""
+    if {node.device for node in nodes} == _ONLY_CPU:
+        return CPU, tuple(nodes)
     # Scalars follow the arrays, and arrays on the CPU follow those on an accelerator.
     arrays = [node for node in nodes if node.constant is None] or nodes
     device = next((node.device for node in arrays if node.device != CPU), CPU)
@@ -221,7 +226,7 @@ def _together(
 
 def _broadcast_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
     distinct = {shape for shape in shapes if shape} or {()}
-    return distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*shapes)
+    return distinct.pop() if len(distinct) == 1 else _broadcast_shapes(*shapes)
 
 
 def _append(node: Node) -> Node:

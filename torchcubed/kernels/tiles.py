@@ -15,6 +15,7 @@ from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
 from torchcubed.kernels.node import Kind
+from torchcubed.kernels.operations.cpu_tiles import is_quicker_form
 from torchcubed.kernels.program import Call, Instruction, Program
 
 # Elements in a tile, for each thread. Smaller tiles spend their time in Python.
@@ -26,6 +27,8 @@ _SHORTEST_RUN = 1024
 # For each element, what an operation that is made of several of torch's may hold at once.
 _TEMPORARY_BYTES = 56
 _SMALLEST_TILE = 1024
+# Planning a loop takes as long as a slow operation on this many elements.
+_SMALLEST_QUICKER = 1 << 15
 
 Shape = tuple[int, ...]
 Tensors = Sequence[torch.Tensor]
@@ -35,7 +38,7 @@ def run_tiled(call: Call) -> list[torch.Tensor]:
     on_cpu = call.inputs[0].device == CPU
     size = max(map(math.prod, call.shapes))
     tile_size = _cached_tile(size) if on_cpu else _fitting_tile(call.program)
-    if size <= tile_size:
+    if size <= tile_size and not (on_cpu and _has_quicker_forms(call.program, size)):
         return call.program.run(call.inputs)
     tiling = _Tiling(call, tile_size)
     tiling.materialise(list(call.program.outputs))
@@ -45,6 +48,13 @@ def run_tiled(call: Call) -> list[torch.Tensor]:
 def _cached_tile(size: int) -> int:
     """The CPU's tile size. It is doubled, a tenth quicker, if that is small beside the chunk."""
     return TILE_SIZE * torch.get_num_threads() * (2 if size >= 32 * TILE_SIZE else 1)
+
+
+def _has_quicker_forms(program: Program, size: int) -> bool:
+    """Whether even a single tile repays a loop, as only loops use the forms of `cpu_tiles`."""
+    return size >= _SMALLEST_QUICKER and any(
+        is_quicker_form(each.into) for each in program.operations
+    )
 
 
 def _fitting_tile(program: Program) -> int:
@@ -112,12 +122,12 @@ class _Tiling:
         body, operands = self._body(shape, wanted)
         program = self._subprogram(body, operands, wanted)
         inputs = [self.values[slot] for slot in operands]
-        if math.prod(shape) <= self.tile_size:
+        on_cpu, size = self.device == CPU, math.prod(shape)
+        if size <= self.tile_size and not (on_cpu and _has_quicker_forms(program, size)):
             self.values.update(zip(wanted, program.run(inputs), strict=True))
             return
 
         reduced = [self._reduced_axes(slot) for slot in wanted]
-        on_cpu = self.device == CPU
         size = self.tile_size * (_LONE_OPERATION_FACTOR if len(body) == 1 and on_cpu else 1)
         tile = _tile_shape(shape, set().union(*reduced), size, _SHORTEST_RUN if on_cpu else 1)
         counts = [-(-n // step) for n, step in zip(shape, tile, strict=True)]

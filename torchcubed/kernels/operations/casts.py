@@ -19,12 +19,18 @@ def cast_operation(source: np.dtype[Any], target: np.dtype[Any]) -> Operation:
     traced = None if "c" in (source.kind, target.kind) else partial(cast, traced=True)
     widens = target.kind in "if" and target.itemsize >= 4 and np.can_cast(source, target)
     narrows = (source, target) == (np.float64, np.float32)
-    into = _copy if narrows or (widens and "unsigned" not in families(source)) else None
+    into: Any = _copy if narrows or widens else None
+    if into and "unsigned" in families(source):
+        into = partial(_copy_unsigned, source)
     return Operation(f"astype[{source}->{target}]", partial(cast, traced=False), traced, into=into)
 
 
 def _copy(x: Tensor, out: Tensor) -> None:
     out.copy_(x.view(torch.uint8) if x.dtype == torch.bool else x)  # bytes are vectorised
+
+
+def _copy_unsigned(dtype: np.dtype[Any], x: Tensor, out: Tensor) -> None:
+    np.copyto(out.numpy(), x.numpy().view(dtype))
 
 
 def _cast(

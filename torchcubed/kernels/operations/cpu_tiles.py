@@ -1,7 +1,7 @@
 """Quicker forms of a few eager operations, for the CPU's tiles.
 
 torch makes and reads booleans one element at a time, at a seventh of the speed of its arithmetic.
-NumPy's comparisons are vectorised, so they run here on the tensors' own memory.
+NumPy's comparisons and complex magnitudes are vectorised, so they run on the tensors' own memory.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,9 @@ from torch import Tensor
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _ON_FLOATS = ("isnan", "isinf", "isfinite", "fmax", "fmin")
+# The CPU foresees a mask well enough if its stretches of one value are this long on average.
+_REGULAR_STRETCH = 8
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def quicker_form(name: str, dtype: np.dtype[Any]) -> Callable[..., object] | None:
@@ -21,19 +24,34 @@ def quicker_form(name: str, dtype: np.dtype[Any]) -> Callable[..., object] | Non
     if name == "where" and dtype.kind != "c":
         return _where
     is_float = dtype in (np.float32, np.float64)
-    if name in _COMPARISONS and (is_float or dtype.kind == "i" or dtype == np.uint8):
-        return partial(_by_numpy, getattr(np, name))
-    return partial(_by_numpy, getattr(np, name)) if is_float and name in _ON_FLOATS else None
+    is_quicker = (
+        (name in _COMPARISONS and (is_float or dtype.kind in "iu"))
+        or (name in _ON_FLOATS and is_float)
+        or (name == "absolute" and dtype.kind == "c")
+    )
+    return partial(_by_numpy, getattr(np, name), dtype) if is_quicker else None
 
 
-def _by_numpy(ufunc: np.ufunc, *operands: Tensor, out: Tensor) -> None:
-    ufunc(*[each.numpy() for each in operands], out=out.numpy())
+def is_quicker_form(function: object) -> bool:
+    return getattr(function, "func", function) in (_by_numpy, _where)
+
+
+def _by_numpy(ufunc: np.ufunc, dtype: np.dtype[Any], *operands: Tensor, out: Tensor) -> None:
+    with np.errstate(all="ignore"):
+        ufunc(*[each.numpy().view(dtype) for each in operands], out=out.numpy())
 
 
 def _where(condition: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
     # A mask of missing values is often the same throughout a tile.
-    count = np.count_nonzero(condition.numpy())
-    if 0 < count < condition.numel():
+    count = np.count_nonzero(mask := condition.numpy())
+    if not 0 < count < mask.size:
+        if (chosen := a if count else b) is not out:
+            out.copy_(chosen)
+    elif np.count_nonzero(mask[..., 1:] != mask[..., :-1]) * _REGULAR_STRETCH < mask.size:
         torch.where(condition, a, b, out=out)
-    elif (chosen := a if count else b) is not out:
-        out.copy_(chosen)
+    else:
+        # torch branches at each element, and an irregular mask makes that five times as slow.
+        # Integers that wrap around choose the same bits by arithmetic.
+        bits = _BITS[out.itemsize]
+        a, b = a.view(bits), b.view(bits)
+        torch.addcmul(b, a - b, condition.view(torch.int8).to(bits), out=out.view(bits))
