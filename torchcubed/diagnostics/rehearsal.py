@@ -11,6 +11,7 @@ import torch
 
 from torchcubed._task import Task, running
 from torchcubed.chunks import values
+from torchcubed.chunks.packed_records import is_split
 from torchcubed.chunks.values import Value
 from torchcubed.compat.internals import CoreArray, cubed_plan
 from torchcubed.devices.cpu import core_count, use_threads
@@ -184,8 +185,8 @@ def _alike(part: Any) -> Any:
 
 
 def _made_up(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    if dtype.fields:
-        return {field: _made_up(shape, each[0]) for field, each in dtype.fields.items()}
+    if is_split(dtype):
+        return {field: _made_up(shape, dtype[field]) for field in dtype.names or ()}
     # Integers may be used as indices.
     return np.ones(shape, dtype) if dtype.kind in "fc" else np.zeros(shape, dtype)
 

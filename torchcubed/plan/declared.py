@@ -11,6 +11,7 @@ import numpy as np
 from torchcubed import array_api
 from torchcubed._task import current_task
 from torchcubed.array_api.indexing import copy_part
+from torchcubed.chunks.packed_records import is_split
 from torchcubed.chunks.regions import shape_of
 from torchcubed.compat.internals import ChunkKey, FunctionArgs
 from torchcubed.devices.dtypes import torch_holds
@@ -128,8 +129,8 @@ def assemble(read: Read, source: Source, position: Coords, chunks: Iterator[Any]
 
 
 def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    if dtype.fields:
-        return {field: _empty(shape, each[0]) for field, each in dtype.fields.items()}
+    if is_split(dtype):
+        return {field: _empty(shape, dtype[field]) for field in dtype.names or ()}
     is_ours = torch_holds(dtype) and current_task() is not None
     return array_api.empty(shape, dtype=dtype) if is_ours else np.empty(shape, dtype)
 

@@ -14,6 +14,7 @@ import zarr
 
 from torchcubed.chunks.inventory import is_blank, present_chunks
 from torchcubed.chunks.layout import stored_lengths
+from torchcubed.chunks.packed_records import is_packed
 from torchcubed.compat.internals import open_if_lazy_zarr_array
 from torchcubed.compat.stores import SlottedArray, address_of
 from torchcubed.kernels.cache_files import directory
@@ -57,7 +58,8 @@ def _finished_chunks(step: Step, name: str) -> Any:
 
 def stored_arrays(target: Any) -> list[zarr.Array] | None:
     """The array, or one for each of its fields. None unless they exist and are Zarr's."""
-    if np.dtype(target.dtype).kind == "O":  # stored as text, which Cubed cannot open as objects
+    dtype = np.dtype(target.dtype)
+    if dtype.kind == "O" or is_packed(dtype):  # stored as text or bytes, which Cubed cannot open
         return None
     try:
         opened = open_if_lazy_zarr_array(target)

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from torchcubed import lazy
+from torchcubed.chunks.packed_records import is_packed
 from torchcubed.compat.internals import CoreArray
-from torchcubed.lazy.blockwise import pointwise
+from torchcubed.lazy.blockwise import blockwise, pointwise
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.dispatch.binding import Call, signature_of
+from torchcubed.lazy.dispatch.results import as_numpy
 from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.assignment import set_item
 from torchcubed.lazy.shapes.reshaping import reshape
@@ -100,7 +102,8 @@ def _is_basic(key: Any) -> bool:
 def _indexed(call: Call, base: Lazy, result: Lazy) -> View | None:
     key = call.args[1]
     if isinstance(key, str):
-        return View(_again(call, base), partial(_put_field, key), _placement(base))
+        placement = None if base.dtype[key].shape else _placement(base)
+        return View(_again(call, base), partial(_put_field, key), placement)
     if not _is_basic(key):
         return None
     # An element is one of NumPy's scalars, which is a copy, unless the key has an ellipsis.
@@ -109,7 +112,12 @@ def _indexed(call: Call, base: Lazy, result: Lazy) -> View | None:
 
 
 def _put_field(name: str, base: Lazy, values: Lazy) -> Lazy:
-    values = rechunked(values, chunk_shape(base))
+    values = rechunked(values, (*chunk_shape(base), *base.dtype[name].shape))
+    if is_packed(base.dtype):
+        axes = range(base.ndim)
+        operands = (base, axes), (values, range(values.ndim))
+        put = partial(_with_packed_field, name)
+        return blockwise("setitem", put, axes, *operands, dtype=base.dtype)
     return pointwise(
         "setitem",
         partial(_with_field, base.dtype.names or (), name),
@@ -117,6 +125,12 @@ def _put_field(name: str, base: Lazy, values: Lazy) -> Lazy:
         values,
         dtype=base.dtype,
     )
+
+
+def _with_packed_field(name: str, records: np.ndarray, values: Any) -> np.ndarray:
+    records = records.copy()
+    records[name] = as_numpy(values)
+    return records
 
 
 def _with_field(names: tuple[str, ...], name: str, records: Any, values: Any) -> Any:

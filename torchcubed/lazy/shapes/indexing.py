@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from torchcubed.array_api.rules.keys import check_bounds
-from torchcubed.lazy.blockwise import pointwise
+from torchcubed.chunks.packed_records import is_split
+from torchcubed.lazy.blockwise import blockwise, pointwise
 from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.finer_forms import form_for
@@ -41,7 +42,7 @@ def get_item(x: Any, key: Any) -> Lazy:
     """
     x = lazy(x, *(key if isinstance(key, tuple) else (key,)))
     if isinstance(key, str) and x.dtype.names:
-        return pointwise("index", partial(_field, key), x, dtype=x.dtype[key])
+        return _field_of(x, key)
     key = parse(key, x.shape)
     x = form_for(x, key.ranges)
     if ... not in key.layout:
@@ -61,8 +62,18 @@ def get_item(x: Any, key: Any) -> Lazy:
     return in_order(x, names, key.names(len(shape)))
 
 
+def _field_of(x: Lazy, name: str) -> Lazy:
+    """The axes of a field that has a shape come after those of the array."""
+    field, take = x.dtype[name], partial(_field, name)
+    if not field.shape:
+        return pointwise("index", take, x, dtype=field)
+    axes, own = range(x.ndim), dict(enumerate(field.shape, x.ndim))
+    return blockwise("index", take, [*axes, *own], (x, axes), dtype=field.base, new_axes=own)
+
+
 def _field(name: str, chunk: ChunkArray) -> Any:
-    return chunk[name]
+    field = chunk[name]
+    return {each: field[each] for each in field.dtype.names} if is_split(field.dtype) else field
 
 
 def unlisted_mask(key: Key) -> tuple[int, Any] | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.chunks.packed_records import is_split
 from torchcubed.compat.internals import CoreArray
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape
 from torchcubed.lazy.operands import as_lazy, on_host, spec_of
@@ -81,7 +82,7 @@ def moved(
     dtype = np.dtype(operands[0].array.dtype if dtype is None else dtype)
     if 0 in shape:
         return without_elements(operands[0].array, shape, dtype)
-    if dtype.names:
+    if is_split(dtype):
         function = partial(_on_records, function, dtype)
     options.setdefault("traits", COPY)
     options.setdefault("lanes", ())

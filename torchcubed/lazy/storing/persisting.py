@@ -6,9 +6,11 @@ import threading
 import uuid
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torchcubed.chunks.objects_as_text import TEXT, from_text, to_text
+from torchcubed.chunks.packed_records import bytes_dtype, from_bytes, is_packed, to_bytes
 from torchcubed.chunks.regions import whole
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, cubed_compute, cubed_from_array
 from torchcubed.compat.stores import is_local
@@ -45,7 +47,7 @@ def persisted(objects: Sequence[Any], **options: Any) -> tuple[Any, ...]:
     variables = [each for copy in copies for each in _lazy_variables(copy)]
     arrays = [*(x for x in copies if isinstance(x, CoreArray)), *(v.data for v in variables)]
     distinct = {x.name: x for x in arrays}
-    arrays = [_as_text(x) if x.dtype.kind == "O" else x for x in distinct.values()]
+    arrays = list(map(_storable, distinct.values()))
     leases: list[Lease] = []
     try:
         targets = [_leased_array(x, leases) for x in arrays]
@@ -65,16 +67,19 @@ def persisted(objects: Sequence[Any], **options: Any) -> tuple[Any, ...]:
     return tuple(readers[x.name] if isinstance(x, CoreArray) else x for x in copies)
 
 
-def _as_text(x: Lazy) -> Lazy:
-    return pointwise("persist", to_text, x, dtype=TEXT, traits=PURE)
+def _storable(x: Lazy) -> Lazy:
+    if is_packed(x.dtype):
+        return pointwise("persist", to_bytes, x, dtype=bytes_dtype(x.dtype), traits=PURE)
+    return pointwise("persist", to_text, x, dtype=TEXT, traits=PURE) if x.dtype.kind == "O" else x
 
 
 def _reader(target: Any, x: Lazy) -> Lazy:
     stored = cubed_from_array(target, target.chunks, spec=x.spec)
     stored = reblocked(stored, cuts_of(x))
-    if x.dtype.kind != "O":
+    if not (is_packed(x.dtype) or x.dtype.kind == "O"):
         return stored
-    return pointwise("persist", from_text, stored, dtype=x.dtype, traits=PURE)
+    decode = partial(from_bytes, dtype=x.dtype) if is_packed(x.dtype) else from_text
+    return pointwise("persist", decode, stored, dtype=x.dtype, traits=PURE)
 
 
 def _leased_array(x: Lazy, leases: list["Lease"]) -> Any:

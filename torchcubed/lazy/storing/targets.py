@@ -11,6 +11,7 @@ from zarr.storage._common import make_store_path
 
 from torchcubed.chunks.draft_store import DraftStore, placed
 from torchcubed.chunks.layout import read_lengths, root_directory, stored_lengths
+from torchcubed.chunks.packed_records import is_packed
 from torchcubed.compat.internals import (
     ArrayMetadata,
     LazyZarrArray,
@@ -41,6 +42,11 @@ class NewArray(LazyZarrArray):
     """An array that a write makes, with zarr's own `options`. Its metadata is stored last."""
 
     def __init__(self, x: Lazy, store: Any, path: str | None, options: dict[str, Any]) -> None:
+        if is_packed(x.dtype):
+            raise TypeError(
+                f"Zarr cannot hold a field that has a shape or fields of its own, as in {x.dtype}: "
+                "store each field as an array of its own"
+            )
         self.options = dict(options)
         chunks = _chunks_for(x, self.options.pop("chunks", None), options.get("shards"))
         # Made in memory, so that zarr checks the options before anything is written.

@@ -18,6 +18,7 @@ from zarr.errors import ContainsArrayError, UnstableSpecificationWarning
 from torchcubed.chunks import objects_as_text, values
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.layout import SCRATCH, is_scratch
+from torchcubed.chunks.packed_records import bytes_dtype, from_bytes, is_packed, to_bytes
 from torchcubed.chunks.regions import shape_of
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.chunks.values import map_fields
@@ -42,9 +43,9 @@ class Storage:
     """An open array. A structured one is a Zarr group of fields, and its chunks are dicts."""
 
     def __init__(self, target: Any) -> None:
-        opening: Any = _Objects if _holds_objects(target) else open_if_lazy_zarr_array
+        opening: Any = _Encoded if _is_encoded(target) else open_if_lazy_zarr_array
         self.array = opening(target)
-        has_slots = isinstance(target, SlottedArray) and opening is not _Objects
+        has_slots = isinstance(target, SlottedArray) and opening is not _Encoded
         self._slots = target if has_slots else None
         self.is_group = isinstance(self.array, dict)
         arrays = dict(self.array.items()) if self.is_group else {None: self.array}
@@ -125,26 +126,32 @@ class _Foreign:
         self._array[region] = data
 
 
-class _Objects:
-    """An array of the work directory that holds Python objects."""
+class _Encoded:
+    """An array of the work directory whose dtype Zarr lacks: Python objects, or packed records."""
 
     def __init__(self, target: LazyZarrArray) -> None:
-        self._text = Storage(_for_text(target))
+        self._stored, self._dtype = Storage(_as_encoded(target)), np.dtype(target.dtype)
 
     def __getitem__(self, region: Region) -> np.ndarray:
-        return objects_as_text.from_text(self._text.read(region))
+        stored = self._stored.read(region)
+        if self._dtype.names:
+            return from_bytes(stored, self._dtype)
+        return objects_as_text.from_text(stored)
 
     def __setitem__(self, region: Region, data: np.ndarray) -> None:
-        self._text.write(region, objects_as_text.to_text(data))
+        encode = to_bytes if self._dtype.names else objects_as_text.to_text
+        self._stored.write(region, encode(data))
 
 
-def _holds_objects(target: Any) -> bool:
-    return type(target) in (LazyZarrArray, SlottedArray) and np.dtype(target.dtype).kind == "O"
+def _is_encoded(target: Any) -> bool:
+    if type(target) not in (LazyZarrArray, SlottedArray):
+        return False
+    return np.dtype(target.dtype).kind == "O" or is_packed(np.dtype(target.dtype))
 
 
-def _for_text(target: LazyZarrArray) -> LazyZarrArray:
+def _as_encoded(target: LazyZarrArray) -> LazyZarrArray:
     twin = copy.copy(target)
-    twin.dtype = objects_as_text.TEXT
+    twin.dtype = bytes_dtype(target.dtype) if np.dtype(target.dtype).names else objects_as_text.TEXT
     return twin
 
 
@@ -155,7 +162,7 @@ def create(target: LazyZarrArray, *, scratch: bool, as_cubed_would: bool = False
     once or twice and thrown away. On a local disk, compressing it would cost more than it saves, so
     that is done only if the Spec names a compressor, or `as_cubed_would`.
     """
-    target = _for_text(target) if _holds_objects(target) else target
+    target = _as_encoded(target) if _is_encoded(target) else target
     # One field at a time, since Cubed stops at the first that an interrupted try has left.
     for field, (dtype, *_) in (target.dtype.fields or {}).items():
         part = copy.copy(target)
@@ -189,7 +196,7 @@ def delete(target: LazyZarrArray) -> None:
         shutil.rmtree(os.path.join(str(target.store), target.path or ""), ignore_errors=True)
         return
     try:
-        opened: Any = (_for_text(target) if _holds_objects(target) else target).open()
+        opened: Any = (_as_encoded(target) if _is_encoded(target) else target).open()
         array = next(iter(opened.values())) if isinstance(opened, dict) else opened
         if isinstance(array, zarr.Array) and array.store.supports_deletes:
             path = array.path.rpartition("/")[0] if isinstance(opened, dict) else array.path
