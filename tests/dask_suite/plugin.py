@@ -8,7 +8,6 @@ import inspect
 import random
 import re
 from collections import defaultdict
-from types import ModuleType
 
 import dask.array
 import numpy as np
@@ -47,9 +46,8 @@ def _ours(name, value):
         return lazy
     for chapter in ("", "fft", "linalg", "random"):
         theirs, ours = (getattr(each, chapter) if chapter else each for each in (dask.array, lazy))
-        if value is getattr(theirs, name, object()) and name != "Array":
-            if isinstance(value, ModuleType) or callable(value):
-                return getattr(ours, name, value)
+        if value is getattr(theirs, name, object()) and name in {*ours.__all__} - {"Array"}:
+            return getattr(ours, name)
     return value
 
 

@@ -21,7 +21,7 @@ def run(arguments):
     folder = Path(find_spec("dask").origin).parent / "array" / "tests"
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "pytest", "-p", "tests.dask_suite.plugin"]
-    command += ["-c", os.devnull, "--rootdir", str(folder), "--noconftest"]
+    command += ["-c", os.devnull, "--rootdir", str(folder), "--noconftest", "-p", "dask.conftest"]
     command += ["-p", "no:cacheprovider", "-q", "--tb=no", "-rN", "--disable-warnings"]
     command += ["-m", "not network and not slow", *arguments]
     command += [str(folder / f"test_{subject}.py") for subject in SUBJECTS.split()]

@@ -1,6 +1,7 @@
 """A generator's values follow from its seed alone, and have the distributions that they name."""
 
 import collections
+import random
 
 import cubed
 import numpy as np
@@ -98,3 +99,13 @@ def test_what_numpy_refuses_is_refused(draw):
         draw(np.random.default_rng(0))
     with pytest.raises(theirs.type):
         draw(default_rng(0))
+
+
+def test_the_modules_functions_follow_its_seed_or_else_pythons(lazy_spec):
+    def after(seed, value):
+        seed(value)
+        return lazy.random.randint(0, 10**9, size=3, spec=lazy_spec()).tolist()
+
+    assert after(lazy.random.seed, 1) == after(lazy.random.seed, 1) != after(lazy.random.seed, 2)
+    lazy.random.seed()
+    assert after(random.seed, 1) == after(random.seed, 1) != after(random.seed, None)

@@ -20,7 +20,6 @@ from cubed.core.ops import _general_blockwise as general_blockwise
 from cubed.core.plan import FinalizedPlan, Plan, intermediate_store
 from cubed.primitive.blockwise import ChunkKey, ChunkKeys, FunctionArgs
 from cubed.primitive.memory import get_buffer_copies
-from cubed.random import random as cubed_random
 from cubed.runtime.backup import use_backups_default
 from cubed.runtime.create import create_executor
 from cubed.runtime.executors.local import (

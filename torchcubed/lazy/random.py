@@ -6,7 +6,9 @@ values on another machine. Each element hashes its own index instead, with Split
 
 import math
 import operator
+from collections.abc import Callable
 from functools import partial
+from random import getrandbits
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,25 @@ from numpy.lib.array_utils import normalize_axis_index
 from torchcubed import array_api, lazy
 from torchcubed.array_api.array import node_of, wrap
 from torchcubed.array_api.operands import any_dtype, computed
-from torchcubed.compat.internals import CoreArray, Spec, cubed_random
+from torchcubed.compat.internals import CoreArray, Spec
 from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.elements.applying import elementwise, mapped
 from torchcubed.lazy.elements.creation import lengths_of
 from torchcubed.lazy.elements.ranges import from_positions
 from torchcubed.lazy.operands import as_operand, spec_of
 
-__all__ = ["Generator", "default_rng", "random"]
+__all__ = [
+    "Generator",
+    "choice",
+    "default_rng",
+    "normal",
+    "permutation",
+    "randint",
+    "random",
+    "seed",
+    "standard_normal",
+    "uniform",
+]
 
 _STEP, _FIRST_MIX, _SECOND_MIX = map(
     np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -185,13 +198,36 @@ def default_rng(seed: Any = None) -> Generator:
     return seed if isinstance(seed, Generator) else Generator(seed)
 
 
-def random(size: Any, *, dtype: Any = float, chunks: Any = "auto", spec: Any = None) -> Lazy:
-    """`cubed.random.random`: floats from 0 up to 1, which Python's `random.seed` decides.
+def seed(seed: Any = None) -> None:
+    """Seed this module's functions. Without a seed, Python's `random` decides their values.
 
-    >>> torchcubed.lazy.random.random(4, chunks=2, spec=spec).chunks
+    >>> torchcubed.lazy.random.seed(None)
+    """
+    global _seeded
+    _seeded = None if seed is None else Generator(seed)
+
+
+def _function(name: str, method: str, arguments: str) -> Callable[..., Lazy]:
+    def draw(*args: Any, **kwargs: Any) -> Lazy:
+        return getattr(_seeded or Generator(getrandbits(128)), method)(*args, **kwargs)
+
+    draw.__name__ = draw.__qualname__ = name
+    draw.__doc__ = f"""`Generator.{method}`, of the generator that `seed` sets.
+
+    >>> torchcubed.lazy.random.{name}({arguments}, chunks=2, spec=spec).chunks
     ((2, 2),)
     """
-    return cubed_random(size, dtype=any_dtype(dtype), chunks=chunks, spec=spec or spec_of())
+    return draw
+
+
+_seeded: Generator | None = None
+choice = _function("choice", "choice", "6, size=4")
+normal = _function("normal", "normal", "10, 2, size=4")
+permutation = _function("permutation", "permutation", "4")
+randint = _function("randint", "integers", "1, 7, size=4")
+random = _function("random", "random", "4")
+standard_normal = _function("standard_normal", "standard_normal", "4")
+uniform = _function("uniform", "uniform", "-1, 1, size=4")
 
 
 def _shape(size: Any, *parameters: Any) -> Shape:

@@ -198,3 +198,9 @@ def test_several_results_of_many_small_chunks(function, lazy_spec):
     results = function(cubed.from_array(a, chunks=3, spec=lazy_spec()))
     np.testing.assert_array_equal(cubed.compute(*results), function(a))
     assert float(results[1].sum()) == function(a)[1].sum()
+
+
+@pytest.mark.parametrize("stop", [np.uint64(9), np.int8(9)])
+def test_the_stop_of_arange_counts_for_its_dtype(stop, lazy_spec):
+    found = np.asarray(cubed.arange(1, stop, 2, spec=lazy_spec()))
+    np.testing.assert_array_equal(found, np.arange(1, stop, 2), strict=True)

@@ -91,7 +91,8 @@ def arange(
         values = np.arange(start, stop, step, dtype=dtype)
         return asarray(values, device=device, chunks=chunks, spec=spec)
     if dtype is None:
-        dtype = np.arange(start, start, step).dtype if "f" not in kinds else np.dtype(float)
+        given = (np.asarray(each).dtype for each in (start, stop, step))
+        dtype = np.result_type(np.intp, *given) if "f" not in kinds else np.dtype(float)
     if "f" in kinds:
         length = max(0, math.ceil((stop - start) / step))
     else:
