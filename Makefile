@@ -31,7 +31,7 @@ GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(OWN_PYT
 
 .PHONY: help setup demo test lint test-long test-cubed conformance conformance-lazy test-xla test-gpu \
 	test-slow test-newest test-compiled test-xarray test-devices bench bench-memory bench-gpu \
-	notebooks require-gpu
+	notebooks require-gpu test-dask
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -68,6 +68,9 @@ test-cubed: setup ## Cubed's own tests, with torchcubed as the backend
 
 test-xarray: setup ## xarray's own tests, which must end alike with and without torchcubed
 	$(BIN)/python -m tests.xarray_suite.run $(ARGS)
+
+test-dask: setup ## Dask's own array tests, with torchcubed.lazy in place of dask.array
+	$(BIN)/python -m tests.dask_suite.run $(ARGS)
 
 conformance: setup ## the official Array API tests, from the checkout in ARRAY_API_TESTS_DIR
 	$(BIN)/python -m tests.conformance.run $(ARGS)
