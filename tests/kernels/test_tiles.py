@@ -44,15 +44,24 @@ def test_any_tile_size_gives_numpys_answer(monkeypatch, program, tile_size):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16", "float32", "uint64", "f8"])
-def test_a_choice_in_tiles_keeps_every_bit(monkeypatch, dtype):
+@pytest.mark.parametrize("stretch", [1, 45])
+def test_a_choice_in_tiles_keeps_every_bit(monkeypatch, dtype, stretch):
     monkeypatch.setattr(tiles, "TILE_SIZE", 100)
-    bits, shape = np.random.default_rng(0), (9, 70 * np.dtype(dtype).itemsize)
+    bits, shape = np.random.default_rng(0), (9, 90 * np.dtype(dtype).itemsize)
     a, b = (bits.integers(0, 2 if dtype == "bool" else 256, shape, "u1").view(dtype) for _ in "ab")
-    mask, one = bits.random(a.shape) < 0.5, np.ones((), dtype)
+    mask, one = (bits.random((9, 90 // stretch)) < 0.5).repeat(stretch, 1), np.ones((), dtype)
     for operands in [(mask, a, b), (mask, one, b), (mask[0], a, one), (mask, one, a[0, 0])]:
         with running(Task(CPU)):
             found = np.asarray(xp.where(*map(xp.asarray, operands)))
         assert found.tobytes() == np.where(*operands).tobytes()
+
+    def nested(m, mask, a, b):  # each result takes the scratch tile of one of its operands
+        first = m.where(mask, m.where(mask[::-1], a, b), b)
+        return m.where(mask[0], b, m.where(m.logical_not(mask), a, first))
+
+    with running(Task(CPU)):
+        found = np.asarray(nested(xp, *map(xp.asarray, (mask, a, b))))
+    assert found.tobytes() == nested(np, mask, a, b).tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int16", "uint32", "float16", "float32", "complex64"])

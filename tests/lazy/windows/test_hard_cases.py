@@ -52,6 +52,16 @@ def test_chunks_of_many_rows_go_on_from_their_carry(chunked, shape, axis, dtype)
         assert_allclose(found, wanted, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize("rows", [9, 10, 37, 50])
+def test_any_fold_runs_along_chunks_of_many_narrow_rows(chunked, rows):
+    v = np.random.default_rng(0).uniform(0.5, 1.5, (75, 20))
+    v[[3, 4, 36, 37, 61], ::3] = np.nan
+    x, latest = chunked(v, (rows, 20)), np.where(v == v, np.arange(75)[:, None], 0)
+    products, filled = cubed.compute(np.nancumprod(x, 0), lazy.push(x, axis=0))
+    assert_allclose(products, np.nancumprod(v, 0), 1e-13)
+    assert_array_equal(filled, np.take_along_axis(v, np.maximum.accumulate(latest), 0))
+
+
 def test_a_product_stays_zero_when_later_factors_overflow(chunked):
     assert_array_equal(np.cumprod(chunked(np.arange(900.0), 300)).compute(), np.zeros(900))
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _ON_FLOATS = ("isnan", "isinf", "isfinite", "fmax", "fmin")
-# The CPU foresees a mask well enough if its stretches of one value are this long on average.
-_REGULAR_STRETCH = 8
+# NumPy copies under a mask by whole stretches, which pays if a sample's are this long on average.
+_SAMPLE, _LONG_STRETCH = 4096, 32
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -42,16 +42,22 @@ def _by_numpy(ufunc: np.ufunc, dtype: np.dtype[Any], *operands: Tensor, out: Ten
 
 
 def _where(condition: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
+    """torch branches at each element, which is slow, and five times so if the mask is irregular."""
     # A mask of missing values is often the same throughout a tile.
     count = np.count_nonzero(mask := condition.numpy())
     if not 0 < count < mask.size:
         if (chosen := a if count else b) is not out:
             out.copy_(chosen)
-    elif np.count_nonzero(mask[..., 1:] != mask[..., :-1]) * _REGULAR_STRETCH < mask.size:
-        torch.where(condition, a, b, out=out)
-    else:
-        # torch branches at each element, and an irregular mask makes that five times as slow.
+        return
+    a, b, out = (each.view(_BITS[out.itemsize]) for each in (a, b, out))
+    sample, address = mask.reshape(-1)[:_SAMPLE], out.data_ptr()
+    is_regular = np.count_nonzero(sample[1:] != sample[:-1]) * _LONG_STRETCH < sample.size
+    if not is_regular or condition.data_ptr() == address:
         # Integers that wrap around choose the same bits by arithmetic.
-        bits = _BITS[out.itemsize]
-        a, b = a.view(bits), b.view(bits)
-        torch.addcmul(b, a - b, condition.view(torch.int8).to(bits), out=out.view(bits))
+        torch.addcmul(b, a - b, condition.view(torch.int8).to(out.dtype), out=out)
+        return
+    if a.data_ptr() == address:
+        a, mask = b, ~mask
+    elif b.data_ptr() != address:
+        out.copy_(b)
+    np.copyto(out.numpy(), a.numpy(), where=mask)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.rules.keys import along
 from torchcubed.array_api.running import accumulated, goes_by_rows, is_plain
 from torchcubed.compat.functions import unchanged
 from torchcubed.lazy.aggregations.folds import Fold, State
@@ -23,6 +24,8 @@ from torchcubed.plan.scan import Scan
 WIDE_ROW = 1 << 14
 # The rows of states that a carry, the next one and a checkpoint take, as they are read and written.
 _CARRIED_ROWS = 8
+# Over this many rows, of at least this many elements, pairing takes fewer passes than doubling.
+_FEW_ROWS, _SHORTEST_STRETCH = 8, 16
 
 
 def scan(
@@ -133,11 +136,14 @@ def _last_row(state: State, axis: int) -> State:
 
 
 def _loops_on_cpu(fold: Fold, state: State, axis: int, carry: State | None) -> bool:
-    fields = [*state.values(), *(carry or {}).values()]
-    if not ((fold.ufunc or fold.by_rows) and all(map(is_plain, fields))):
+    if not (fold.ufunc or fold.by_rows) or not all(map(is_plain, (carry or {}).values())):
         return False
-    is_alike = len({each.shape for each in state.values()}) == 1
-    return is_alike and goes_by_rows(next(iter(settled(state).values())), axis)
+    return _is_plain(state) and goes_by_rows(next(iter(settled(state).values())), axis)
+
+
+def _is_plain(state: State) -> bool:
+    """Whether the fields are numbers on the CPU, and have one shape."""
+    return all(map(is_plain, state.values())) and len({x.shape for x in state.values()}) == 1
 
 
 def _by_rows(fold: Fold, state: State, axis: int, carry: State | None) -> State:
@@ -163,9 +169,29 @@ def _running(fold: Fold, state: State, axis: int) -> State:
             name: running(each, axis, None if each.dtype.kind == "m" else each.dtype)
             for name, each in state.items()
         }
+    length = shape_of(state)[axis]
+    has_stretches = math.prod(shape_of(state)[axis + 1 :]) >= _SHORTEST_STRETCH
+    if length > _FEW_ROWS and has_stretches and _is_plain(state):
+        return _by_pairs(fold, state, axis)
     distance = 1
-    while distance < shape_of(state)[axis]:
+    while distance < length:
         later = fold.merge(part_of(state, axis, 0, -distance), part_of(state, axis, distance, None))
         state = joined([part_of(state, axis, 0, distance), later], axis)
         distance *= 2
     return state
+
+
+def _by_pairs(fold: Fold, state: State, axis: int) -> State:
+    """Scan the merged pairs, which gives every other row. That is two merges for each element."""
+    shape = shape_of(state)
+    length, half = shape[axis], (shape[axis] - 1) // 2
+    pairs = fold.merge(part_of(state, axis, 0, length - 1, 2), part_of(state, axis, 1, None, 2))
+    odd = _running(fold, settled(pairs), axis)
+    del pairs
+    even = settled(fold.merge(part_of(odd, axis, 0, half), part_of(state, axis, 2, None, 2)))
+    whole = {name: np.empty_like(each, shape=shape) for name, each in odd.items()}
+    for name, each in whole.items():
+        each[along(axis, slice(1))] = state[name][along(axis, slice(1))]
+        each[along(axis, slice(1, None, 2))] = odd.pop(name)
+        each[along(axis, slice(2, None, 2))] = even.pop(name)
+    return whole
