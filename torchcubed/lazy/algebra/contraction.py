@@ -126,18 +126,24 @@ def _contract_once(
         work = np.promote_types(dtype, "float64") if summed and dtype.kind in "fc" else dtype
         function = partial(_multiply_and_sum, places, kept, dtype, work)
     # Operands are cast and put in order for BLAS. Outside the CPU's tiles a product exists whole.
+    scratch = work.itemsize
+    counts_in_floats = is_matrix_product and work.kind == "b"
+    if counts_in_floats:  # `matrix_product` multiplies booleans as float32
+        scratch += np.dtype("float32").itemsize
     chunks = fit(
         label,
         terms,
         [(out, work.itemsize)],
-        scratch=work.itemsize,
+        scratch=scratch,
         largest=ROOMY_RESULT,
         squares=True,
     )
     sizes = [math.prod(chunks[name] for name in _long_names(term)) for term in terms]
+    if counts_in_floats:
+        sizes.append(math.prod(chunks[name] for name in out))
     options: dict[str, Any] = {
         "chunks": chunks,
-        "extra_bytes": work.itemsize * (sum(sizes) if is_matrix_product else max(sizes)),
+        "extra_bytes": scratch * (sum(sizes) if is_matrix_product else max(sizes)),
         "traits": PURE if summed else CHEAP,
     }
     if all(lengths[name] <= chunks[name] for name in summed):
