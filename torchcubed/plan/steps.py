@@ -277,6 +277,15 @@ class Step:
         return {name: op for op in self.ops for name in op.outputs}
 
     @cached_property
+    def with_halos(self) -> set[str]:
+        """The arrays that neighbouring runs both need: the kept ones, and what they are made of."""
+        names = set(self.walk.kept)
+        for op in reversed(self.ops):
+            if not names.isdisjoint(op.outputs):
+                names.update(op.inputs)
+        return names
+
+    @cached_property
     def uses(self) -> Counter[str]:
         return Counter([*self.outputs, *(name for op in self.ops for name in op.inputs)])
 

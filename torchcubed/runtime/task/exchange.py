@@ -84,7 +84,7 @@ class Exchange:
             return self._read(variable, coords, device, load, early)
 
         # The halo of a run is worth keeping only where it would be uploaded again.
-        has_halos = device != CPU and name in step.walk.kept and name in self._readers
+        has_halos = device != CPU and name in step.with_halos and name in self._readers
         if not (has_halos or (name in self._reused and self._is_costly(step, variable, device))):
             return bring()
         # A second reader of the chunk waits for the first, rather than read and upload it too.
