@@ -91,6 +91,7 @@ def test_a_cut_goes_through_slices_joins_and_scans(lazy_spec, tmp_path, chunks):
 
 
 SMALL_JOBS = {name: job for name, (job, _) in climate_jobs.JOBS.items()} | {
+    "coarsen_time": lambda x: x.coarsen(time=8).mean(),
     "dry_spell": lambda x: climate_jobs.longest_dry_spell(x, "MS"),
     "rolling_month": lambda x: x.rolling(time=12, center=True, min_periods=1).max(),
     "rolling_std": lambda x: x.rolling(time=12, center=True, min_periods=2).std(),
