@@ -9,7 +9,7 @@ from tests.hooks.xarray import census
 from tests.support import ROOT, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-OPTIONAL = ["bottleneck", "dask", "distributed", "numba", "numbagg", "opt_einsum"]
+OPTIONAL = ["bottleneck", "dask", "distributed", "numba", "numbagg", "opt_einsum", "sparse"]
 
 
 @pytest.fixture(scope="module")
