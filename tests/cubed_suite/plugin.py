@@ -30,6 +30,7 @@ EXPECTED_FAILURES = {
     "test_int_array_index_2d_no_op *": _NEW_OBJECT,
     "test_rechunk_same_chunks": _NEW_OBJECT,
     "test_broadcast_to *-shape[123]-*": "asserts chunks of length one along a stretched axis",
+    "test_flip *-shape[01345678]-*": "asserts regular chunks, where they are reversed as in Dask",
     "test_index_[12]d_step *": "asserts that chunks are merged again after a slice with a step",
     "test_plan": "asserts that a scalar is an array of the plan",
     "test_quad_means": "asserts equal last bits from two plans that add chunks in different runs",
