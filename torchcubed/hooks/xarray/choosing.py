@@ -76,7 +76,7 @@ def _asks_for_ours(options: dict[str, Any]) -> bool:
 @hook("xarray.namedarray.core:NamedArray.chunk", "self, chunks, ...")
 def chunk(original: Original, held: Any, /, *args: Any, **options: Any) -> Any:
     if isinstance(held, NamedArray) and wraps_ours(held._data):
-        bare = held._replace(data=held._data.magnitude).chunk(*args, **options)
+        bare = held._replace(data=magnitude_of(held._data)).chunk(*args, **options)
         return bare._replace(data=in_units_of(held._data, bare._data))
     if len(args) <= 1:
         named, given = options.get("chunked_array_type"), options.get("from_array_kwargs")

@@ -73,7 +73,9 @@ def _field_of(x: Lazy, name: str) -> Lazy:
 
 def _field(name: str, chunk: ChunkArray) -> Any:
     field = chunk[name]
-    return {each: field[each] for each in field.dtype.names} if is_split(field.dtype) else field
+    if not is_split(field.dtype):
+        return field
+    return {each: field[each] for each in field.dtype.names or ()}
 
 
 def unlisted_mask(key: Key) -> tuple[int, Any] | None:
