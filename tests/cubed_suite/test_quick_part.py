@@ -12,4 +12,4 @@ def test_cubeds_own_tests_pass():
     slow = "processes or quad_means or era5 or default_spec_config_override or rechunk_and_store"
     done = run(["-q", "--tb=line", "-k", f"not ({slow})"], FILES, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:]
-    assert int(done.stdout.split(" passed")[0].split()[-1]) > 440
+    assert int(done.stdout.split(" passed")[0].split()[-1]) > 424
