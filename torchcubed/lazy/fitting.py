@@ -55,6 +55,9 @@ ROOMY_RESULT = 32 << 20
 _ROOMY_CHUNK, _MANY_CHUNKS = 4 << 20, 4096
 # The share of memory that a fused chain may plan on. The planner's own count is more exact.
 _CHAIN_SHARE = 0.9
+# A pointwise chain keeps its chunks even if it is then stored halfway, unless its array is so many
+# times the memory.
+_VAST = 64
 # Once it has to cut, an operation that holds nothing leaves a third for those that follow it.
 _SHARE_AFTER_A_CUT = 2 / 3
 # A scan that runs against its reader keeps about so many carries, in this share of the memory.
@@ -262,7 +265,8 @@ def _upstream_bytes(chain: Sequence[Named], steps: Steps, direction: int, memory
         loads.append(load_of(x).scaled(share_of([steps[name] for name in names], chunk_shape(x))))
     load = together(loads)
     decoding = sum(each.chunk_bytes for each in load.sources.values()) + load.largest_source
-    is_plain = load.rereads <= 1 and not load.held and not (direction and load.peak)
+    is_vast = any(x.nbytes > _VAST * memory for x, _ in chain)
+    is_plain = load.rereads <= 1 and not load.held and not ((direction or is_vast) and load.peak)
     if is_plain or decoding > MOST_FOR_DECODING * memory:
         return 0
     nbytes = decoding + load.peak + sum(each.nbytes for each in load.held.values())
