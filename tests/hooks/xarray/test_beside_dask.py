@@ -88,6 +88,14 @@ def test_a_dataset_with_variables_of_both_kinds_computes_and_is_written(ours, tm
     assert type(mixed.b.data) is da.Array
 
 
+def test_a_dataset_with_variables_of_both_kinds_takes_arithmetic_by_group(ours):
+    def anomalies(a, b):
+        groups = xr.Dataset({"a": a, "b": b}).groupby((PLAIN.time // 2).rename("pair"))
+        return groups - groups.mean()
+
+    xr.testing.assert_allclose(anomalies(ours, PLAIN.chunk(time=2)), anomalies(PLAIN, PLAIN))
+
+
 def test_helpers_that_dask_only_chunked_or_opened_never_run_on_dask(ours, tmp_path):
     PLAIN.to_zarr(tmp_path / "a.zarr", consolidated=False)
     opened = xr.open_zarr(tmp_path / "a.zarr", consolidated=False).t

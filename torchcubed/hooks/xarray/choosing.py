@@ -17,7 +17,7 @@ from xarray.namedarray.daskmanager import DaskManager
 from xarray.namedarray.parallelcompat import guess_chunkmanager
 
 from torchcubed.hooks.declaring import hook
-from torchcubed.hooks.xarray.dask_arrays import on_dask
+from torchcubed.hooks.xarray.dask_arrays import on_dask, without_dask
 from torchcubed.hooks.xarray.manager import Manager
 from torchcubed.hooks.xarray.quantities import in_units_of, magnitude_of, wraps_ours
 from torchcubed.hooks.xarray.recognising import arrays_in, is_ours, spec_in
@@ -158,6 +158,8 @@ def full_like(
 def grouped_arithmetic(original: Original, grouped: Any, other: Any, *args: Any, **kw: Any) -> Any:
     """xarray chunks an operand that is in memory, and nothing tells it whose chunks to use."""
     spec = spec_in(grouped._original_obj)
+    if (ours := without_dask(other, spec)) is not other:
+        other = ours.unify_chunks()  # Dask and torchcubed chunk the groups differently
     if spec is not None and isinstance(other, xr.DataArray | xr.Dataset) and not other.chunks:
         other = other.chunk(chunked_array_type=Manager(spec))
     return original(grouped, other, *args, **kw)
