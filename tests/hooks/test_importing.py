@@ -28,10 +28,16 @@ OBSERVING = """
         ds = xr.Dataset({"a": (("x", "y"), np.ones((4, 2)))}, {"x": np.arange(4.0)})
         with warnings.catch_warnings(record=True) as caught, tempfile.TemporaryDirectory() as tmp:
             warnings.simplefilter("always")
-            ds.a.variable.quantile(0.5, interpolation="linear")
-            ds.chunk(None)
-            ds.a.chunk((2, 1))
-            ds.a.variable.chunk(None)
+            for deprecated in (
+                lambda: ds.a.variable.quantile(0.5, interpolation="linear"),
+                lambda: ds.chunk(None),
+                lambda: ds.a.chunk((2, 1)),
+                lambda: ds.a.variable.chunk(None),
+            ):
+                try:
+                    deprecated()
+                except (TypeError, ValueError) as error:  # a later xarray refuses it instead
+                    warnings.warn(repr(error))
             ds.polyfit("y", 5)
             ds.chunk(x=2).to_zarr(tmp, encoding={"a": {"dtype": "int16"}})
             xr.open_dataset(tmp, engine="zarr", chunks={"x": 1})
@@ -68,10 +74,16 @@ def test_shuffling_an_array_is_refused_whatever_the_filters(shuffle):
     np.testing.assert_array_equal(np.asarray(x), rows)
 
 
-def test_xarrays_warnings_about_our_arrays_name_the_users_line_too(make_spec):
-    ds = xr.Dataset({"a": ("x", np.ones(4))}).chunk(x=2, from_array_kwargs={"spec": make_spec()})
-    with pytest.warns(Warning, match="None value for 'chunks'") as caught:
-        chunked, line = ds.chunk(None), inspect.currentframe().f_lineno
+def test_xarrays_warnings_about_our_arrays_name_the_users_line_too(make_spec, tmp_path):
+    ds = xr.Dataset({"a": ("x", np.ones(4))})
+    ds.to_zarr(path := tmp_path / "a", encoding={"a": {"chunks": 2}}, consolidated=False)
+    options = {
+        "chunks": {"x": 1},
+        "consolidated": False,
+        "from_array_kwargs": {"spec": make_spec()},
+    }
+    with pytest.warns(UserWarning, match="separate the stored chunks") as caught:
+        chunked, line = xr.open_zarr(path, **options), inspect.currentframe().f_lineno
     assert isinstance(chunked.a.data, cubed.Array)
     assert {(each.filename, each.lineno) for each in caught} == {(__file__, line)}
 
