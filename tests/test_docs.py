@@ -12,7 +12,9 @@ from tests.support import ROOT, run_python
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 # What the tests have, and `pip install torchcubed[xarray]` does not bring.
-NOT_IN_THE_EXTRA = "bottleneck cftime dask distributed h5netcdf matplotlib netCDF4 numba numbagg"
+NOT_IN_THE_EXTRA = (
+    "bottleneck cftime dask distributed h5netcdf matplotlib netCDF4 numba numbagg pint sparse"
+)
 
 
 def examples(page):

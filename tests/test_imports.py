@@ -8,6 +8,8 @@ from tests.support import run_python
 @pytest.mark.slow
 def test_a_small_xarray_job_imports_only_what_it_uses(tmp_path):
     code = """
+        from tests.support import hide_packages
+        hide_packages(["sparse"])  # flox imports it if it is installed, and with it numba
         import gc, sys, numpy as np, xarray as xr, cubed, torchcubed
 
         def loaded():
