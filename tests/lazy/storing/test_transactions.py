@@ -64,12 +64,12 @@ def test_another_write_waits_until_an_update_is_finished(interrupted, tmp_path, 
     assert target[:].tolist() == other(OLD + 1).tolist()
 
 
-@pytest.mark.parametrize("lost", ["0/c/3", ""])
+@pytest.mark.parametrize("lost", ["0/c/3", "0/c", ""])
 def test_a_stage_that_was_purged_is_an_error(interrupted, tmp_path, lazy, lost):
     target, update = interrupted
     (stage,) = tmp_path.rglob("staged-*")
-    (stage / lost).unlink() if lost else shutil.rmtree(stage)
-    with pytest.raises(FileNotFoundError, match="are gone"):
+    shutil.rmtree(stage / lost) if (stage / lost).is_dir() else (stage / lost).unlink()
+    with pytest.raises(FileNotFoundError, match=r"(is|are) gone"):
         update(lambda x: x + 1)
     assert target[4] == 4
     to_zarr(lazy(-OLD), tmp_path / "a", overwrite=True)

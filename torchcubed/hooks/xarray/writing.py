@@ -13,6 +13,7 @@ from typing import Any
 
 import xarray as xr
 from cubed.spec import Spec
+from xarray.backends.file_manager import FILE_CACHE
 from xarray.backends.netCDF4_ import BaseNetCDF4Array, NetCDF4ArrayWrapper
 
 from torchcubed.chunks.netcdf.libraries import chunks_of, shrink_cache
@@ -100,6 +101,16 @@ def _transact(
         partial(compute_all, **options),
         resume=is_resumed,
     )
+    _close_shared_handles({file.path for file in files})
+
+
+def _close_shared_handles(paths: set[Path]) -> None:
+    """Recent versions of xarray would give a file's next reader its handle to the replaced one."""
+    for key in list(FILE_CACHE):
+        _, arguments, *_, manager = key
+        is_shared = manager == "shared" and arguments and isinstance(arguments[0], str | Path)
+        if is_shared and Path(arguments[0]).resolve() in paths:
+            FILE_CACHE.pop(key).close()
 
 
 def inputs_of_change(change: Change) -> list[Any]:

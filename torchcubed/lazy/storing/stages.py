@@ -10,7 +10,8 @@ from zarr.core.sync import sync
 from zarr.storage import StorePath
 
 from torchcubed.chunks.draft_store import DraftStore, placed
-from torchcubed.chunks.inventory import has_chunks
+from torchcubed.chunks.inventory import has_chunks, is_blank
+from torchcubed.chunks.layout import SCRATCH
 from torchcubed.chunks.regions import shape_of
 from torchcubed.compat.internals import Spec, cubed_from_array
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
@@ -41,7 +42,10 @@ def work_dir_for(root: StorePath, spec: Spec, *, replaces: bool) -> str | None:
     The target has room for the values, and every machine reaches it.
     """
     is_chosen = spec.work_dir is not None or spec.intermediate_store is not None
-    if holds_journals(root.store) and (replaces or not is_chosen):
+    is_detour = (
+        spec.intermediate_store is None and "://" in work_dir_of(spec) and directory_at(root)
+    )
+    if holds_journals(root.store) and (replaces or is_detour or not is_chosen):
         return None
     if spec.intermediate_store is not None:
         return _INTERMEDIATE_STORE
@@ -79,6 +83,7 @@ def create_staged(place: StorePath, target: Any, entry: Entry, chunks: Shape) ->
             chunks=fitted_chunks(chunks, shape),
             compressors=Crc32cCodec() if is_raw else "auto",
             zarr_format=version,
+            attributes={SCRATCH: True},
         )
         array = placed(drafted, place / path, {"write_empty_chunks": True})
         return array.update_attributes({})  # which stores the metadata, and makes no group
@@ -104,7 +109,12 @@ def apply(journals: list[Journal], spec: Spec, run: Run, cubeds: dict[str, Any])
     if any(journal.record.state == APPLIED for journal in journals):
         return
     staged = [(journal, *each) for journal in journals for each in _staged(journal, spec)]
-    for journal, _, array, _ in staged:
+    # Copying from a stage with no chunk at all fails at its first read, and changes nothing.
+    is_harmless = all(
+        not (journal.record.replaces or entry.is_in_memory) and all(map(is_blank, arrays_in(array)))
+        for journal, entry, array, _ in staged
+    )
+    for journal, _, array, _ in () if is_harmless else staged:
         _check_complete(journal, array)
     for journal in journals:
         if journal.record.replaces and journal.record.state == COMMITTED:
