@@ -5,6 +5,8 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
+
 
 def pytest_addoption(parser):
     parser.addoption("--outcomes", type=Path, required=True, help="the file to write")
@@ -16,6 +18,10 @@ def pytest_configure(config):
         importlib.import_module("torchcubed")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Outcomes(config.getoption("outcomes")))
+
+
+def pytest_runtest_setup():
+    np.random.seed(0)  # some tests draw weights, and warn only if those happen to be negative
 
 
 class _Outcomes:
