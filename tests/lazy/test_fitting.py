@@ -128,3 +128,11 @@ def test_a_state_that_is_too_large_stores_no_piece(lazy_spec, tmp_path):
     assert result.numblocks[0] > 1
     assert scratch(result) < values.nbytes / 4
     np.testing.assert_allclose(result.compute(), np.cumsum(values * 2, axis=0).std(0), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("codec", "copies"), [("BloscCodec", 1), ("ZstdCodec", 2)])
+def test_strips_of_maps_save_a_transposition_its_second_copy(lazy_spec, tmp_path, codec, copies):
+    layout = {"shape": (5500, 721, 1440), "chunks": (1, 721, 1440), "dtype": "f4"}
+    zarr.create_array(tmp_path / "x.zarr", compressors=getattr(zarr.codecs, codec)(), **layout)
+    x = cubed.from_zarr(tmp_path / "x.zarr", spec=lazy_spec(allowed_mem="200MB"))
+    assert scratch(np.median(x, axis=0)) == copies * x.nbytes

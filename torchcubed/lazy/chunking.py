@@ -29,7 +29,7 @@ from torchcubed.lazy.build import (
 )
 from torchcubed.lazy.grids import keeping
 from torchcubed.lazy.lineage import lineage_of, share_of
-from torchcubed.lazy.operands import as_lazy, likely_itemsize, shrunk
+from torchcubed.lazy.operands import as_lazy, default_chunk_bytes, likely_itemsize, shrunk
 from torchcubed.lazy.recipes import rebuilt, snapshot, source_in_chunks, with_recipe
 from torchcubed.lazy.separable import is_large, load_of, separable
 from torchcubed.plan.declared import COPY
@@ -39,7 +39,6 @@ from torchcubed.plan.grid import Cut, Grid
 _MOST_REREADS = 2.5
 # Chunks that are cut for an operation's sake are no smaller than this, if memory allows.
 _SMALLEST_CUT = 4 << 20
-_CHUNKS_IN_A_TASK, _LARGEST_CHUNK = 16, 32 << 20
 # A copy holds a chunk and a block, each with the buffers in which it is read or written.
 _COPIES_IN_A_TASK = 5
 # Handling a piece takes about as long as copying this many bytes.
@@ -97,6 +96,16 @@ def recut(x: Lazy, cuts: Sequence[Cut], min_mem: int | None = None) -> Lazy:
     return copied(x, grid.cuts, grid.cuts) if is_made else reblocked(x, grid.cuts)
 
 
+def copies_before(x: Lazy, chunks: Shape) -> float:
+    """How many copies of `x` are stored before an operation can read it in these chunks.
+
+    Reading `x` more than once counts as a part of a copy.
+    """
+    stages = _stages(x, chunks, None)
+    rereads = 1 / share_of(stages[0][0], chunk_shape(x)) - 1
+    return sum(block != stored for block, stored in stages) + rereads / _READS_FOR_A_COPY
+
+
 def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape]]:
     """For each stage, the block that a task copies and the chunks in which it stores that.
 
@@ -110,7 +119,7 @@ def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape
     beside = (task_memory(x) - (1 + copies.read) * chunk_bytes(x)) // (1 + copies.write) // itemsize
     if 0 < beside < math.prod(old):
         # No task can copy a whole chunk, so each decodes one for a part of it.
-        part = shrunk(old, min(beside, task_memory(x) // (_CHUNKS_IN_A_TASK * itemsize)))
+        part = shrunk(old, min(beside, default_chunk_bytes(x.spec) // itemsize))
         if all(map(operator.le, new, old)) and math.prod(new) <= beside:
             return [
                 (
@@ -129,7 +138,9 @@ def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape
     count = PIECES_FOR_A_CHUNK * (grid_of(x).size + Grid.of(new, x.shape).size)
     smallest = min(min_mem, x.nbytes) if min_mem else least_piece(x, count)
     some, more = grown_room(x), chunk_room(x)
-    for reading, writing in [(0, 0), (0, some), (0, more), (more, more), (largest, largest)]:
+    # A task that writes a single new chunk can pass it on to its reader, which saves a copy.
+    rooms = [(0, 0), (more, 0), (largest, 0), (0, some), (0, more), (more, more), (largest,) * 2]
+    for reading, writing in rooms:
         read = consolidated(old, _whole_multiples(new, old, x.shape), reading, grown)
         write = consolidated(new, _whole_multiples(old, new, x.shape), writing, cut)
         piece = tuple(map(_piece, read, write, x.shape))
@@ -240,8 +251,7 @@ def can_read_in(x: Lazy, chunks: Sequence[int]) -> bool:
 
 def chunk_room(x: Lazy) -> int:
     """How many elements a chunk that is made from those of `x` may hold."""
-    roomy = min(task_memory(x) // _CHUNKS_IN_A_TASK, _LARGEST_CHUNK)
-    return max(math.prod(chunk_shape(x)), roomy // likely_itemsize(x.dtype))
+    return max(math.prod(chunk_shape(x)), default_chunk_bytes(x.spec) // likely_itemsize(x.dtype))
 
 
 def grown_room(x: Lazy) -> int:

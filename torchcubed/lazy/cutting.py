@@ -5,6 +5,7 @@ The cut goes up through every operation that is separable along the axes that ar
 computes or carries more than its own lanes. A piece that has tiles of its own is decoded alone.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import zarr
 from torchcubed.chunks.layout import read_lengths
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, fitted_chunks
-from torchcubed.lazy.chunking import can_cut, in_blocks, rechunked
+from torchcubed.lazy.chunking import can_cut, copies_before, in_blocks, rechunked, widened
 from torchcubed.lazy.lineage import lanes_of, lineage_of, share_of
 from torchcubed.lazy.separable import is_generated, is_large, load_of
 
@@ -52,6 +53,24 @@ def cut(x: Lazy, chunks: Sequence[int]) -> Lazy:
         return made[x.name, chunks]
 
     return recut(x, chunks)
+
+
+def cut_to_transpose(x: Lazy, chunks: Shape) -> Lazy:
+    """`x`, in narrower chunks if those are free to read and reach `chunks` with one copy, not two.
+
+    A task that takes a strip of each map holds more maps, so its pieces of series are longer.
+    """
+    if not is_large(x):
+        return x
+    old = lengths = chunk_shape(x)
+    least, copies = tuple(map(min, old, chunks)), [(copies_before(x, chunks), x)]
+    while copies[-1][0] > 1 and lengths != least:
+        lengths = widened(least, math.prod(lengths) / math.prod(least) / 2, old, x.shape)
+        if not _is_read_in_tiles(x, lengths):
+            break
+        narrower = cut(x, lengths)
+        copies.append((copies_before(narrower, chunks), narrower))
+    return min(copies, key=lambda each: each[0])[1]
 
 
 def _is_read_in_tiles(x: Lazy, chunks: Shape) -> bool:

@@ -29,12 +29,19 @@ from torchcubed.lazy.build import (
     task_memory,
 )
 from torchcubed.lazy.chunking import MOST_FOR_DECODING, least_piece, recut
-from torchcubed.lazy.cutting import cut
+from torchcubed.lazy.cutting import cut, cut_to_transpose
 from torchcubed.lazy.grids import keeping
 from torchcubed.lazy.lineage import Load, lineage_of, share_of, together
-from torchcubed.lazy.operands import as_operand, default_chunks, shrunk, spec_of
+from torchcubed.lazy.operands import (
+    as_operand,
+    default_chunk_bytes,
+    default_chunks,
+    shrunk,
+    spec_of,
+)
 from torchcubed.lazy.recipes import has_recipe
 from torchcubed.lazy.separable import is_generated, is_large, load_of
+from torchcubed.plan.fusion import ROOM_TO_HOLD
 
 Names = Sequence[Hashable]
 Named = tuple[Any, Names]
@@ -60,8 +67,8 @@ _CHAIN_SHARE = 0.9
 _VAST = 64
 # Once it has to cut, an operation that holds nothing leaves a third for those that follow it.
 _SHARE_AFTER_A_CUT = 2 / 3
-# A scan that runs against its reader keeps about so many carries, in this share of the memory.
-_REVERSED_CARRIES, _ROOM_TO_HOLD = 20, 1 / 3
+# A scan that runs against its reader keeps about so many carries.
+_REVERSED_CARRIES = 20
 
 
 def fit(
@@ -197,7 +204,8 @@ def with_whole_axes(
     work = (bytes_per_element or CHUNKS_IN_A_TASK * itemsize) - 2 * itemsize
     largest = max(_ROOMY_CHUNK, x.nbytes // _MANY_CHUNKS)
     steps = fit(label, [(x, names)], work=[(names, max(work, 0))], whole=axes, largest=largest)
-    return recut(x, keeping(cuts_of(x), [steps[axis] for axis in names]))
+    chunks = tuple(steps[axis] for axis in names)
+    return recut(cut_to_transpose(x, chunks), keeping(cuts_of(x), chunks))
 
 
 def usable_chunks(chunks: Shape, dtype: Any, spec: Spec, keep: Sequence[int]) -> Shape:
@@ -205,8 +213,7 @@ def usable_chunks(chunks: Shape, dtype: Any, spec: Spec, keep: Sequence[int]) ->
     itemsize = max(np.dtype(dtype).itemsize, 1)
     if math.prod(chunks) * itemsize * _FEWEST_IN_A_TASK <= spec.allowed_mem - spec.reserved_mem:
         return chunks
-    (nbytes,) = default_chunks((1 << 60,), np.uint8, spec)
-    return shrunk(chunks, nbytes // itemsize, keep)
+    return shrunk(chunks, default_chunk_bytes(spec) // itemsize, keep)
 
 
 def lengths_of(operands: Sequence[Named]) -> dict[Hashable, int]:
@@ -272,9 +279,9 @@ def _upstream_bytes(chain: Sequence[Named], steps: Steps, direction: int, memory
     nbytes = decoding + load.peak + sum(each.nbytes for each in load.held.values())
     if {1, -1} <= {direction, *(each.direction for each in load.held.values())}:
         carry = max((each.nbytes for each in load.held.values() if each.is_reversible), default=0)
-        if _REVERSED_CARRIES * carry > _ROOM_TO_HOLD * memory:
+        if _REVERSED_CARRIES * carry > ROOM_TO_HOLD * memory:
             return math.inf
-        nbytes += min(_ROOM_TO_HOLD * memory, 4 * _REVERSED_CARRIES * carry)
+        nbytes += min(ROOM_TO_HOLD * memory, 4 * _REVERSED_CARRIES * carry)
     return nbytes
 
 

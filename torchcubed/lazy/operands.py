@@ -113,8 +113,11 @@ def lazy_of(x: Any, *others: Any) -> Lazy:
 
 
 def default_chunks(shape: Shape, dtype: Any, spec: Spec) -> Shape:
-    room = min((spec.allowed_mem - spec.reserved_mem) // _CHUNKS_IN_A_TASK, _LARGEST_CHUNK)
-    return shrunk(shape, room // likely_itemsize(dtype))
+    return shrunk(shape, default_chunk_bytes(spec) // likely_itemsize(dtype))
+
+
+def default_chunk_bytes(spec: Spec) -> int:
+    return int(min((spec.allowed_mem - spec.reserved_mem) // _CHUNKS_IN_A_TASK, _LARGEST_CHUNK))
 
 
 def likely_itemsize(dtype: Any) -> int:

@@ -36,7 +36,7 @@ _MOST_REMADE_IF_LARGE = 8
 # of their size it is never made in two steps, and below _TINY it is never made twice at all.
 _SMALL, TINY = 1 / 20, 1 / 64
 # The share of a task's memory for the chunks that it keeps of one array, or for a scan's carries.
-_ROOM_TO_HOLD = 1 / 3
+ROOM_TO_HOLD = 1 / 3
 
 
 class Fusion:
@@ -190,7 +190,7 @@ class Fusion:
         allowed = self._host_bytes
         if self._device_bytes and draft.ops[0].devices != ("cpu",):
             allowed = min(allowed, self._device_bytes)
-        return int(_ROOM_TO_HOLD * allowed)
+        return int(ROOM_TO_HOLD * allowed)
 
     def _keep_inputs(self, draft: Draft) -> None:
         """Decode each chunk of an input once, where a halo or a cut would read it several times."""

@@ -24,6 +24,8 @@ from torchcubed.plan.tracks import ByTick, Track, hull, track_of
 
 # Runs are as short as they can be while warming up adds no more than this to a step's time.
 _TOLERANCE = 1.03
+# To keep workers busy, the warm-ups of all runs may add up to this many passes over the axis.
+_MOST_WARM_UP = 2
 
 
 class _Choice(NamedTuple):
@@ -163,7 +165,8 @@ def with_runs(walk: Walk, tasks: Tasks, workers: int) -> Walk:
         warm = warm_ups[np.minimum(firsts + length, count) - 1 if walk.backward else firsts]
         longest = length + warm.max()
         # A run that must go through the whole axis would end no sooner than a single one.
-        if length < count and (warm.sum() > count / 2 or longest >= count + warm.min()):
+        is_wasteful = warm.sum() > _MOST_WARM_UP * count
+        if length < count and (is_wasteful or longest >= count + warm.min()):
             return math.inf
         rounds = math.ceil(lanes * len(firsts) / workers)
         return max(longest, rounds * (length + warm.mean()))

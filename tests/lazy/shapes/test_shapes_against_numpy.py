@@ -283,7 +283,7 @@ def test_it_is_lazy_and_equals_numpys(name, lazy_spec, monkeypatch):
     for number in range(ROUNDS * WEIGHTS.get(name, 1)):
         seed = 2 * number + 10_000 * sum(name.encode())
         # With no room to grow chunks, tiny arrays take the paths that are there for huge ones.
-        monkeypatch.setattr(chunking, "_LARGEST_CHUNK", number % 2 << 25)
+        monkeypatch.setattr(chunking, "default_chunk_bytes", lambda _, n=number: n % 2 << 25)
         arguments, draw = CASES[name](Draw(seed)), Draw(seed, spec)
         detail = f"round {number}: {arguments}"
         expected = outcome(name, OURS_ALONE.get(name) or getattr(np, name), arguments)

@@ -4,18 +4,33 @@ The axis is cut into segments as long as the window, so every window is the end 
 the start of the next. A task carries the state of each end of the last segment, and that of the
 present segment so far. This is the method of van Herk, Gil and Werman: three merges for each row
 whatever the window, and no subtraction, so that a value affects only the windows that hold it.
+
+A window that is far too long to hold has shorter segments. It is then the end of one, the totals
+of some whole ones, and the start of the present one. The task reads its input a second time, some
+way behind, for the ends. So a window of 8,760 rows holds about 190, not 8,760.
 """
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from torchcubed.lazy.aggregations.folds import Fold, State
-from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_shape, cuts_of
+from torchcubed.lazy.build import (
+    Block,
+    Chunk,
+    Lazy,
+    Shape,
+    Spans,
+    chunk_ranges,
+    chunk_shape,
+    cuts_of,
+    task_memory,
+)
 from torchcubed.lazy.chunking import rechunked
 from torchcubed.lazy.fitting import fitted
+from torchcubed.lazy.lineage import warm_up_of
 from torchcubed.lazy.separable import separable
 from torchcubed.lazy.windows.boundaries import part
 from torchcubed.lazy.windows.carries import WIDE_ROW
@@ -38,8 +53,13 @@ def suits(x: Lazy, axis: int, reach: Reach) -> bool:
 def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, full: bool) -> Lazy:
     """With `full`, the fold counts nothing, and a window that is not full gives NaN."""
     length, state_bytes = reach.before + 1 + reach.after, max(fold.dtype.itemsize, x.dtype.itemsize)
-    x = fitted(label, x, _WORKING_ROWS * state_bytes, length * state_bytes, along=[axis])
+    held = 2 * math.isqrt(length) + 2 * chunk_shape(x)[axis]
+    if not _is_worth_two_reads(x, axis, length * state_bytes, held * state_bytes):
+        held = length
+    x = fitted(label, x, _WORKING_ROWS * state_bytes, held * state_bytes, along=[axis])
     step = chunk_shape(x)[axis]
+    lag = 0 if held == length else (length - math.isqrt(length)) // step * step
+    segment = length - lag
     # A centred window is the one that ends a little later. Whole chunks are dropped at the start.
     dropped = math.ceil(reach.after / step) * step
     if dropped:
@@ -51,13 +71,14 @@ def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, f
     result = separable(
         label,
         Scan(
-            partial(_advance, fold, axis, length, step, full),
+            partial(_advance, fold, axis, length, lag, step, full),
             axis,
             math.ceil(x.shape[axis] / step),
-            (length + step + 1) * row_bytes,
+            (segment + lag // segment + step + 1 + 2 * bool(lag)) * row_bytes,
             reach=math.ceil((length - 1) / step),
         ),
         Chunk(x, range(x.ndim)),
+        *([_behind(x, axis, lag)] if lag else []),
         shape=x.shape,
         chunks=tuple(step if a == axis else each for a, each in enumerate(cuts_of(x))),
         dtype=dtype,
@@ -68,37 +89,80 @@ def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, f
     return part(result, axis, dropped, None) if dropped else result
 
 
+def _is_worth_two_reads(x: Lazy, axis: int, long_bytes: int, short_bytes: int) -> bool:
+    """Whether short segments need under half as many pieces, given each way's bytes for a lane."""
+    share = math.prod(chunk_shape(x)) / chunk_shape(x)[axis] / task_memory(x)
+    # A scan or a window that makes `x` would have to be carried twice.
+    return share * long_bytes > 2 * max(1, share * short_bytes) and not warm_up_of(x, axis)
+
+
+def _behind(x: Lazy, axis: int, lag: int) -> Block:
+    """For each chunk, the one that is `lag` rows earlier. The first few get no rows."""
+    starts, _ = chunk_ranges(x.shape[axis], step := chunk_shape(x)[axis])
+    spans = Spans(axis, np.maximum(starts - lag, 0), np.maximum(starts - lag + step, 0))
+    return Block(x, [spans if each == axis else each for each in range(x.ndim)])
+
+
 class _Segments:
-    """What a task has seen of the last two segments."""
+    """What a task has seen of the segments before the present one."""
 
-    def __init__(self) -> None:
-        self.rows: list[Any] = []  # of the present one
-        self.ends: list[State] = []  # of the one before: its last row, its last two, and so on
+    def __init__(self, fold: Fold, length: int) -> None:
+        self._fold, self._length = fold, length
+        self._rows: list[Any] = []  # of the segment in which windows will start next
+        self._ends: list[State] = []  # of the one in which they start: its last row, its last two…
+        self._totals: dict[int, State] = {}  # of the whole ones after that, by their first rows
+        self._middle: list[State] = []  # those totals merged, or nothing if there are none
 
-    def close(self, fold: Fold) -> None:
-        self.ends = []
-        while self.rows:
-            row = fold.lift(self.rows.pop())
-            self.ends.append(settled(fold.merge(row, self.ends[-1]) if self.ends else row))
+    def add_row(self, index: int, row: Any) -> None:
+        if index % self._length == 0:
+            self._ends = []
+            while self._rows:
+                last = [self._fold.lift(self._rows.pop()), *self._ends[-1:]]
+                self._ends.append(settled(reduce(self._fold.merge, last)))
+        self._rows.append(row)
+        del self._ends[self._length - 1 - index % self._length :]
+
+    def update_totals(self, first: int, ended: dict[int, State]) -> None:
+        """Add the total of a segment that has ended, and drop those that begin before `first`."""
+        if not ended and next(iter(self._totals), first) >= first:
+            return
+        self._totals = {i: each for i, each in (self._totals | ended).items() if i >= first}
+        self._middle = []
+        for each in self._totals.values():
+            self._middle = [settled(reduce(self._fold.merge, [*self._middle, each]))]
+
+    def before(self, start: State) -> State:
+        """The state of the window whose part in the present segment is `start`."""
+        return reduce(self._fold.merge, [*self._ends[-1:], *self._middle, start])
 
 
 def _advance(
-    fold: Fold, axis: int, length: int, step: int, full: bool, carry: Any, x: Any, block_id: Shape
+    fold: Fold,
+    axis: int,
+    length: int,
+    lag: int,
+    step: int,
+    full: bool,
+    carry: Any,
+    *chunks: Any,
+    block_id: Shape,
 ) -> tuple[Any, Any]:
     assert fold.finish is not None
-    segments, start = (carry["segments"], carry["start"]) if carry else (_Segments(), None)
-    results = []
-    for offset in range(x.shape[axis]):
+    segment = length - lag
+    segments = carry["segments"] if carry else _Segments(fold, segment)
+    start, results = carry["start"] if carry else None, []
+    for offset in range(chunks[0].shape[axis]):
         index = block_id[axis] * step + offset
-        row = part(x, axis, offset, offset + 1) if x.shape[axis] > 1 else x
-        if index % length == 0:
-            segments.close(fold)
-            start = None
-        segments.rows.append(row)
-        start = fold.lift(row) if start is None else fold.merge(start, fold.lift(row))
-        del segments.ends[length - 1 - index % length :]
-        result = fold.finish(fold.merge(segments.ends[-1], start) if segments.ends else start)
+        rows = [part(x, axis, offset, offset + 1) if x.shape[axis] > 1 else x for x in chunks]
+        ended = {}
+        if index % segment == 0 and start is not None:
+            ended, start = {index - segment: start}, None
+        segments.update_totals(index - length + 1, ended)
+        if index >= lag:
+            segments.add_row(index - lag, rows[-1])
+        start = fold.lift(rows[0]) if start is None else fold.merge(start, fold.lift(rows[0]))
+        result = fold.finish(segments.before(start))
         results.append(np.full_like(result, np.nan) if full and index < length - 1 else result)
-    # The chunk is named so that it is evaluated with the state, and lets go of its sources.
-    carry = {"segments": segments, "start": start, "chunk": x}
+    # The chunks are named so that they are evaluated with the state, and let go of their sources.
+    carry = {"segments": segments, "start": start, "chunks": dict(enumerate(chunks))}
     return np.concatenate(results, axis) if len(results) > 1 else results[0], carry
