@@ -8,6 +8,7 @@ import inspect
 import math
 import os
 import pkgutil
+import platform
 import sys
 import threading
 import uuid
@@ -24,7 +25,11 @@ from torchcubed.devices.torch_internals import UnsupportedTorch
 Dimension = int | str  # a fixed length, or the name of a symbol
 _LARGEST_EXPANSION = 1000
 # Integers must wrap. Otherwise the C++ compiler may turn `a + b > a` into `b > 0`.
-_CPP_FLAGS = ("-fwrapv",)
+_CPP_FLAGS: tuple[str, ...] = ("-fwrapv",)
+if platform.machine() == "x86_64":
+    # ATen leaves conversions, as of floats to doubles, to the C++ compiler. For Intel's CPUs that
+    # writes each vector to the stack in halves, and reading it back whole stalls the loop.
+    _CPP_FLAGS += ("-mprefer-vector-width=512",)
 
 
 class TensorSpec(NamedTuple):
