@@ -12,7 +12,7 @@ from numpy.linalg import LinAlgError
 
 import torchcubed as xp
 from tests.array_api.compare import NUMPY_DTYPES, assert_same, edge_values, mismatch, tier
-from torchcubed.array_api import linear_algebra
+from torchcubed.array_api import products
 
 CALLS = [
     "m.sum(x, axis=(0, -1))",
@@ -236,10 +236,10 @@ def test_statistics_are_deferred():
 
 
 def test_the_integer_product_for_devices_without_one(monkeypatch):
-    monkeypatch.setattr(linear_algebra, "workspace", lambda: 800)  # three steps at a time
+    monkeypatch.setattr(products, "workspace", lambda: 800)  # three steps at a time
     a, b = (torch.arange(n) * 2**55 + 3 for n in (42, 28))
     a, b = a.reshape(2, 3, 7), b.reshape(7, 4)
-    assert torch.equal(linear_algebra.blockwise_product(a, b), a @ b)
+    assert torch.equal(products.blockwise_product(a, b), a @ b)
 
 
 def test_devices():

@@ -56,6 +56,13 @@ def test_a_ray_task_uses_the_gpu_it_is_given(four_gpus, monkeypatch, names, visi
     assert run.devices(names) == (torch.device("cuda", index),)
 
 
+@pytest.mark.parametrize(("chip", "wanted"), [("M2-Pro", 0), ("M4", 0), ("M60", 1), ("H100", 1)])
+def test_auto_does_not_queue_for_the_gpu_of_an_apple_chip(chip, wanted):
+    node = {"Alive": True, "Resources": {"CPU": 8.0, "GPU": 1.0, f"accelerator_type:{chip}": 1.0}}
+    ray = SimpleNamespace(nodes=lambda: [node])
+    assert ray_gpus.Request(frozenset({("auto",)}), None).options(ray).get("num_gpus", 0) == wanted
+
+
 @pytest.mark.parametrize("device", ["cuda", "auto"])
 def test_fork_is_refused_with_cuda(four_gpus, make_spec, device):
     executor = create_executor("processes", {"use_processes": "fork"})

@@ -87,16 +87,19 @@ class DelayedCuda:
     def device(self, device):
         return contextlib.nullcontext()
 
+    def default_stream(self, device):
+        return self._default[device.index]
+
     def current_stream(self, device):
         return vars(self._local).get(str(device)) or self._default[device.index]
 
     @contextlib.contextmanager
     def stream(self, stream):
-        vars(self._local)[str(stream.device)] = stream
+        before, vars(self._local)[str(stream.device)] = self.current_stream(stream.device), stream
         try:
             yield
         finally:
-            del vars(self._local)[str(stream.device)]
+            vars(self._local)[str(stream.device)] = before
 
     def synchronize(self, device):
         self.current_stream(device).record_event().synchronize()

@@ -1,8 +1,9 @@
 """An accelerator in pure Python, "sim:0" to "sim:3", with real values and CUDA's rules.
 
-Like CUDA it refuses operands from different devices and products of integer matrices, and sorts
-floats by their bits. `state` records every real copy, and can take dtypes or operations away and
-make allocations fail. Registration lasts as long as the process.
+Like CUDA it refuses operands from different devices, products of integer matrices, vast batches of
+factorisations and spectra that no real signal has, and it sorts floats by their bits. `state`
+records every real copy, and can take dtypes or operations away and make allocations fail.
+Registration lasts as long as the process.
 """
 
 import threading
@@ -31,6 +32,7 @@ _FACTORIES = (
     aten.linspace.default,
 )
 _PRODUCTS = (aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm)
+_MOST_MATRICES = 32_000
 
 
 @dataclass
@@ -120,6 +122,10 @@ class SimulatedTensor(torch.Tensor):
         state.before(operation, device)
         if operation.overloadpacket in _PRODUCTS and not _is_inexact(args[0]):
             raise NotImplementedError(f"{operation} is not implemented for {args[0].dtype}")
+        if operation.__name__.startswith(("linalg_", "_linalg_")):
+            assert args[0].shape[:-2].numel() < _MOST_MATRICES, "cuSOLVER refuses such a batch"
+        if operation is aten._fft_c2r.default and len(args[1]) == 1:
+            _check_real_ends(_values(args[0]), args[1][0], args[3])
         if operation in (aten.copy_.default, aten._to_copy.default) and source != target:
             copied = args[operation is aten.copy_.default]
             state.copies.append((str(source), str(target), copied.nbytes))
@@ -144,6 +150,11 @@ class SimulatedTensor(torch.Tensor):
         else:
             results = state.execute(operation, args, kwargs, device, target)
         return tree_map_only(torch.Tensor, wrap, results)
+
+
+def _check_real_ends(spectrum, axis, length):
+    for end in (0,) if length % 2 else (0, length // 2):
+        assert not spectrum.imag.select(axis, end).any(), "cuFFT's result is undefined"
 
 
 def _is_inexact(tensor):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchcubed
-from torchcubed.devices import cuda, registry
+from torchcubed.devices import cuda, precision, registry
 from torchcubed.devices.precision import without_tf32
 
 DEVICE = "sim:0"
@@ -47,6 +47,37 @@ def test_values_are_right_however_late_the_copies(install, make_spec, executor, 
 def test_each_wait_is_needed(install, make_spec, old, new):
     install(old, new)
     assert not is_right(make_spec(device=DEVICE, executor_name="single-threaded"))
+
+
+def is_right_in_a_stream(delayed, spec):
+    """The mean is one task, in the caller's thread. The caller's tensor is not yet computed."""
+    x = cubed.from_array(DATA, CHUNK, spec=spec)
+    with delayed.stream(delayed.Stream(torch.device(DEVICE))):
+        gain = torch.ones(CHUNK).to(DEVICE) * 3
+        scaled = cubed.map_blocks(lambda chunk: chunk * torchcubed.asarray(gain), x, dtype=x.dtype)
+        found = (scaled - cubed.mean(x, axis=0)).compute(max_workers=2)
+    return np.allclose(np.asarray(found), 3 * DATA - DATA.mean(0), atol=1e-5)
+
+
+def test_the_callers_stream_changes_nothing(install, make_spec):
+    assert is_right_in_a_stream(install(), make_spec(device=DEVICE))
+
+
+@pytest.mark.parametrize(
+    "line", ["default.wait_stream(callers)", "stack.enter_context(cuda.stream(default))"]
+)
+def test_each_guard_against_the_callers_stream_is_needed(install, make_spec, line):
+    assert not is_right_in_a_stream(install(line, "pass"), make_spec(device=DEVICE))
+
+
+def test_16_bit_products_are_added_in_float32_during_tasks(install, request):
+    install()
+    switches, names = torch.backends.cuda.matmul, precision._SUMS_IN_16_BITS
+    request.addfinalizer(lambda: setattr(switches, "allow_fp16_accumulation", False))
+    switches.allow_fp16_accumulation = True
+    with registry.driver("sim").task_scope(torch.device(DEVICE)):
+        assert not any(getattr(switches, name) for name in names)
+    assert all(getattr(switches, name) for name in names)
 
 
 @pytest.mark.parametrize("size", [5, 1 << 17])

@@ -8,7 +8,7 @@ import torchcubed
 from tests.support import run_python
 from torchcubed.devices import registry, torch_internals
 from torchcubed.devices.torch_internals import inductor, trees
-from torchcubed.kernels import tiers
+from torchcubed.kernels import compiler, tiers
 
 
 @pytest.mark.parametrize("setting", [*inductor._NEEDED_IN_TRITON, "emulate_precision_casts"])
@@ -82,3 +82,16 @@ def test_the_stand_ins_for_trees_agree_with_torchs():
     tree = {"a": [1, ("x", 2)], "b": inductor.TensorSpec(3, [4], None)}
     assert trees.tree_leaves(tree) == torch_internals.tree_leaves(tree)
     assert trees.tree_map_only(int, str, tree) == torch_internals.tree_map_only(int, str, tree)
+
+
+@pytest.mark.parametrize("compile", [True, "auto"])
+def test_windows_runs_eagerly_with_one_message(make_spec, monkeypatch, compile):
+    monkeypatch.setattr(compiler, "IS_WINDOWS", True)
+    monkeypatch.setattr(tiers, "_SECONDS_OF_EAGER_WORK", -1)
+    monkeypatch.setattr(tiers, "_warned", False)
+    monkeypatch.setattr(tiers, "entry_for", tiers.Entry)
+    a = cubed.from_array(np.arange(4.0), 2, spec=make_spec(compile=compile))
+    with pytest.warns(RuntimeWarning, match="no kernels on Windows") as warned:  # noqa: SIM117
+        with torchcubed.Report() as report:
+            assert ((a * a - a) * a - a).sum().compute() == 16
+    assert len(warned) == 1 and {chunk.mode for chunk in report.chunks} == {"eager"}

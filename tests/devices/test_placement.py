@@ -222,7 +222,7 @@ def test_an_error_says_where_it_arose(source, sim, debug):
 
 def test_debug_synchronises_after_each_operation(source, sim, monkeypatch):
     waits = []
-    monkeypatch.setattr(torch.sim, "synchronize", waits.append, raising=False)
+    monkeypatch.setattr(torch.sim, "synchronize", lambda: waits.append(1), raising=False)
     for debug, expected in ((False, 0), (True, 3 * 16)):
         computed(cubed.exp(source(device="sim:0", debug=debug) + 1) * 2, np.exp(DATA + 1) * 2)
         assert len(waits) == expected

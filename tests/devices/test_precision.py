@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import torchcubed
 from tests.support import random
-from torchcubed.array_api import linear_algebra
+from torchcubed.array_api import products
 
 VALUES = random((128, 128))
 
@@ -85,10 +85,10 @@ def test_a_long_product_is_as_accurate_as_numpys(rows):
 
 @pytest.mark.parametrize("batch", [(), (2, 1)])
 def test_a_product_shared_among_threads(monkeypatch, mocker, batch):
-    monkeypatch.setattr(linear_algebra, "_WORTH_A_THREAD", 1)
-    monkeypatch.setattr(linear_algebra, "blas_threads", lambda: 1)
+    monkeypatch.setattr(products, "_WORTH_A_THREAD", 1)
+    monkeypatch.setattr(products, "blas_threads", lambda: 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    pools = mocker.spy(linear_algebra, "ThreadPoolExecutor")
+    pools = mocker.spy(products, "ThreadPoolExecutor")
     a, b = random((*batch, 20, 14)), random((9, 7))
     found = torchcubed.asarray(a)[..., ::2] @ torchcubed.asarray(b).T
     np.testing.assert_allclose(found, a[..., ::2] @ b.T, rtol=1e-5)

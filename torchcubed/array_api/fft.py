@@ -64,7 +64,25 @@ def _along(name: str, node: Node, n: int | None, axis: int, norm: str | None) ->
         shape = (*node.shape[:axis], length, *node.shape[axis + 1 :])
         return record.broadcast(scalar(0, dtype, node.device), shape)
     node = cast(node, as_real if name in FROM_REAL else as_complex)
-    return computed(name, lambda t: getattr(torch.fft, name)(t, n, axis, norm), [node], dtype)
+
+    def transform(tensor: torch.Tensor) -> torch.Tensor:
+        if name in TO_REAL and not tensor.is_cpu:
+            tensor = _with_real_ends(tensor, length, axis)
+        return getattr(torch.fft, name)(tensor, n, axis, norm)  # type: ignore[no-any-return]
+
+    return computed(name, transform, [node], dtype)
+
+
+def _with_real_ends(spectrum: torch.Tensor, length: int, axis: int) -> torch.Tensor:
+    """The terms that a real signal of `length` has, with its mean and its Nyquist term made real.
+
+    NumPy ignores the imaginary parts of those two. cuFFT's result is undefined if they have any.
+    """
+    terms = spectrum.narrow(axis, 0, min(spectrum.shape[axis], length // 2 + 1)).clone()
+    terms.imag.select(axis, 0).zero_()
+    if length % 2 == 0 and length // 2 < terms.shape[axis]:
+        terms.imag.select(axis, length // 2).zero_()
+    return terms
 
 
 def _across(name: str, x: Any, s: Lengths, axes: Lengths, norm: str | None) -> Array:

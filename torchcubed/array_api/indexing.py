@@ -1,6 +1,7 @@
 """Reading and writing parts of an array, and the indexing functions."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,14 +38,18 @@ from torchcubed.array_api.rules.axes import lane_axis
 from torchcubed.array_api.ufuncs import select
 from torchcubed.array_api.views import Rearrange, Shape
 from torchcubed.devices.buffers import host_array
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import from_numpy, to_numpy
+from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 
 
 def get_item(x: Array, key: Any) -> Array:
-    device = device_of(x)
-    selection = parse(index_items(key, device), x.shape, device)
+    return _selected(x, parse(index_items(key), x.shape))
+
+
+def _selected(x: Array, selection: Selection) -> Array:
     part = view(x, selection.steps, selection.shape)
     if selection.is_view:
         return part
@@ -75,15 +80,14 @@ def _taken(values: np.ndarray, positions: torch.Tensor, axis: int) -> np.ndarray
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
-    device = device_of(x)
-    items = index_items(key, device)
+    items = index_items(key)
     node = _as_dtype(np.asarray(value) if is_lazy(value) else value, x)
     if _is_mask(items, x.shape) and math.prod(node.shape) == 1 and len(node.shape) <= 1:
         spread = (*range(len(items[0].shape)), *[None] * (x.ndim - len(items[0].shape)))
         mask = record.rearrange(items[0], spread)
         overwrite(x, select(mask, _fitted(node, ()), node_of(x)))
         return
-    selection = parse(items, x.shape, device)
+    selection = parse(items, x.shape)
     part = view(x, selection.steps, selection.shape)
     node = _fitted(node, selection.result_shape if selection.positions else selection.shape)
     if shares_contents(x, value):
@@ -92,10 +96,14 @@ def set_item(x: Array, key: Any, value: Any) -> None:
         overwrite(part, node)
     elif 0 not in selection.result_shape:
         values, *positions = (
-            record.tensor_of(record.to_device(each, device))
+            record.tensor_of(record.to_device(each, device_of(x)))
             for each in (node, *selection.positions)
         )
-        edit(part, lambda target: _scatter(target, selection, positions, values))
+        last = None
+        if values.ndim and selection.may_repeat:
+            find = partial(_last_occurrences, selection.shape[selection.first :])
+            last = record.run_now("argsort", find, selection.positions, computes=False)
+        edit(part, lambda target: _scatter(target, selection, positions, values, last))
 
 
 def copy_part(x: Array, region: tuple[slice, ...], source: Array, part: tuple[slice, ...]) -> None:
@@ -144,23 +152,26 @@ def _fitted(node: Node, shape: Shape) -> Node:
 
 
 def _scatter(
-    target: torch.Tensor, selection: Selection, positions: list[torch.Tensor], values: torch.Tensor
+    target: torch.Tensor,
+    selection: Selection,
+    positions: list[torch.Tensor],
+    values: torch.Tensor,
+    last: torch.Tensor | None,
 ) -> None:
+    """Write the values to their positions: all of them, or those that `last` lists."""
     first, index_shape = selection.first, selection.index_shape
     before, after = selection.shape[:first], selection.shape[first + len(positions) :]
     positions = [each.expand(index_shape).reshape(-1) for each in positions]
     if values.ndim:
         values = values.expand(selection.result_shape).reshape(*before, -1, *after)
-        last = (
-            _last_occurrences(positions, selection.shape[first:]) if selection.may_repeat else None
-        )
-        if last is not None:
-            positions, values = [p[last] for p in positions], values.index_select(first, last)
+    if last is not None:
+        last = move(last, target.device)
+        positions, values = [p[last] for p in positions], values.index_select(first, last)
     key: Any = (*[slice(None)] * first, *positions)
     target[key] = values
 
 
-def _last_occurrences(positions: list[torch.Tensor], lengths: Shape) -> torch.Tensor | None:
+def _last_occurrences(lengths: Shape, *positions: torch.Tensor) -> torch.Tensor | None:
     """The indices of the last write to each element, or None if no element is written twice.
 
     In `x[[0, 0]] = [1, 2]` NumPy keeps the last value, and torch may keep either.
@@ -168,6 +179,7 @@ def _last_occurrences(positions: list[torch.Tensor], lengths: Shape) -> torch.Te
     flat = torch.zeros_like(positions[0])
     for each, length in zip(positions, lengths, strict=False):
         flat = flat * length + each % length
+    flat = flat.reshape(-1)
     if (flat[:-1] < flat[1:]).all():
         return None
     ordered, order = torch.sort(flat, stable=True)
@@ -183,13 +195,13 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Array:
     axis = normalize_axis_index(axis, x.ndim)
     if isinstance(indices, int | np.integer):
         return wrap(node_of(x[(*[slice(None)] * axis, int(indices), ...)]))
-    (node,) = index_items((indices,), device_of(x))
+    (node,) = index_items((indices,))
     return x[(*[slice(None)] * axis, cast(node, INDEX))]
 
 
 @numpy_fallback
 def take_along_axis(x: Any, indices: Any, /, *, axis: int | None = -1) -> Array:
-    x, node = as_array(x), operand(indices)
+    x, node = as_array(x), operand(indices, CPU)
     if axis is None:
         x, axis = reshape(x, (-1,)), 0
     axis = lane_axis(x.ndim, node, axis)
@@ -199,4 +211,4 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int | None = -1) -> Array:
         for a, each in enumerate(grid)
     ]
     key[axis] = node
-    return x[tuple(key)]
+    return _selected(x, parse(key, x.shape, valid_axes=set(range(x.ndim)) - {axis}))

@@ -1,6 +1,7 @@
 """From an index of a chunk to view steps and arrays of positions."""
 
 import operator
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from torchcubed.array_api.rules.keys import (
     parse_key,
 )
 from torchcubed.array_api.views import Rearrange, Shape, Slice, Step
+from torchcubed.devices.driver import CPU
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 
@@ -43,12 +45,15 @@ class Selection(NamedTuple):
         return (*self.shape[: self.first], *self.index_shape, *self.shape[after:])
 
 
-def index_items(key: Any, device: torch.device) -> list[Any]:
-    """Each part of `key` as an int, a slice, None, an ellipsis or a node."""
-    return [_item(each, device) for each in (key if isinstance(key, tuple) else (key,))]
+def index_items(key: Any) -> list[Any]:
+    """Each part of `key` as an int, a slice, None, an ellipsis or a node.
+
+    Indices from the host stay there until they are used, so checking them waits for no device.
+    """
+    return list(map(_item, key if isinstance(key, tuple) else (key,)))
 
 
-def _item(item: Any, device: torch.device) -> Any:
+def _item(item: Any) -> Any:
     if type(item) in (int, slice) or item is None or item is ...:
         return item
     if not isinstance(item, Array | np.ndarray | torch.Tensor | bool) and hasattr(
@@ -56,7 +61,7 @@ def _item(item: Any, device: torch.device) -> Any:
     ):
         return operator.index(item)
     try:
-        node = operand(item, device)
+        node = operand(item, CPU)
     except NeedsNumpy:
         raise IndexError(INVALID_INDEX) from None
     if 0 in node.shape and isinstance(item, list | tuple | range):
@@ -66,7 +71,8 @@ def _item(item: Any, device: torch.device) -> Any:
     return node
 
 
-def parse(items: list[Any], shape: Shape, device: torch.device) -> Selection:
+def parse(items: list[Any], shape: Shape, valid_axes: Container[int] = ()) -> Selection:
+    """The positions along `valid_axes` are known to be in range, and are not read."""
     key = parse_key(items, shape)
     ranges, axes, first = list(map(_tidy, key.ranges)), key.layout, 0
     # For each array of positions, the axis that it indexes. A flag indexes a new axis.
@@ -98,7 +104,8 @@ def parse(items: list[Any], shape: Shape, device: torch.device) -> Selection:
     # Checked here, because on CUDA a bad index ruins the device for the whole process.
     if positions and 0 not in selection.index_shape and selection.may_repeat:
         for index, node in enumerate(selection.positions, first):
-            check_bounds(*stored_range(node), axes[index] or 0, selection.shape[index])
+            if axes[index] not in valid_axes:
+                check_bounds(*stored_range(node), axes[index] or 0, selection.shape[index])
     return selection
 
 

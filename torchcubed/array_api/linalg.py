@@ -1,7 +1,9 @@
 """The linear algebra extension. As in NumPy, factorisations run in double precision."""
 
+import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,6 +64,9 @@ __all__ = [
     "vector_norm",
 ]
 
+# cuSOLVER is reported to refuse about 32,000 matrices, and it takes a workspace for each.
+_MOST_MATRICES = 8192
+
 
 def _matrices(x: Any, *, square: bool = False, finite: bool = False) -> Array:
     x = as_array(x)
@@ -78,9 +83,9 @@ def _lapack(name: str, *arrays: Array, **options: Any) -> list[Array]:
     if any(node.device.type == "xla" for node in nodes):  # its float64 SVD fails when it is run
         note_fallback(name, "xla devices are not trusted with factorisations, so it ran on the CPU")
         nodes = [record.to_device(node, CPU) for node in nodes]
-    function: Callable[..., Any] = getattr(torch.linalg, name)
+    function = partial(getattr(torch.linalg, name), **options)
     try:
-        found = record.run_now(name, lambda *tensors: function(*tensors, **options), nodes)
+        found = record.run_now(name, partial(_in_batches, function), nodes)
     except torch.linalg.LinAlgError as error:
         raise LinAlgError(str(error)) from None
     as_real = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
@@ -91,8 +96,21 @@ def _lapack(name: str, *arrays: Array, **options: Any) -> list[Array]:
                 promoted(dtype, complex) if tensor.is_complex() else as_real,
             )
         )
-        for tensor in ([found] if isinstance(found, torch.Tensor) else found)
+        for tensor in found
     ]
+
+
+def _in_batches(function: Callable[..., Any], *stacks: torch.Tensor) -> list[torch.Tensor]:
+    """The results for stacks of matrices, of which a device is given only so many at once."""
+    batch = np.broadcast_shapes(*(each.shape[:-2] for each in stacks))
+    if stacks[0].is_cpu or math.prod(batch) <= _MOST_MATRICES:
+        found = function(*stacks)
+        return [found] if isinstance(found, torch.Tensor) else list(found)
+    axis = batch.index(max(batch))
+    step = max(1, _MOST_MATRICES * batch[axis] // math.prod(batch))
+    pieces = (each.expand(*batch, -1, -1).split(step, axis) for each in stacks)
+    parts = [_in_batches(function, *each) for each in zip(*pieces, strict=True)]
+    return [torch.cat(each, axis) for each in zip(*parts, strict=True)]
 
 
 @numpy_fallback

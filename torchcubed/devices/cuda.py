@@ -1,7 +1,7 @@
 """CUDA GPUs. Uploads, kernels and downloads overlap, each on a stream of its own.
 
-Kernels stay on the thread's current stream. That is one stream for all the tasks of a computation,
-so a resident chunk needs no event before another task uses it.
+Kernels run on the default stream, in every thread of a computation, so a resident chunk needs no
+event before another task uses it.
 """
 
 import contextlib
@@ -92,6 +92,17 @@ class CudaDriver(Driver):
     def hardware(self, device: torch.device) -> str:
         gpu = cuda.get_device_properties(device)
         return f"{gpu.name} sm_{gpu.major}{gpu.minor} {gpu.multi_processor_count}"
+
+    @contextlib.contextmanager
+    def computation_scope(self, device: torch.device) -> Iterator[None]:
+        """The caller runs tasks too, and may have made their tensors on a stream of its own."""
+        callers, default = cuda.current_stream(device), cuda.default_stream(device)
+        with contextlib.ExitStack() as stack:
+            if callers != default:
+                default.wait_stream(callers)
+                stack.callback(callers.wait_stream, default)
+                stack.enter_context(cuda.stream(default))
+            yield
 
     @contextlib.contextmanager
     def task_scope(self, device: torch.device) -> Iterator[None]:

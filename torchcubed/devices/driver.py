@@ -64,6 +64,10 @@ class Driver:
         """Differs between two devices that cannot run each other's compiled kernels."""
         return self.type
 
+    def computation_scope(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Entered by the thread that calls `compute`, if tasks use the device in its process."""
+        return nullcontext()
+
     def task_scope(self, device: torch.device) -> AbstractContextManager[Any]:
         """Entered by the thread that runs a task, for the whole task."""
         return nullcontext()
@@ -100,7 +104,8 @@ class Driver:
 
     def synchronize(self, device: torch.device) -> None:
         if wait := getattr(getattr(torch, self.type, None), "synchronize", None):
-            wait(device)
+            with torch.accelerator.device_index(device.index):
+                wait()  # which on some types takes no device
 
     def release(self) -> None:
         """Give back what was kept for reuse."""

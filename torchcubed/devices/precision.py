@@ -20,6 +20,11 @@ from torchcubed.devices.torch_internals import (
 )
 
 _ROUNDED = ("tf32", "bf16")
+_SUMS_IN_16_BITS = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 _SUBNORMAL = 5e-324
 
 
@@ -39,8 +44,11 @@ def default_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Keep all of float32's precision on CUDA, where cuDNN rounds to ten bits by default."""
-    with TORCH_DEFAULTS.held(), _WHOLE_IN_CUDNN.held():
+    """Keep all of float32's precision on CUDA.
+
+    By default cuDNN rounds float32 to ten bits, and cuBLAS may add 16-bit products in 16 bits.
+    """
+    with TORCH_DEFAULTS.held(), _WHOLE_IN_CUDNN.held(), _WHOLE_IN_CUBLAS.held():
         yield
 
 
@@ -59,6 +67,13 @@ def _use_defaults(undo: ExitStack) -> None:
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
     _keep_whole(switches)
+
+
+def _switch_off_cublas(undo: ExitStack) -> None:
+    for name in _SUMS_IN_16_BITS:
+        if getattr(torch.backends.cuda.matmul, name):
+            undo.callback(setattr, torch.backends.cuda.matmul, name, True)
+            setattr(torch.backends.cuda.matmul, name, False)
 
 
 def _switch_off_cudnn(undo: ExitStack) -> None:
@@ -96,3 +111,4 @@ def _put_back(switch: Any, precision: str) -> None:
 
 TORCH_DEFAULTS = ProcessSetting(_use_defaults)
 _WHOLE_IN_CUDNN = ProcessSetting(_switch_off_cudnn)
+_WHOLE_IN_CUBLAS = ProcessSetting(_switch_off_cublas)

@@ -28,6 +28,12 @@ COMPILER_LOCK = threading.RLock()
 _SECONDS_BEFORE_NOTICE = 3
 # From this many elements on, Inductor gives a pointwise kernel its largest blocks.
 _FILLS_A_GPU = 1 << 17
+# Kernels use GCC's builtins, and are loaded from a file that is still open.
+IS_WINDOWS = sys.platform == "win32"
+
+
+class UnsupportedSystem(RuntimeError):
+    pass
 
 
 class Build(NamedTuple):
@@ -66,12 +72,21 @@ def _near_its_sizes(signature: Signature, hints: dict[str, int], call: Call) -> 
     return signature._replace(conditions=[*signature.conditions, *limits])
 
 
+def can_build(device: torch.device) -> bool:
+    """Whether this system and this torch give kernels at all. If not, `generate` says why."""
+    return not (IS_WINDOWS or inductor.lacking_settings(device.type))
+
+
 def generate(call: Call, device: torch.device) -> Build:
     """The source alone, with nothing built."""
     return generate_from(Recipe.of(call, device))
 
 
 def generate_from(recipe: Recipe) -> Build:
+    if IS_WINDOWS:
+        raise UnsupportedSystem(
+            "torchcubed builds no kernels on Windows. Use WSL for them, or pass compile=False"
+        )
     program, dtypes, signature, hints, device = recipe
     function = program.runner(traced=True)
     if device == CPU:

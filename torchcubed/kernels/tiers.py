@@ -1,6 +1,5 @@
 """Choosing between eager evaluation and a compiled kernel."""
 
-import os
 import time
 import warnings
 from collections.abc import Callable
@@ -11,7 +10,6 @@ import torch
 from torchcubed._task import GraphNote, Task, current_task, note_fallback, note_mode, span
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
-from torchcubed.devices.torch_internals.inductor import lacking_settings
 from torchcubed.kernels import build_queue, compiler, disk_cache
 from torchcubed.kernels.kernel_table import BuilderError, Entry, Kernel, entry_for
 from torchcubed.kernels.program import Call
@@ -59,7 +57,7 @@ def run_call(call: Call) -> list[torch.Tensor]:
     kernel = entry.find(call.inputs)
     if task.graphs is not None:
         return _rehearse(task, call, entry, kernel)
-    if kernel is None and task.compile is True and not lacking_settings(device.type):
+    if kernel is None and task.compile is True and compiler.can_build(device):
         kernel = _build_or_raise(entry, call)
     if kernel is not None:
         note_mode("compiled")
@@ -130,7 +128,7 @@ def _is_due(entry: Entry, seconds_ahead: float) -> bool:
 
 
 def _has_builder(device: torch.device) -> bool:
-    return device == CPU and os.name == "posix"
+    return device == CPU and not compiler.IS_WINDOWS
 
 
 def _build_or_raise(entry: Entry, call: Call) -> Kernel:
@@ -163,6 +161,8 @@ def _try_to_build(entry: Entry, call: Call) -> None:
 
 
 def _cause(error: Exception, device: torch.device) -> str:
+    if isinstance(error, compiler.UnsupportedSystem):
+        return str(error)
     if isinstance(error, OSError) and str(disk_cache.directory()) in str(error):
         return f"{error}. Set TORCHCUBED_CACHE_DIR to a directory that only you can write to"
     needs = "a C++ compiler" if device == CPU else "Triton, a C compiler"

@@ -18,6 +18,7 @@ from torchcubed.compat.internals import (
     TaskEndEvent,
 )
 from torchcubed.devices.cpu import BLAS_LIMIT
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.precision import TORCH_DEFAULTS
 from torchcubed.devices.registry import driver
 from torchcubed.kernels.tiers import computation_ended
@@ -85,10 +86,10 @@ def execute(
     spec = with_refitted_memory(spec, workers, schedule.steps.values())
     executors.check_memory(executor, spec, workers)
     tries = executors.tries(executor, options)
-    device_types = {"cpu"}
+    devices = [CPU]
     if in_process:
         budget = share_memory(steps.values(), spec, workers or 1)
-        device_types.update(device.type for device in budget.resident_bytes)
+        devices = list(budget.resident_bytes) or devices
         results = small_results.allocate(schedule) if schedule.owns_storage and not resume else {}
         exchange = Exchange(budget.resident_bytes, resident, tuple(steps.values()), results)
         computation = Computation(workers, exchange, budget, tries=tries)
@@ -121,7 +122,9 @@ def execute(
         stack.enter_context(scratch)
         started = Started(schedule, steps, here, [*(callbacks or ())], stack)
         relay = _Relay(started, computation, scratch, old_chunks)
-        for device_type in device_types:
+        for device in devices:
+            stack.enter_context(driver(device.type).computation_scope(device))
+        for device_type in {device.type for device in devices}:
             stack.callback(driver(device_type).release)
         if in_process:  # once, rather than whenever one task follows another
             stack.enter_context(TORCH_DEFAULTS.held())

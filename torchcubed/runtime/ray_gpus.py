@@ -5,6 +5,7 @@ Ray is only ever found among the loaded modules, where Cubed's executor or a Ray
 
 import copy
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from torchcubed.runtime.computation import Computation
 # Ray reuses a worker for tasks on other GPUs, but CUDA reads CUDA_VISIBLE_DEVICES only once in a
 # process. So the worker keeps seeing all of its node's GPUs, and each task picks its own.
 _ALL_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+# Ray counts the GPU of an Apple chip too, and names it as in "M2-Pro".
+_APPLE_CHIP = re.compile(r"accelerator_type:M\d(-\w+)?")
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,13 @@ class Request:
     share: float | None  # of a GPU, if the user chose
 
     def options(self, ray: Any) -> dict[str, Any]:
-        if self.share is None and not ray.cluster_resources().get("GPU"):
+        if self.share is None and not any(map(_has_cuda_gpu, ray.nodes())):
             if self.devices == {("auto",)}:
                 return {}
             raise ValueError(
-                "device 'cuda' is not available: the Ray cluster has no GPU, so its tasks would "
-                "wait for ever. Choose device='cpu' or 'auto', or, if the cluster adds GPU nodes "
-                "on demand, pass RayExecutor(num_gpus=1)"
+                "device 'cuda' is not available: the Ray cluster has no GPU for it, so its tasks "
+                "would wait for ever. Choose device='cpu' or 'auto', or, if the cluster adds GPU "
+                "nodes on demand, pass RayExecutor(num_gpus=1)"
             )
         return {"num_gpus": self.share or 1, "runtime_env": _ALL_VISIBLE}
 
@@ -46,6 +49,11 @@ class Request:
         for names in self.devices:
             if names != ("auto",) or driver("cuda").devices():
                 computation.narrow(names, (f"cuda:{index}",))
+
+
+def _has_cuda_gpu(node: dict[str, Any]) -> bool:
+    resources = node["Resources"] if node["Alive"] else {}
+    return bool(resources.get("GPU")) and not any(map(_APPLE_CHIP.fullmatch, resources))
 
 
 Ask = Callable[[set[tuple[str, ...]]], Request | None]
