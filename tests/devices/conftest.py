@@ -2,11 +2,11 @@ import inspect
 import types
 
 import pytest
-import torch
 
 from tests.devices import simulated
 from tests.devices.delayed_cuda import DelayedCuda
 from tests.devices.simulated import SimulatedTensor
+from tests.devices.simulated_mps import as_mps
 from torchcubed.devices import cuda, registry
 
 
@@ -20,13 +20,19 @@ def sim():
     registry.driver("sim").release()
 
 
-@pytest.fixture(params=["cpu", "sim", "sim:1 without float64"])
+@pytest.fixture
+def mps(sim):
+    """Makes "sim" one device, with the limits and the driver of Apple's."""
+    with as_mps() as simulation:
+        yield simulation
+
+
+@pytest.fixture(params=["cpu", "sim", "mps"])
 def device(request):
-    if request.param != "cpu":
-        state = request.getfixturevalue("sim")
-        if "without" in request.param:
-            state.missing_dtypes = (torch.float64, torch.complex128)
-    return request.param.split()[0]
+    if request.param == "cpu":
+        return "cpu"
+    request.getfixturevalue(request.param)
+    return "sim"
 
 
 @pytest.fixture

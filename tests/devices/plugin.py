@@ -7,6 +7,7 @@ import json
 import os
 import re
 import zlib
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 
 import torchcubed
 from tests.devices import simulated
+from tests.devices.simulated_mps import as_mps
 from tests.devices.watch import is_a_lack, metering, watching
 
 # torch-xla asks Google Cloud's metadata server about the machine unless told not to.
@@ -37,6 +39,7 @@ _FAILING = {
 
 def pytest_addoption(parser):
     parser.addoption("--device", required=True, help="sim, xla, cuda or one device of those")
+    parser.addoption("--as-mps", action="store_true", help="give sim the limits of Apple's GPU")
     parser.addoption("--one-in", type=int, default=1, help="run a fixed sample of the lazy tests")
     parser.addoption("--outcomes", type=Path, help="a file that gets a line as each test ends")
 
@@ -44,6 +47,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("device").startswith("sim"):
         simulated.register()
+    if config.getoption("as_mps"):
+        (stack := ExitStack()).enter_context(as_mps())
+        config.add_cleanup(stack.close)
     if (path := config.getoption("outcomes")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Outcomes(path))
 

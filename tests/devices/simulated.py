@@ -93,7 +93,7 @@ class SimulatedTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, values, device):
         if values.dtype in state.missing_dtypes:
-            raise TypeError(f"sim devices do not support {values.dtype}")
+            raise TypeError(f"Like MPS, sim devices do not support {values.dtype}")
         tensor = cls._make_wrapper_subclass(
             cls,
             values.shape,
@@ -139,12 +139,15 @@ class SimulatedTensor(torch.Tensor):
             if target == CPU:
                 return values
             tensor = SimulatedTensor(values, target)
-            if not operation.is_view and values.layout is torch.strided:
+            if operation.is_view:
+                tensor.viewed_ = tensors[0]  # whose memory lives on, even after `detach`
+            elif values.layout is torch.strided:
                 state.allocated(tensor)
             return tensor
 
         if operation.overloadpacket is aten.sort and args[0].is_floating_point():
-            _, order = operation(_bits_in_order(args[0]), *args[1:], **kwargs)
+            keys = (_bits_in_order(args[0]), *args[1:])
+            _, order = state.execute(operation, keys, kwargs, device, target)
             axis = kwargs.get("dim", args[1] if len(args) > 1 else -1)
             results = args[0].gather(axis, order), order
         else:

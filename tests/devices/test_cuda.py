@@ -54,7 +54,7 @@ def is_right_in_a_stream(delayed, spec):
     x = cubed.from_array(DATA, CHUNK, spec=spec)
     with delayed.stream(delayed.Stream(torch.device(DEVICE))):
         gain = torch.ones(CHUNK).to(DEVICE) * 3
-        scaled = cubed.map_blocks(lambda chunk: chunk * torchcubed.asarray(gain), x, dtype=x.dtype)
+        scaled = cubed.map_blocks(torchcubed.tensor_function(gain.mul), x, dtype=x.dtype)
         found = (scaled - cubed.mean(x, axis=0)).compute(max_workers=2)
     return np.allclose(np.asarray(found), 3 * DATA - DATA.mean(0), atol=1e-5)
 

@@ -9,7 +9,9 @@ import numpy as np
 from tests.devices import simulated
 from torchcubed._task import current_task
 from torchcubed.chunks import values
+from torchcubed.devices.mps import MpsDriver
 from torchcubed.devices.registry import driver
+from torchcubed.devices.xla import XlaDriver
 from torchcubed.runtime import budget
 from torchcubed.runtime.task.evaluation import Evaluation
 
@@ -24,7 +26,7 @@ def is_a_lack(reason, device):
         return not driver(kind).holds(np.dtype(match[1]))
     if reason.startswith("lazy labels decide shapes"):
         return kind != "cpu"
-    return kind == "xla" and reason.startswith("xla devices ")
+    return isinstance(driver(kind), MpsDriver | XlaDriver) and reason.startswith(f"{kind} devices ")
 
 
 @contextmanager

@@ -14,13 +14,15 @@ CPU = torch.device("cpu")
 
 
 class Driver:
-    """The plain way to use a device. The CPU, CUDA and XLA drivers refine it."""
+    """The plain way to use a device. The CPU, CUDA, MPS and XLA drivers refine it."""
 
     # Who turns a whole graph into kernels: Inductor, the device's own runtime, or nobody.
     compiler: Literal["inductor", "device"] | None = None
     # How many tasks of a computation may use one device at once, if not all that fit.
     tasks_at_once: int | None = None
     survives_fork = True
+    # Whether what a task puts on the device takes the host's own memory.
+    shares_host_memory = False
     # What each process that uses a device takes of its memory, before it holds any data.
     process_bytes = 0
 

@@ -11,7 +11,7 @@ from torchcubed.devices.torch_internals import plugin_device_type
 
 _SYNONYMS = {"gpu": "cuda", "tpu": "xla"}
 _NAME = re.compile(r"(?P<type>[a-z_][a-z_0-9]*)(?::(?P<index>\d+))?")
-_CHOICES = "'auto', 'cpu', 'cuda', 'cuda:1', 'xla', a torch.device, or a list of them"
+_CHOICES = "'auto', 'cpu', 'cuda', 'cuda:1', 'mps', 'xla', a torch.device, or a list of them"
 
 
 class Device(str):
@@ -75,7 +75,7 @@ def resolve_device(value: Any) -> torch.device:
 
 
 def present_devices(*also: str) -> list[torch.device]:
-    kinds = ("cpu", "cuda", plugin_device_type(), *also)
+    kinds = ("cpu", "cuda", "mps", plugin_device_type(), *also)
     return [device for kind in dict.fromkeys(kinds) for device in driver(kind).devices()]
 
 

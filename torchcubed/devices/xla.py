@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import importlib.util
-import math
 import os
 import re
 import threading
@@ -12,11 +11,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from torchcubed._task import current_task, note_fallback
 from torchcubed.devices import torch_internals
 from torchcubed.devices.driver import CPU, Driver
+from torchcubed.devices.nans import PropagatingNaN
 
 # Operations of the graph whose results are wrong or imprecise, or that torch-xla takes to the CPU.
 _MISTRUSTED = re.compile(
@@ -119,7 +118,7 @@ class XlaDriver(Driver):
         if is_ours and not all(map(_is_trusted, name.split(", "))):
             raise NotImplementedError(name)
         try:
-            with _PropagatingNaN() if is_ours else contextlib.nullcontext():
+            with _Mending() if is_ours else contextlib.nullcontext():
                 results = function(*tensors)
             # Left lazy, each result would be a program of its own, and run again for each use.
             leaves = torch_internals.tree_leaves(results)
@@ -158,21 +157,11 @@ def _is_trusted(name: str) -> bool:
     return not _MISTRUSTED.fullmatch(name) if "[" in name else bool(_TRUSTED.fullmatch(name))
 
 
-class _PropagatingNaN(TorchFunctionMode):
-    """XLA's maximum and minimum may pass over a NaN, and so does its product with a mask."""
+class _Mending(PropagatingNaN):
+    """XLA's product with a mask passes over a NaN, as its extremes may."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = super().__torch_function__(func, types, args, kwargs)
         if func is torch.Tensor.to and args[0].dtype == torch.bool and result.is_floating_point():
             return args[0].to(torch.int32).to(result.dtype)  # which XLA no longer sees as a mask
-        extremes = (torch.maximum, torch.minimum, torch.amax, torch.amin, torch.max, torch.min)
-        if func not in extremes or not args[0].is_floating_point():
-            return result
-        if func in (torch.maximum, torch.minimum):
-            return torch.where(args[0].isnan() | args[1].isnan(), math.nan, result)
-        any_of = torch.amax if func in (torch.amax, torch.amin) else torch.max
-        nans = any_of(args[0].isnan().to(torch.int32), *args[1:], **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            return torch.where(nans > 0, math.nan, result)
-        found = nans[0] > 0  # along an axis, each gives values and their first positions
-        return torch.where(found, math.nan, result[0]), torch.where(found, nans[1], result[1])
+        return result

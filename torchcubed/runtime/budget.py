@@ -67,8 +67,11 @@ def share_memory(steps: Iterable[Step], spec: Spec, workers: int) -> Budget:
 
 
 def allowed_bytes(step: Step, device: torch.device, otherwise: int) -> int:
-    allowed = step.options.allowed_device_mem or driver(device.type).memory(device)
-    return otherwise if allowed is None else allowed
+    kind = driver(device.type)
+    allowed = step.options.allowed_device_mem or kind.memory(device)
+    allowed = otherwise if allowed is None else allowed
+    # `allowed_mem` bounds a device that shares the host's memory: it holds one task, and no more.
+    return min(allowed, step.task_bytes) if kind.shares_host_memory else allowed
 
 
 def share_device(step: Step, allowed: int, workers: int) -> Share:
