@@ -107,8 +107,8 @@ def test_the_lazy_names(module, names):
         (torchcubed.map_batches, "(f, *arrays, batch_size=None, autocast=None, like=None)"),
         (
             torchcubed.map_tiles,
-            "(f, x, *, tile, halo=0, multiple_of=1, pad_mode='reflect', blend=None, "
-            "batch_size=None, autocast=None)",
+            "(f, *arrays, tile, halo=0, where=None, fill_value=0, multiple_of=1, "
+            "pad_mode='reflect', blend=None, batch_size=None, autocast=None)",
         ),
         (
             torchcubed.ArrayDataset,

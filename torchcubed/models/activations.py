@@ -15,9 +15,13 @@ _MARGIN = 1.25
 
 
 class Meter:
-    """Inside `with meter.watching`, it notes the bytes of the new tensors at each operation."""
+    """Inside `with meter.watching`, it notes the bytes of the new tensors at each operation.
 
-    def __init__(self, given: Sequence[Any]) -> None:
+    It raises MemoryError from the first operation that holds more than `limit`.
+    """
+
+    def __init__(self, given: Sequence[Any], limit: float = math.inf) -> None:
+        self._limit = limit
         self.watching = watching_operations(self._seen)
         self.levels = [sum(each.nbytes for each in _dense(given))]
         self._live: dict[StorageWeakRef, int] = {}
@@ -30,6 +34,8 @@ class Meter:
                 self._live[memory] = storage.nbytes()
         held = self.levels[0] + sum(self._live.values())
         self.levels.append(held + _scratch_bytes(name, args, result))
+        if self.levels[-1] > self._limit:
+            raise MemoryError(f"{name} holds {self.levels[-1]} bytes")
 
 
 class Activations(NamedTuple):

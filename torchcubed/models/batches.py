@@ -46,15 +46,14 @@ class Batched(NamedTuple):
     def precision(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
 
-    def trial(self, model: Model, batch: Batch) -> tuple[Any, Meter]:
-        """The function's result on the CPU, outside any computation, and the memory it took."""
-        meter = Meter(batch)
+    def trial(self, model: Model, batch: Batch, watching: AbstractContextManager[Any]) -> Any:
+        """The function's result on the CPU, outside any computation."""
         with running(None), model.turn(), ExitStack() as stack:
             stack.enter_context(default_modes())
             stack.enter_context(torch.random.fork_rng(devices=[]))
             function, _ = model.on(CPU, self.function.__name__, casts=True)
-            with _uncompiled(model), self.precision(CPU), meter.watching:
-                return function(*batch), meter
+            with _uncompiled(model), self.precision(CPU), watching:
+                return function(*batch)
 
 
 class Caller:

@@ -61,6 +61,18 @@ def is_text(x: Any) -> bool:
 
 def lazy_arrays(name: str, arrays: Sequence[Any]) -> list[Lazy]:
     """Arrays with equally many rows, each of which a tensor or a list can hold."""
+    lazies = as_lazy_arrays(name, arrays)
+    if len({x.shape[:1] for x in lazies}) > 1 or not lazies[0].ndim:
+        raise ValueError(
+            f"{name} needs arrays with equally many rows along their first axes, and was given "
+            f"the shapes {', '.join(str(x.shape) for x in lazies)}"
+        )
+    check_aligned(name, arrays)
+    return lazies
+
+
+def as_lazy_arrays(name: str, arrays: Sequence[Any]) -> list[Lazy]:
+    """Arrays of one Spec and any shapes, whose elements a tensor or a list can hold."""
     if not arrays:
         raise TypeError(f"{name} needs at least one array")
     data = [_data_of(name, each) for each in arrays]
@@ -73,12 +85,6 @@ def lazy_arrays(name: str, arrays: Sequence[Any]) -> list[Lazy]:
                 f"{name} was given an array of {x.dtype}, which no tensor can hold: convert it "
                 "with astype"
             )
-    if len({x.shape[:1] for x in lazies}) > 1 or not lazies[0].ndim:
-        raise ValueError(
-            f"{name} needs arrays with equally many rows along their first axes, and was given "
-            f"the shapes {', '.join(str(x.shape) for x in lazies)}"
-        )
-    check_aligned(name, arrays)
     return lazies
 
 
@@ -86,10 +92,21 @@ def _is_zarr(x: Any) -> bool:
     return isinstance(x, zarr.Array)
 
 
+def _holds_chunked_arrays(x: Any) -> bool:
+    if isinstance(x, list | tuple | dict):
+        return any(map(_holds_chunked_arrays, x.values() if isinstance(x, dict) else x))
+    return hasattr(x, "chunks")
+
+
 def _data_of(name: str, x: Any) -> Any:
     """Refuses what would have to be loaded whole, or would lose its mask."""
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"{name} takes arrays, not the path {x!r}: open it with cubed.from_zarr")
+    if isinstance(x, list | tuple | dict) and _holds_chunked_arrays(x):
+        raise TypeError(
+            f"{name} was given a {type(x).__name__} of chunked arrays. Pass each as an argument "
+            "of its own, or join them with stack"
+        )
     if np.ma.is_masked(x):
         raise TypeError(f"{name} was given a masked array, and tensors have no mask: use filled()")
     if is_labelled(x):

@@ -19,7 +19,7 @@ from torchcubed.lazy.pytorch.arguments import (
     lazy_arrays,
     origins_by_length,
 )
-from torchcubed.lazy.pytorch.trials import Budget, Row, like_example, tried
+from torchcubed.lazy.pytorch.trials import Budget, Row, Wording, like_example, tried
 from torchcubed.lazy.shapes.views import rearranged
 from torchcubed.models import tensors
 from torchcubed.models.activations import Activations, Meter
@@ -29,9 +29,11 @@ from torchcubed.plan.declared import USERS
 
 # Chunks with fewer rows are put together, as models are slow on very small batches.
 FEWEST_IN_A_BATCH = 8
-_REMEDY = (
+_WORDING = Wording(
+    "rows",
     "Check the shapes and dtypes that it takes. If it needs real values, pass like=, an example "
-    "of its result"
+    "of its result",
+    "use map_tiles, or allow more memory",
 )
 
 
@@ -65,12 +67,12 @@ def map_batches(
     what = f"rows of shape {' and '.join(str(each.shape) for each in rows)}"
     copies = 1 + max(vars(get_buffer_copies(lazies[0].spec)).values())
     row_bytes = copies * sum(each.nbytes for each in rows)
-    budget.check(row_bytes, what, "use map_tiles, or allow more memory")
+    budget.check(row_bytes, what, _WORDING.if_too_large)
 
     activations = None
     if like is None:
         most = min(count, batch_size or count)
-        batched, nesting, activations = tried(batched, rows, most, budget, _REMEDY)
+        batched, nesting, activations = tried(batched, rows, most, budget, _WORDING)
     else:
         batched, nesting = like_example(batched, like, f"{batched.name}, by like=,")
     row_bytes += copies * sum(Row(each.shape, each.dtype).nbytes for each in batched.outputs)

@@ -1,13 +1,16 @@
 """Where the tiles of `map_tiles` lie, and running them for one block of an image."""
 
-import itertools
-from collections.abc import Sequence
-from functools import cache, partial
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.transfers import move
 from torchcubed.lazy.build import Block, Lazy, Shape, Spans, chunk_shape, operation
 from torchcubed.lazy.protocol import ChunkArray
@@ -35,12 +38,27 @@ class Tiling(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """What is kept of one output for a tile."""
+    """What is kept of one output for a tile, in that output's own pixels."""
 
     channels: int | None  # None if it has no such axis
+    scales: tuple[Fraction, ...]  # its pixels for each pixel of the image
+    space: Shape  # of the whole result
     starts: Shape  # of what is kept
     margins: Shape  # kept on each side of the tile, to be blended
     dtype: np.dtype[Any]
+    fill: Any = None  # the value of a skipped tile, if there is a mask
+
+    @property
+    def is_blended(self) -> bool:
+        return any(self.margins)
+
+    @property
+    def depth(self) -> int:
+        """The channels that a task makes. Blending around skipped tiles adds one for weights."""
+        return (self.channels or 1) + (self.is_blended and self.fill is not None)
+
+    def scaled(self, lengths: Iterable[int]) -> Shape:
+        return tuple(math.ceil(n * scale) for n, scale in zip(lengths, self.scales, strict=True))
 
 
 def on_tiles(
@@ -49,58 +67,82 @@ def on_tiles(
     tilings: Sequence[Tiling],
     cuts: Sequence[Cut],
     blend: str | None,
-    block: ChunkArray,
-    *,
+    *blocks: ChunkArray,
     block_id: Shape,
 ) -> Any:
-    """Each output for the block, with an axis of channels. Blended ones keep their margins."""
-    ndim = len(tilings)
-    indices, has_images = block_id[-ndim:], block.ndim == ndim + 2
-    firsts = [index * t.per_block for index, t in zip(indices, tilings, strict=True)]
-    counts = [min(t.per_block, t.count - first) for first, t in zip(firsts, tilings, strict=True)]
-    images = len(block) if has_images else 1
-    places = list(itertools.product(range(images), *map(range, counts)))
-    call = Caller(batched, [block], len(places) / size)
-    source = tensors.shared_tensor(block, call.device)
-    source = source.reshape(images, -1, *source.shape[-ndim:])
+    """Each output for the blocks, with an axis of channels. Blended ones keep their margins.
+
+    If the cuts have a fill value, the last block is the mask, which has no halo.
+    """
+    ndim, is_masked = len(tilings), cuts[0].fill is not None
+    firsts = [index * t.per_block for index, t in zip(block_id[-ndim:], tilings, strict=True)]
+    pairs = list(zip(firsts, tilings, strict=True))
+    lead = np.broadcast_shapes(*(each.shape[: -ndim - 1] for each in blocks))
+    wanted = np.ones((*lead, *(min(t.per_block, t.count - first) for first, t in pairs)), bool)
+    if is_masked:
+        wanted &= _any_in_each_tile(blocks[-1], tilings)
+        blocks = blocks[:-1]
+    places, skipped = (list(map(tuple, np.argwhere(each).tolist())) for each in (wanted, ~wanted))
+    call = Caller(batched, blocks, len(places) / size)
+    sources = [tensors.shared_tensor(each, call.device) for each in blocks]
+    sources = [each.expand(*lead, -1 if each.ndim > ndim else 1, *[-1] * ndim) for each in sources]
 
     outputs = []
     for cut in cuts:
-        if any(cut.margins):
-            space = [t.block + 2 * margin for t, margin in zip(tilings, cut.margins, strict=True)]
+        if cut.is_blended:
+            space = _widened(cut.scaled(t.block for t in tilings), cut.margins)
         else:
-            space = [
-                min(t.block, t.length - i * t.block) for i, t in zip(indices, tilings, strict=True)
-            ]
-        output = call.empty((images, cut.channels or 1, *space), cut.dtype)
-        outputs.append(output.zero_() if any(cut.margins) else output)
+            space = cut.scaled(min(t.block, t.length - first * t.step) for first, t in pairs)
+        output = call.empty((*lead, cut.depth, *space), cut.dtype)
+        outputs.append(output.zero_() if cut.is_blended else output)
 
     @cache
-    def weights(axis: int, index: int, margin: int, dtype: torch.dtype) -> torch.Tensor:
-        t = tilings[axis]
-        values = Cover(t.count, t.step, margin).weights(str(blend), firsts[axis] + index)
+    def weights(axis: int, index: int, step: int, margin: int, dtype: torch.dtype) -> torch.Tensor:
+        values = Cover(tilings[axis].count, step, margin).weights(str(blend), firsts[axis] + index)
         shaped = torch.from_numpy(values).to(dtype).reshape(-1, *[1] * (ndim - 1 - axis))
         return move(shaped, call.device)
 
+    stepss = [cut.scaled(t.step for t in tilings) for cut in cuts]
     for start in range(0, len(places), size):
         some = places[start : start + size]
-        parts = call(partial(_batch, source, tilings, some))
-        for cut, output, piece in zip(cuts, outputs, parts, strict=True):
-            widths = [t.step + 2 * margin for t, margin in zip(tilings, cut.margins, strict=True)]
-            for result, (image, *place) in zip(piece, some, strict=True):
-                target = _window(output[image], _corner(tilings, place), widths)
+        parts = call(partial(_batch, sources, tilings, some))
+        for cut, steps, output, part_of_output in zip(cuts, stepss, outputs, parts, strict=True):
+            for result, place in zip(part_of_output, some, strict=True):
+                target = _tile_of(output, place, steps, _widened(steps, cut.margins))
                 kept = _window(result, cut.starts, target.shape[1:])
-                if any(cut.margins):
-                    for axis, (index, margin) in enumerate(zip(place, cut.margins, strict=True)):
-                        kept = kept * weights(axis, index, margin, output.dtype)
-                    target.add_(kept)
-                else:
+                if not cut.is_blended:
                     target.copy_(kept)
-    return call.chunks([each if has_images else each[0] for each in outputs])
+                    continue
+                along = zip(range(ndim), place[-ndim:], steps, cut.margins, strict=True)
+                weight = reduce(torch.mul, [weights(*each, output.dtype) for each in along])
+                target[: cut.channels or 1].add_(kept * weight)
+                if is_masked:
+                    target[-1].add_(weight)
+    for cut, steps, output in zip(cuts, stepss, outputs, strict=True):
+        for place in skipped:
+            target = _tile_of(output, place, steps, _widened(steps, cut.margins))
+            if cut.is_blended:  # NaN outlasts the weights that neighbours add
+                _window(target[-1], cut.margins, steps).fill_(math.nan)
+            else:
+                target.fill_(cut.fill)
+    return call.chunks(outputs)
 
 
-def _corner(tilings: Sequence[Tiling], place: Sequence[int]) -> list[int]:
-    return [index * t.step for index, t in zip(place, tilings, strict=True)]
+def _any_in_each_tile(mask: ChunkArray, tilings: Sequence[Tiling]) -> np.ndarray:
+    found = tensors.shared_tensor(mask, CPU).numpy().any(-len(tilings) - 1)
+    for axis, t in enumerate(tilings, -len(tilings)):
+        found = np.logical_or.reduceat(found, range(0, found.shape[axis], t.step), axis)
+    return found
+
+
+def _widened(lengths: Shape, margins: Shape) -> Shape:
+    return tuple(n + 2 * margin for n, margin in zip(lengths, margins, strict=True))
+
+
+def _tile_of(x: torch.Tensor, place: Shape, steps: Shape, widths: Shape) -> torch.Tensor:
+    """`place` is the position along the leading axes, and then the tile's index along each axis."""
+    image, indices = place[: -len(steps)], place[-len(steps) :]
+    return _window(x[image], list(map(operator.mul, indices, steps)), widths)
 
 
 def _window(x: torch.Tensor, starts: Sequence[int], widths: Sequence[int]) -> torch.Tensor:
@@ -108,12 +150,17 @@ def _window(x: torch.Tensor, starts: Sequence[int], widths: Sequence[int]) -> to
     return x[index]
 
 
-def _batch(source: torch.Tensor, tilings: Sequence[Tiling], places: Sequence[Shape]) -> Batch:
-    widths = [t.width for t in tilings]
-    batch = tensors.empty_like_rows(source, (len(places), source.shape[1], *widths))
-    for row, (image, *place) in enumerate(places):
-        batch[row] = _window(source[image], _corner(tilings, place), widths)
-    return [batch]
+def _batch(
+    sources: Sequence[torch.Tensor], tilings: Sequence[Tiling], places: Sequence[Shape]
+) -> Batch:
+    steps, widths = tuple(t.step for t in tilings), tuple(t.width for t in tilings)
+    batches = []
+    for source in sources:
+        channels = source.shape[-len(tilings) - 1]
+        batches.append(tensors.empty_like_rows(source, (len(places), channels, *widths)))
+        for row, place in enumerate(places):
+            batches[-1][row] = _tile_of(source, place, steps, widths)
+    return batches
 
 
 # Averaging the results of tiles where they overlap, within a chunk and across chunks.
@@ -153,8 +200,11 @@ class Cover(NamedTuple):
         return own / total
 
 
-def folded(label: str, sums: Lazy, space: Shape, margins: Shape) -> Lazy:
-    """Add each chunk's margins to its neighbours, giving last axes of the lengths `space`."""
+def folded(label: str, sums: Lazy, space: Shape, margins: Shape, fill: Any) -> Lazy:
+    """Add each chunk's margins to its neighbours, giving last axes of the lengths `space`.
+
+    With a `fill`, the last channel holds the weights of the tiles that ran, and NaN for the rest.
+    """
     first, chunks = sums.ndim - len(space), list(chunk_shape(sums))
     reads: list[Any] = list(range(sums.ndim))
     for axis, margin in enumerate(margins, first):
@@ -162,11 +212,12 @@ def folded(label: str, sums: Lazy, space: Shape, margins: Shape) -> Lazy:
         stops = np.minimum(starts + chunks[axis] + margin, sums.shape[axis])
         reads[axis] = Spans(axis, np.maximum(starts - margin, 0), stops)
         chunks[axis] -= 2 * margin
+    chunks[first - 1] -= fill is not None
     return operation(
         label,
-        partial(_fold, space, tuple(chunks[first:]), margins),
+        partial(_fold, space, tuple(chunks[first:]), margins, fill),
         Block(sums, reads),
-        shape=(*sums.shape[:first], *space),
+        shape=(*sums.shape[: first - 1], chunks[first - 1], *space),
         chunks=tuple(chunks),
         dtype=sums.dtype,
         block_id=True,
@@ -174,7 +225,9 @@ def folded(label: str, sums: Lazy, space: Shape, margins: Shape) -> Lazy:
     )
 
 
-def _fold(space: Shape, steps: Shape, margins: Shape, block: ChunkArray, *, block_id: Shape) -> Any:
+def _fold(
+    space: Shape, steps: Shape, margins: Shape, fill: Any, block: ChunkArray, *, block_id: Shape
+) -> Any:
     first = block.ndim - len(space)
     for axis, (length, step, margin) in enumerate(zip(space, steps, margins, strict=True), first):
         start = block_id[axis] * step
@@ -186,4 +239,7 @@ def _fold(space: Shape, steps: Shape, margins: Shape, block: ChunkArray, *, bloc
         if margin and start + step < length:
             core[(*before, slice(step - margin, step))] += part(block, axis, -margin, None)
         block = part(core, axis, 0, min(step, length - start))
-    return block
+    if fill is None:
+        return block
+    sums, weights = part(block, first - 1, 0, -1), part(block, first - 1, -1, None)
+    return np.where(np.isnan(weights), fill, sums / weights)

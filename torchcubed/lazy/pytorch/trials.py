@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,15 @@ from torchcubed.plan.options import options_of
 
 # On the CPU, batches whose activations outgrow the caches are slower for each row.
 _QUICKEST_ON_CPU = 12 << 20
+# No ordinary layer makes more than this many bytes of each byte of a model's input.
+_MOST_GROWTH = 1024
+# The sides of a shrunken row are multiples of this, which most models that pool accept.
+USUAL_MULTIPLE = 32
+_SHORTEST_SIDE = 8
+
+
+class TooLarge(ValueError):
+    """A function needs more than a task's memory."""
 
 
 class Row(NamedTuple):
@@ -58,8 +68,8 @@ class Budget(NamedTuple):
 
     def check(self, needed: int, what: str, remedy: str) -> None:
         if needed > self.room:
-            raise ValueError(
-                f"{self.name} needs {memory_repr(needed)} for {what}, and "
+            raise TooLarge(
+                f"{self.name} needs at least {memory_repr(needed)} for {what}, and "
                 f"{memory_repr(self.weights)} for its weights. That exceeds allowed_mem "
                 f"({memory_repr(self.room + self.weights)}): {remedy}"
             )
@@ -84,19 +94,49 @@ def like_example(batched: Batched, example: Any, name: str) -> tuple[Batched, An
     return batched._replace(outputs=tuple(outputs)), nested(example, lambda path: 0)
 
 
+class Tried(NamedTuple):
+    batched: Batched  # with its outputs
+    nesting: Any
+    activations: Activations
+
+
+class Wording(NamedTuple):
+    """For the errors of a trial."""
+
+    rows: str  # what the user calls them
+    if_failed: str
+    if_too_large: str
+
+
 def tried(
-    batched: Batched, rows: Sequence[Row], most_rows: int, budget: Budget, remedy: str
-) -> tuple[Batched, Any, Activations]:
-    """`like_example` from calls on one row and on two, and the activations of those."""
+    batched: Batched,
+    rows: Sequence[Row],
+    most_rows: int,
+    budget: Budget,
+    wording: Wording,
+    units: Shape = (),
+) -> Tried:
+    """`like_example` from calls on one row and on two, and the activations of those.
+
+    The function takes multiples of `units` along the rows' last axes.
+    """
     model, meters, results = Model(batched.function.function), list[Meter](), []
+    what = f"a batch of 1 {wording.rows} of shape {' and '.join(str(each.shape) for each in rows)}"
+    budget.check(
+        _foreseen_bytes(batched, model, rows, budget.room, units), what, wording.if_too_large
+    )
     for count in range(1, min(max(most_rows, 1), 2) + 1):
-        if meters and Activations.of(meters[0]).bytes_for(1) * count > 2 * budget.room:
+        if meters and max(meters[0].levels) * count > 2 * budget.room:
             break
-        batch = [_made_up(count, row) for row in rows]
-        given = described(batch)
+        batch = [made_up(count, row) for row in rows]
+        given, meter = described(batch), Meter(batch, budget.room)
         try:
-            result, meter = batched.trial(model, batch)
+            result = batched.trial(model, batch, meter.watching)
         except Exception as error:
+            if meters and max(meter.levels) > budget.room:
+                break
+            budget.check(max(meter.levels), what, wording.if_too_large)
+            remedy = wording.if_failed
             if any(row.dtype.kind in "biu" for row in rows):
                 remedy += ". Integers are not cast: for bytes, write lambda x: model(x / 255)"
             raise ValueError(
@@ -105,13 +145,69 @@ def tried(
             ) from error
         meters.append(meter)
         results.append((result, count, given))
+    result, _, given = results[-1]
     batched, nesting = like_example(batched, result, f"{batched.name}, given {given},")
     for result, count, given in reversed(results):
         checked(batched, flattened(result, batched.name), count, given)
-    return batched, nesting, Activations.of(*meters)
+    return Tried(batched, nesting, Activations.of(*meters))
 
 
-def _made_up(count: int, row: Row) -> Any:
+def _foreseen_bytes(
+    batched: Batched, model: Model, rows: Sequence[Row], room: int, units: Shape
+) -> int:
+    """The least memory that a row takes, from smaller ones. No row is tried that would not fit.
+
+    A meter sees a tensor only once it exists, so a large row is approached by doubling its sides.
+    Memory is taken to grow by the same power of the size as in the step before.
+    """
+    ladder = [list(rows)]
+    while _may_outgrow(ladder[-2:][0], room):  # a forecast takes two rungs that are safe to try
+        smaller = [_halved(row, units) for row in ladder[-1]]
+        if smaller == ladder[-1]:
+            break
+        ladder.append(smaller)
+    sizes, peaks, foreseen = list[int](), list[int](), 0
+    for rung in reversed(ladder):
+        size = sum(each.nbytes for each in rung)
+        if len(peaks) > 1 and foreseen <= room:
+            power = math.log(peaks[-1] / peaks[-2], sizes[-1] / sizes[-2])
+            foreseen = int(peaks[-1] * (size / sizes[-1]) ** power)
+        if foreseen > room or rung is ladder[0]:
+            break
+        batch = [made_up(1, row) for row in rung]
+        meter = Meter(batch, room)
+        with suppress(Exception):  # the function may take only the full size
+            batched.trial(model, batch, meter.watching)
+            sizes.append(size)
+            peaks.append(max(meter.levels))
+        foreseen = max(meter.levels)
+    return foreseen
+
+
+def _may_outgrow(rows: Sequence[Row], room: int) -> bool:
+    """Wide layers multiply a row's bytes, and attention has a float for each pair of positions."""
+    return any(
+        max(_MOST_GROWTH * row.nbytes, 4 * math.prod(row.shape[1:]) ** 2) > room for row in rows
+    )
+
+
+def _halved(row: Row, units: Shape) -> Row:
+    """With shorter axes, apart from the first, which usually holds channels."""
+    shape = list(row.shape)
+    for axis in range(1 - len(shape), 0):
+        usual = USUAL_MULTIPLE if shape[axis] > USUAL_MULTIPLE else _SHORTEST_SIDE
+        half = rounded_up(shape[axis] // 2 or 1, usual, units[axis] if units else 1)
+        shape[axis] = min(shape[axis], half)
+    return row._replace(shape=tuple(shape))
+
+
+def rounded_up(length: int, *units: int) -> int:
+    """The next multiple of all the units."""
+    unit = math.lcm(*units)
+    return -(-length // unit) * unit
+
+
+def made_up(count: int, row: Row) -> Any:
     """Floats that are neither zero nor equal, and otherwise ones, which index any table."""
     shape, dtype = (count, *row.shape), native(row.dtype)
     if is_text(row):

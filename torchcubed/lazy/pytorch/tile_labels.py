@@ -1,0 +1,129 @@
+"""DataArrays in and out of `map_tiles`, at any resolution. It imports no xarray."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.pytorch.arguments import is_labelled
+from torchcubed.models.results import Path
+
+_LONGITUDES = ("lon", "longitude", "degrees_east")
+
+
+def aligned_by_name(
+    name: str, arrays: Sequence[Any], where: Any, ndim: int
+) -> tuple[list[Any], Any]:
+    """The arrays and the mask, with each DataArray's axes in the order of the one that has most."""
+    found = [x for x in arrays if is_labelled(x)]
+    if not found or max(x.ndim for x in found) < ndim:
+        return list(arrays), where
+    main = _main(found)
+    lead, space = main.dims[: -ndim - 1], main.dims[-ndim:]
+
+    def aligned(x: Any, has_channels: bool) -> Any:
+        if not is_labelled(x) or x is main:
+            return x
+        channels = [dim for dim in x.dims if dim not in (*lead, *space)]
+        if len(channels) > 1 or not set(space) <= set(x.dims):
+            raise ValueError(
+                f"{name} was given an array with the dimensions {x.dims}. Beside one for channels, "
+                f"each must have {space}, and may have any of {lead}"
+            )
+        for dim in set(x.indexes) & set(main.indexes) & {*lead, *space}:
+            if not x.indexes[dim].equals(main.indexes[dim]):
+                raise ValueError(
+                    f"{name} was given arrays with different labels along {dim!r}: use xarray.align"
+                )
+        if not channels and (has_channels or set(lead) & set(x.dims)):
+            channels = [_unused("channel", [x, main])]
+        dims = [*(lead if channels else ()), *channels, *space]
+        return x.expand_dims([dim for dim in dims if dim not in x.dims]).transpose(*dims)
+
+    return [aligned(x, False) for x in arrays], aligned(where, True)
+
+
+def _main(arrays: Sequence[Any]) -> Any:
+    return max(arrays, key=lambda x: x.ndim)
+
+
+def _unused(dim: str, arrays: Sequence[Any]) -> str:
+    while any(dim in x.dims or dim in x.coords for x in arrays):
+        dim += "_"
+    return dim
+
+
+def labelled_image(
+    y: Lazy, arrays: Sequence[Any], leading: int, scales: Sequence[Fraction], path: Path
+) -> Any:
+    """A DataArray if one of `arrays` is. `y` has so many `leading` axes before its channels."""
+    found, ndim = [x for x in arrays if is_labelled(x)], len(scales)
+    if not found:
+        return y
+    main = _main(found)
+    lead, space = main.dims[: -ndim - 1], main.dims[-ndim:]
+    dims = [*(_unused(f"dim_{axis}", found) for axis in range(leading - len(lead))), *lead]
+    if y.ndim > leading + ndim:
+        is_kept = main.shape[-ndim - 1 : -ndim] == (y.shape[leading],)
+        dims.append(main.dims[-ndim - 1] if is_kept else _unused("channel", found))
+    result = type(main)(y, dims=[*dims, *space])
+    result.name = path[-1] if path and isinstance(path[-1], str) else None
+    resized = {dim: scale for dim, scale in zip(space, scales, strict=True) if scale != 1}
+    for x in [*reversed(found), main]:
+        changed = {dim for dim in x.dims if x.sizes[dim] != result.sizes.get(dim)} | set(resized)
+        coords = x.coords.to_dataset()
+        stale = {key: c.variable for key, c in coords.coords.items() if changed & set(c.dims)}
+        result = result.assign_coords(coords.drop_vars(stale).coords)
+        for key, each in stale.items():
+            if changed & set(each.dims) <= set(resized):
+                result.coords[key] = _resampled(key, each, resized, result.sizes)
+    result.attrs = dict(found[0].attrs)
+    if "grid_mapping" in found[0].encoding:  # where rioxarray and odc-geo name the CRS's coordinate
+        result.encoding["grid_mapping"] = found[0].encoding["grid_mapping"]
+    if resized and ndim > 1:
+        result = result.copy(deep=False)
+        for each in (result.variable, *result.coords.variables.values()):
+            each.attrs = _with_pixel_size(each.attrs, float(1 / scales[-1]), float(1 / scales[-2]))
+    return result
+
+
+def _resampled(
+    key: Hashable, coordinate: Any, scales: Mapping[Hashable, Fraction], sizes: Mapping[Any, int]
+) -> Any:
+    """At the centres of the new pixels: linearly for numbers and times, and else the nearest."""
+    attrs, result = dict(coordinate.attrs), coordinate.to_base_variable()
+    is_longitude = str(key).lower() in _LONGITUDES or attrs.get("units") in _LONGITUDES
+    for dim in scales.keys() & set(result.dims):
+        centres = (np.arange(sizes[dim]) + 0.5) / float(scales[dim]) - 0.5
+        last = result.sizes[dim] - 1
+        if result.dtype.kind not in "iufmM" or not last:
+            result = result.isel({dim: centres.round().clip(0, last).astype(int)})
+            continue
+        result = result.astype(float) if result.dtype.kind in "iu" else result
+        lower = centres.clip(0, last - 1).astype(int)
+        start = result.isel({dim: lower})
+        step = result.isel({dim: lower + 1}) - start
+        if is_longitude:  # neighbours may lie on either side of the date line
+            step = step - 360 * (step / 360).round()
+        result = (start + step * type(result)(dim, centres - lower)).astype(result.dtype)
+        if "resolution" in attrs and result.ndim == 1:
+            attrs["resolution"] /= float(scales[dim])
+    result.attrs = attrs
+    return result
+
+
+def _with_pixel_size(attrs: Mapping[Any, Any], across: float, down: float) -> dict[Any, Any]:
+    """The attributes of a raster whose pixels are so many times as wide and as high."""
+    attrs = dict(attrs)
+    if isinstance(text := attrs.get("GeoTransform"), str):  # GDAL's order
+        terms = np.array(text.split(), float) * (1, across, down, 1, across, down)
+        attrs["GeoTransform"] = " ".join(map(str, terms.tolist()))
+    affine = (across, down, 1, across, down, 1, 1, 1, 1)
+    for key, factors in [("transform", affine), ("res", affine[:2])]:
+        if isinstance(old := attrs.get(key), tuple | list | np.ndarray) and len(old) <= len(
+            factors
+        ):
+            attrs[key] = tuple((np.array(old, float) * factors[: len(old)]).tolist())
+    return attrs
