@@ -20,6 +20,7 @@ from torchcubed.array_api.array import (
     wrap,
 )
 from torchcubed.array_api.memory import copied
+from torchcubed.array_api.size import as_plain
 from torchcubed.array_api.views import Shape
 from torchcubed.devices.dtypes import NUMPY_DTYPES, TORCH_DTYPES, from_torch, native
 from torchcubed.devices.names import resolve_device
@@ -170,7 +171,7 @@ def promoted(*kinds: Any) -> DType:
 
 def nodes_or_numbers(values: Sequence[Any]) -> tuple[list[Any], torch.device | None]:
     """Each value as a node, except Python's numbers, and the device for those."""
-    items = [node_of(x) if type(x) is Array else x for x in values]
+    items = [node_of(x) if type(x) is Array else as_plain(x) for x in values]
     device = next((x.device for x in items if type(x) is Node), None)
     return [x if type(x) in WEAK_TYPES else operand(x, device) for x in items], device
 

@@ -3,6 +3,7 @@
 These serve reports, warnings and errors. No result or plan may depend on who is calling.
 """
 
+import dis
 import inspect
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from cubed.core.array import CoreArray
 
 _LIBRARIES = {"cubed", "cubed_xarray", "flox", "numpy", "torchcubed", "xarray"}
 _LIBRARIES |= {"contextlib", "copy", "functools", "opt_einsum", "pint", "scipy", "toolz", "torch"}
+
+_LOADING_ON_REQUEST = {"cubed", "cubed_xarray", "dask", "torchcubed", "xarray"}
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -52,6 +55,17 @@ def users_call() -> str | None:
             return next((name for name in reversed(running) if name in frame.f_code.co_names), None)
         running.append(frame.f_code.co_name)
     return None
+
+
+def unasked_converter() -> str | None:
+    """What is calling `__array__`, unless that is a request for the values, as `np.asarray` is."""
+    frame = sys._getframe(2)
+    code, module = frame.f_code, module_of(frame)
+    if module.partition(".")[0] in _LOADING_ON_REQUEST or module.startswith("numpy.testing"):
+        return None
+    if dis.opname[code.co_code[frame.f_lasti]].endswith(("_SUBSCR", "BINARY_OP")):
+        return "an index into an array in memory"
+    return module.partition(".")[0] if "-packages" in code.co_filename else None
 
 
 def users_array_names() -> dict[str, str]:

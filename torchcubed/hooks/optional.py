@@ -5,6 +5,7 @@ import importlib.util
 from types import ModuleType
 
 from torchcubed.hooks.replacing import when_imported
+from torchcubed.lazy.lazy_array import LazyArray
 
 
 def install() -> None:
@@ -12,8 +13,16 @@ def install() -> None:
     # cubed-xarray's manager imports xarray, and must not be hooked before it is defined.
     for library in ("xarray", "cubed_xarray"):
         when_imported(library, _hook_xarray)
+    when_imported("einops", _hook_einops)
 
 
 def _hook_xarray(_: ModuleType) -> None:
     if importlib.util.find_spec("cubed_xarray"):  # without it, xarray refuses Cubed's arrays
         importlib.import_module("torchcubed.hooks.xarray")
+
+
+def _hook_einops(einops: ModuleType) -> None:
+    """einops chooses a backend by an array's type. NumPy's calls only functions that stay lazy."""
+    backend = einops._backends.NumpyBackend()
+    backend.is_appropriate_type = lambda x: isinstance(x, LazyArray)
+    einops._backends._loaded_backends["torchcubed"] = backend

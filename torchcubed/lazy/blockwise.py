@@ -28,6 +28,8 @@ from torchcubed.lazy.chunking import rechunked, recut
 from torchcubed.lazy.cutting import cut
 from torchcubed.lazy.fitting import Lengths, Named, Names, fit, fixes_chunks, lengths_and_steps
 from torchcubed.lazy.grids import common_cut, keeping
+from torchcubed.lazy.networks.fusing import traced
+from torchcubed.lazy.networks.layers import Layer, broadcast_uses
 from torchcubed.lazy.operands import as_lazy, as_operand, spec_of
 from torchcubed.lazy.separable import is_generated, is_large, separable
 from torchcubed.plan.declared import POINTWISE, PURE, Traits
@@ -158,19 +160,31 @@ def pointwise(
     )
     itemsize = sum(np.dtype(d).itemsize for d in (dtype if isinstance(dtype, list) else [dtype]))
     traits, chunks = options.pop("traits", POINTWISE), options.pop("chunks", None)
-    steps = fit(label, named, [(out, itemsize)], work=[(out, scratch)], chunks=chunks)
-    return blockwise(
-        label,
-        partial(_with_scalars, function, scalars) if scalars else function,
-        out,
-        *named,
-        dtype=dtype,
-        chunks=steps,
-        extra_bytes=scratch * math.prod(steps.values()),
-        traits=traits,
-        lanes=out if traits.pure and not options.get("block_id") else (),
-        **options,
-    )
+    function = partial(_with_scalars, function, scalars) if scalars else function
+
+    def build() -> Lazy:
+        steps = fit(label, named, [(out, itemsize)], work=[(out, scratch)], chunks=chunks)
+        return blockwise(
+            label,
+            function,
+            out,
+            *named,
+            dtype=dtype,
+            chunks=steps,
+            extra_bytes=scratch * math.prod(steps.values()),
+            traits=traits,
+            lanes=out if traits.pure and not options.get("block_id") else (),
+            **options,
+        )
+
+    def as_layer() -> Layer:
+        shapes = list(map(np.shape, arrays))
+        uses = [broadcast_uses(shape, len(out)) for shape in shapes]
+        shape = np.broadcast_shapes(*shapes)
+        return Layer(label, shape, np.dtype(dtype), function, uses, scratch=(0, scratch))
+
+    is_plain = traits.pure and traits.pointwise and not (options or isinstance(dtype, list))
+    return traced(build, as_layer, *arrays) if is_plain else build()
 
 
 def _with_scalars(function: Callable[..., Any], scalars: dict[int, Any], *chunks: Any) -> Any:

@@ -32,6 +32,7 @@ from torchcubed.compat.internals import (
     storage_of,
 )
 from torchcubed.compat.stores import SlottedArray, show_slotted_grid
+from torchcubed.lazy.networks.traces import spend
 from torchcubed.lazy.protocol import Lazy, Shape
 from torchcubed.lazy.write_through import snapshot
 from torchcubed.plan.declared import COPY, PURE, Declared, Source, Traits
@@ -139,6 +140,7 @@ def operation(
     counts, chunkss = grids[0].counts, [tuple(max(n, 1) for n in each.largest) for each in grids]
     arrays = [operand.array for operand in operands]
     spec = check_array_specs(arrays)
+    spend(arrays)
     if not (options_of(spec) or all(each.is_regular for each in grids)):
         raise ValueError(
             f"{label} gives chunks of uneven lengths, which plain Cubed cannot store: make its "

@@ -11,6 +11,8 @@ import torch
 
 from torchcubed import array_api, lazy
 from torchcubed.array_api.array import API_VERSIONS
+from torchcubed.array_api.size import Size
+from torchcubed.compat.frames import unasked_converter
 from torchcubed.compat.internals import CubedArray, memory_repr
 from torchcubed.devices.names import Device
 from torchcubed.lazy import placement
@@ -22,7 +24,8 @@ from torchcubed.lazy.dispatch.masked_calls import filled, mask_of, unmasked
 from torchcubed.lazy.dispatch.methods import METHODS, all_plain, is_foreign
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
 from torchcubed.lazy.dispatch.publishing import result_of
-from torchcubed.lazy.dispatch.results import as_numpy
+from torchcubed.lazy.dispatch.results import as_numpy, warn_if_large
+from torchcubed.lazy.dispatch.tensor_methods import SHARED, shared_method, tensor_method
 from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
 from torchcubed.lazy.dispatch.view_calls import is_written_back
@@ -78,10 +81,10 @@ class LazyArray(DaskCollection, DaskMethods, CubedArray):
             write(self, result_of(Call(lazy.shapes.set_item, (self, key, value), {})))
 
     def __getattr__(self, name: str) -> Any:
-        """Give a view its values again: a write to its base removes its attributes until now."""
+        """Find one of torch's methods, or a view's values, which a write to its base removes."""
         if is_stale(self):
             refresh(self)
-        return object.__getattribute__(self, name)
+        return tensor_method(self, name) or object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
         return state_of(self)
@@ -99,6 +102,10 @@ class LazyArray(DaskCollection, DaskMethods, CubedArray):
     @property
     def device(self) -> Device:
         return placement.device_of(self)
+
+    @property
+    def size(self) -> int:
+        return Size.of(self.shape)
 
     @property
     def chunksize(self) -> tuple[int, ...]:
@@ -157,6 +164,8 @@ class LazyArray(DaskCollection, DaskMethods, CubedArray):
             raise ValueError(
                 "a lazy array must be computed to become NumPy's: leave out copy=False"
             )
+        if converter := unasked_converter():
+            warn_if_large(converter, self)
         return np.asarray(as_numpy(self.compute()), dtype)
 
     def __dlpack__(
@@ -168,6 +177,7 @@ class LazyArray(DaskCollection, DaskMethods, CubedArray):
         dl_device: Any = None,
         copy: Any = None,
     ) -> Any:
+        warn_if_large("DLPack, which torch.as_tensor uses,", self)
         options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
         return self.tensor.__dlpack__(**options, copy=copy)
 
@@ -225,7 +235,7 @@ class LazyArray(DaskCollection, DaskMethods, CubedArray):
         rows = {
             "Bytes": (memory_repr(self.nbytes), memory_repr(chunk_bytes(self))),
             "Shape": (self.shape, self.chunksize),
-            "Count": (1, self.npartitions),
+            "Chunks": (self.npartitions, ""),
             "Type": (self.dtype, f"torchcubed.Array on {self.device}"),
         }
         table = "<tr><th></th><th>Array</th><th>Chunk</th></tr>" + "".join(
@@ -238,6 +248,8 @@ class LazyArray(DaskCollection, DaskMethods, CubedArray):
 
 for _name, _method in METHODS.items():
     setattr(LazyArray, _name, _method)
+for _name in SHARED:
+    setattr(LazyArray, _name, shared_method(_name, getattr(LazyArray, _name)))
 
 
 class MaskedLazyArray(LazyArray):

@@ -66,14 +66,18 @@ def is_unchosen(spec: Spec) -> bool:
     return hasattr(spec, "_is_unchosen") or spec is configured_spec()
 
 
-def on_host(data: Any) -> Any:
+def host_values(data: Any) -> Any:
     """A tensor or a `torchcubed.Array` as NumPy's array, which any worker can unpickle."""
     if not isinstance(data, torch.Tensor | Array):
         return data
     with running(None):
-        host = np.asarray(array_api.asarray(data))
-    # Zarr has no bfloat16, and float32 holds every one exactly.
-    return host.astype(np.float32) if host.dtype == bfloat16 else host
+        return np.asarray(array_api.asarray(data))
+
+
+def on_host(data: Any) -> Any:
+    """The same for NumPy or Zarr to work on. They lack bfloat16, which float32 holds exactly."""
+    host = host_values(data)
+    return host.astype(np.float32) if host is not data and host.dtype == bfloat16 else host
 
 
 def dense_values(x: Any) -> np.ndarray:
@@ -82,7 +86,7 @@ def dense_values(x: Any) -> np.ndarray:
             "a sparse array can meet a lazy one only in dot, matmul, tensordot, inner or einsum. "
             "For anything else, make it dense first"
         )
-    return np.asarray(on_host(x))
+    return np.asarray(host_values(x))
 
 
 def as_lazy(x: Any, spec: Spec, chunks: Sequence[int] | None = None) -> Lazy:

@@ -28,7 +28,7 @@ from torchcubed.lazy.fitting import CHUNKS_IN_A_TASK
 from torchcubed.lazy.grids import cut_as_asked, is_listed
 from torchcubed.lazy.guarded_reads import GuardedArray
 from torchcubed.lazy.lazy_array import MaskedLazyArray
-from torchcubed.lazy.operands import default_chunks, on_host, unchosen_spec
+from torchcubed.lazy.operands import default_chunks, host_values, unchosen_spec
 from torchcubed.lazy.source_copies import kept
 
 __all__ = ["from_array", "from_zarr"]
@@ -62,7 +62,7 @@ def from_array(
     a time. NumPy's, Zarr's, h5py's and netCDF4's need none, and are read without it. `getitem(x,
     slices)` reads a chunk. The others describe Dask's graph, and have no effect.
     """
-    spec, x, masked = spec or unchosen_spec(), on_host(x), False
+    spec, x, masked = spec or unchosen_spec(), host_values(x), False
     if is_dasks(x):
         result = adopted(x, spec)
         return result if isinstance(chunks, str) and chunks == "auto" else result.rechunk(chunks)

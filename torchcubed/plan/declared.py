@@ -32,10 +32,13 @@ class Traits(NamedTuple):
     copies: bool = False
     # It is written for NumPy's arrays of strings, so the report lists no fallback for those.
     takes_text: bool = False
+    # Computing it again takes longer than storing it, however large it is.
+    costly: bool = False
 
 
 USERS = Traits()
 PURE = Traits(pure=True)
+COSTLY = Traits(pure=True, costly=True)
 CHEAP = Traits(pure=True, cheap=True)
 POINTWISE = Traits(pure=True, cheap=True, pointwise=True)
 COPY = Traits(pure=True, cheap=True, copies=True)

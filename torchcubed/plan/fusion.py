@@ -86,7 +86,7 @@ class Fusion:
         nbytes = self.flow.variables[name].chunk_bytes * math.prod(map(len, op.tasks))
         is_large = nbytes > ROOM_TO_STAY * self._host_bytes
         is_large = is_large or name in self._in_large_whole
-        return op.traits.pure and is_large and self._shares[name] > share
+        return op.traits.pure and not op.traits.costly and is_large and self._shares[name] > share
 
     def _place(self, op: Op) -> None:
         name = op.outputs[0]

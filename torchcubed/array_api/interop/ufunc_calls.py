@@ -184,7 +184,7 @@ def _delivered(result: Array, out: Array | None, where: Any) -> Array:
 
 
 def _is_foreign(value: Any) -> bool:
-    if type(value) in _PLAIN:
+    if type(value) in _PLAIN or isinstance(value, int):
         return False
     return hasattr(value, "__array_ufunc__") and not is_plain_numpy(type(value))
 

@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.operands import promoted
 from torchcubed.compat.internals import CoreArray
+from torchcubed.devices.dtypes import bfloat16
+from torchcubed.lazy.aggregations.values import widened
 from torchcubed.lazy.algebra.sparse_products import sparse_product
 from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
@@ -34,8 +37,10 @@ def contract(
     """Multiply the operands, and sum over the names that `out` lacks."""
     spec = spec_of(*(x for x, _ in operands))
     terms = [(as_factor(x), tuple(names)) for x, names in operands]
-    dtype = np.result_type(*(x.dtype for x, _ in terms)) if dtype is None else np.dtype(dtype)
-    if dtype.kind not in "biufcm":
+    dtypes = [x.dtype for x, _ in terms]
+    if dtype is None:
+        dtype = promoted(*dtypes) if bfloat16 in dtypes else np.result_type(*dtypes)
+    if (dtype := np.dtype(dtype)).kind not in "biufcm" and dtype != bfloat16:
         raise TypeError(f"{label} takes numbers, not {dtype}")
     lengths = lengths_of(terms)
     terms = [
@@ -120,10 +125,10 @@ def _contract_once(
     summed = [name for name in order if name not in out]
     is_matrix_product = not _one_spans_all(terms) and any(lengths[name] != 1 for name in summed)
     if is_matrix_product:
-        work = np.dtype("float32") if dtype == np.float16 else dtype
+        work = _precise(dtype)
         function = partial(_matrix_product, places, kept, work)
     else:
-        work = np.promote_types(dtype, "float64") if summed and dtype.kind in "fc" else dtype
+        work = widened(dtype) if summed else dtype
         function = partial(_multiply_and_sum, places, kept, dtype, work)
     # Operands are cast and put in order for BLAS. Outside the CPU's tiles a product exists whole.
     scratch = work.itemsize
@@ -158,6 +163,10 @@ def _contract_once(
     return reduce(label, reduction, out, *terms, dtype=dtype, **options)
 
 
+def _precise(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype("float32") if dtype in (np.float16, bfloat16) else dtype
+
+
 def _cast(dtype: np.dtype[Any], chunk: ChunkArray) -> Any:
     # A duration is only ever scaled, so its factor stays a number.
     keeps = chunk.dtype == dtype or (dtype.kind == "m" and chunk.dtype.kind != "m")
@@ -184,7 +193,7 @@ def _multiply_and_sum(
     places: Sequence[Places], kept: Places, dtype: np.dtype[Any], work: np.dtype[Any], *chunks: Any
 ) -> Any:
     order = sorted(set().union(*places))
-    precise = np.dtype("float32") if dtype == np.float16 else dtype
+    precise = _precise(dtype)
     factors = [_cast(precise, _arranged(x, n, order)) for x, n in zip(chunks, places, strict=True)]
     factors.sort(key=lambda x: x.size)
     product = factors[0]

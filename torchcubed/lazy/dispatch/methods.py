@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from torchcubed import lazy
 from torchcubed.array_api.rules.calls import METHODS_LIKE_FUNCTIONS, rearranging_methods
@@ -16,7 +15,6 @@ from torchcubed.lazy.dispatch.masked_calls import with_nan
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
 from torchcubed.lazy.dispatch.publishing import published
 from torchcubed.lazy.dispatch.results import call_on_values
-from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
 from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.protocol import ChunkArray
@@ -40,7 +38,8 @@ _ON_VALUES = "dump dumps getfield tobytes tofile"
 def is_foreign(value: Any) -> bool:
     """Whether `value` is an array of a library such as xarray, which handles operators itself."""
     kind = type(value)
-    return hasattr(kind, "__array_ufunc__") and not (is_plain(kind) or issubclass(kind, np.ndarray))
+    is_known = is_plain(kind) or issubclass(kind, np.ndarray | int)
+    return hasattr(kind, "__array_ufunc__") and not is_known
 
 
 def all_plain(values: Any) -> bool:
@@ -103,8 +102,6 @@ def _like_function(name: str) -> Method:
     function = getattr(np, name)
 
     def method(self: Lazy, /, *args: Any, **kwargs: Any) -> Any:
-        if "dim" in kwargs or "keepdim" in kwargs:
-            return call_torch(getattr(torch, name), (self, *args), kwargs)
         if bound(function, (self, *args), kwargs) is None:
             # NumPy lacks one of the arguments, such as Cubed's `split_every`.
             return (lazy_function(name) or function)(self, *args, **kwargs)

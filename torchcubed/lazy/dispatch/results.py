@@ -56,14 +56,16 @@ def as_numpy(result: Any) -> np.ndarray:
     return records
 
 
-def warn_if_large(name: str, arguments: Any) -> None:
+def warn_if_large(
+    name: str, arguments: Any, instead: str = "map_blocks or a function of torchcubed.lazy"
+) -> None:
     arrays = list({x.name: x for x in lazies_in(arguments)}.values())
     nbytes, allowed = sum(x.nbytes for x in arrays), spec_of(*arrays).allowed_mem
     if nbytes > allowed:
         warnings.warn(
             f"{name} has no lazy form for these arguments, so it loads {memory_repr(nbytes)} into "
             f"memory, which exceeds allowed_mem ({memory_repr(allowed)}). Select less, use "
-            "map_blocks or a function of torchcubed.lazy, or call compute() first if that is meant",
+            f"{instead}, or call compute() first if that is meant",
             stacklevel=users_stacklevel(),
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchcubed.array_api.operands import any_dtype
+from torchcubed.array_api.size import as_plain
 from torchcubed.compat.internals import CoreArray, VirtualInMemoryArray
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy
@@ -48,7 +49,7 @@ def held_values(x: Any) -> np.ndarray | None:
 
 def _simplest(x: Any) -> Any:
     if isinstance(x, SCALARS):
-        return x
+        return as_plain(x)
     if isinstance(x, CoreArray):
         # xarray makes an array of every scalar, and a scalar costs a task no read.
         values = held_values(x)

@@ -26,7 +26,7 @@ from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.elements.dtypes import astype
 from torchcubed.lazy.fitting import CHUNKS_IN_A_TASK
 from torchcubed.lazy.grids import cut_as_asked
-from torchcubed.lazy.operands import as_lazy, default_chunks, on_host, spec_of
+from torchcubed.lazy.operands import as_lazy, default_chunks, host_values, on_host, spec_of
 from torchcubed.lazy.placement import placed
 
 
@@ -72,7 +72,7 @@ def asarray(
     # An array in a store may be too large to load.
     if hasattr(obj, "dtype") and (hasattr(obj, "chunks") or hasattr(obj, "chunking")):
         return lazy.asarray(lazy.from_array(obj, chunks, spec=spec), dtype, device=device)
-    values = np.asarray(on_host(obj), dtype)
+    values = np.asarray(host_values(obj), dtype)
     lengths = chosen_chunks(chunks, values.shape, values.dtype, spec)
     shares = copy is False
     x = cubed_from_array(values, lengths, spec=spec) if shares else as_lazy(values, spec, lengths)

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchcubed import lazy
 from torchcubed.compat.internals import CoreArray
+from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.elements.applying import elementwise
 from torchcubed.lazy.elements.dtypes import astype, result_type
@@ -70,6 +71,8 @@ def clip(
 
 def _clipped(names: tuple[str, ...], x: Any, *bounds: Any) -> Any:
     given = dict(zip(names, bounds, strict=True))
+    if x.dtype == bfloat16:  # NumPy's clip would give float32
+        return np.minimum(np.maximum(x, given.get("min", x)), given.get("max", x))
     return np.clip(x, given.get("min"), given.get("max"))
 
 

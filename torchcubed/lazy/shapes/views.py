@@ -23,6 +23,8 @@ from torchcubed.lazy.build import (
 )
 from torchcubed.lazy.chunking import can_read_in, chunk_room, rechunked
 from torchcubed.lazy.grids import cut_at
+from torchcubed.lazy.networks.fusing import traced
+from torchcubed.lazy.networks.layers import Layer, Slice, Use
 from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.recipes import has_recipe, snapshot, with_recipe
 from torchcubed.lazy.shapes.moves import moved, replaced, without_elements
@@ -65,9 +67,25 @@ def viewed(label: str, x: Lazy, ranges: Sequence[range], layout: Layout | None =
     ranges = [range(r[0], r[0] + 1) if len(r) == 1 else r for r in ranges]
     if not all(ranges):
         return without_elements(x, _laid_out(list(map(len, ranges)), layout))
-    is_whole = ranges == [range(n) for n in x.shape]
-    if is_whole and layout == tuple(range(x.ndim)):
+    if ranges == [range(n) for n in x.shape] and layout == tuple(range(x.ndim)):
         return x
+    build = partial(_selected, label, x, ranges, layout)
+    if any(r.step < 0 for r in ranges):
+        return build()
+    return traced(build, partial(_as_layer, label, x, ranges, layout), x)
+
+
+def _as_layer(label: str, x: Lazy, ranges: Sequence[range], layout: Layout) -> Layer:
+    uses = [
+        Use(layout.index(axis) if axis in layout else None, Slice(r.start, r.step))
+        for axis, r in enumerate(ranges)
+    ]
+    function = _View(tuple(r.step for r in ranges), tuple(layout))
+    return Layer(label, _laid_out(list(map(len, ranges)), layout), x.dtype, function, [uses])
+
+
+def _selected(label: str, x: Lazy, ranges: Sequence[range], layout: tuple[int | None, ...]) -> Lazy:
+    is_whole = ranges == [range(n) for n in x.shape]
     lengths: list[Any] = [-(-n // abs(r.step)) for n, r in zip(chunk_shape(x), ranges, strict=True)]
 
     def rebuild(chunks: Shape) -> Lazy | None:

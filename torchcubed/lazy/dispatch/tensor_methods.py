@@ -1,0 +1,70 @@
+"""The methods of `torch.Tensor` on a lazy array.
+
+Where NumPy or Dask has a method of the same name, a call is theirs unless only torch could mean it:
+`x.std(1)` divides by n as NumPy does, and `x.std(dim=1)` by n - 1.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.dispatch.torch_calls import call_torch, has_lazy_form
+
+Method = Callable[..., Any]
+
+_TORCHS_KEYWORDS = {"descending", "keepdim", "largest", "sorted", "unbiased"}
+_TORCHS_KEYWORDS |= {"dim", "dim0", "dim1", "dim2", "start_dim", "end_dim"}
+_REDUCTIONS = "all any argmax argmin max mean min prod std sum var"
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | np.integer)
+
+
+def _has_keepdim(x: Lazy, *args: Any) -> bool:
+    """NumPy takes no list of axes, and no flag after them."""
+    has_flag = any(isinstance(each, bool) for each in args[1:2])
+    return has_flag or any(isinstance(each, list) for each in args[:1])
+
+
+# For each shared name: whether NumPy would refuse these positional arguments, which torch takes.
+SHARED: dict[str, Callable[..., bool]] = {
+    **dict.fromkeys(_REDUCTIONS.split(), _has_keepdim),
+    **dict.fromkeys(("cumprod", "cumsum", "diagonal", "squeeze"), lambda x, *args: False),
+    **dict.fromkeys(("argsort", "sort"), _has_keepdim),
+    "flatten": lambda x, *args: any(map(_is_number, args)),
+    "repeat": lambda x, *args: len(args) > 2,
+    "topk": lambda x, *args: any(isinstance(each, bool) for each in args),
+    "transpose": lambda x, *args: len(args) == 2 and x.ndim != 2,
+    "view": lambda x, *args: bool(args) and all(map(_is_number, np.ravel(np.array(args[:1], "O")))),
+}
+
+
+def _call(name: str, x: Lazy, /, *args: Any, **kwargs: Any) -> Any:
+    if name == "where":
+        return torch.where(args[0], x, *args[1:], **kwargs)
+    # torch's function promotes as torch does, where its method may stand for an operator.
+    function = getattr(torch, name, None)
+    is_function = callable(function) and not isinstance(function, type)
+    return call_torch(function if is_function else getattr(torch.Tensor, name), (x, *args), kwargs)
+
+
+def tensor_method(x: Lazy, name: str) -> Method | None:
+    """The bound method, for a name that only tensors have, if it stays lazy."""
+    is_method = not name.startswith("_") and callable(getattr(torch.Tensor, name, None))
+    is_lazy = is_method and has_lazy_form(name.removesuffix("_"))
+    return functools.partial(_call, name, x) if is_lazy else None
+
+
+def shared_method(name: str, numpys: Method) -> Method:
+    @functools.wraps(numpys)
+    def method(self: Lazy, /, *args: Any, **kwargs: Any) -> Any:
+        if _TORCHS_KEYWORDS.isdisjoint(kwargs) and not SHARED[name](self, *args):
+            return numpys(self, *args, **kwargs)
+        return _call(name, self, *args, **kwargs)
+
+    return method
