@@ -20,6 +20,6 @@ class Watched(WrapperStore):
     async def set(self, key, value):
         if key in self.failing:
             raise OSError(f"{key} can't be written")
-        if not key.endswith("zarr.json"):
+        if not key.endswith("zarr.json") and ".torchcubed/" not in key:
             self.writes[key] += 1
         await super().set(key, value)

@@ -1,5 +1,6 @@
 """Random updates through every writer, ended at a random moment and repeated by another process.
 
+Before the repeat, what is read is the old data, the new data, or an error that says what to do.
 It is run as a script, so that the process that forks has no threads of other tests.
 """
 
@@ -17,6 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cubed
+import dask
 import numpy as np
 import xarray as xr
 import zarr
@@ -30,10 +32,14 @@ from torchcubed.lazy import finish_write, to_zarr
 
 WRITERS = [
     *("store", "store new", "overwrite", "region"),
-    *("dataset new", "dataset r+", "dataset a", "dataset w", "dataset region", "append"),
+    *("dataset new", "dataset r+", "dataset a", "dataset w", "dataset region"),
+    *("append", "append queue", "append unlabelled"),
     *("tree new", "tree r+", "tree w"),
     *("netcdf new", "netcdf w", "netcdf a", "netcdf many"),
 ]
+# These also write values that come from elsewhere over the old ones.
+OVERWRITERS = ["store", "region", "dataset r+", "dataset a", "dataset region", "tree r+"]
+KINDS = [*((writer, True) for writer in WRITERS), *((writer, False) for writer in OVERWRITERS)]
 ENDINGS = ["full disk", signal.SIGINT, signal.SIGTERM, signal.SIGKILL]
 PLANNING = [{}, {}, {"optimize_graph": False}, {"optimize_function": multiple_inputs_optimize_dag}]
 DIMS = ("t", "x")
@@ -47,10 +53,14 @@ class Trial:
     planning: dict
     zarr_format: int
     has_work_dir: bool
+    reads_target: bool
+    is_joint: bool  # whether queued writes are computed together
 
     def __post_init__(self):
         self.kind, _, self.mode = self.writer.partition(" ")
         self.group = "g" if self.kind == "tree" else None
+        self.copies = 3 if self.mode in ("queue", "unlabelled") else 1
+        self.is_delayed |= self.copies > 1
 
     def prepare(self, folder):
         folder.mkdir()
@@ -68,7 +78,7 @@ class Trial:
         spec = cubed.Spec(work_dir, allowed_mem="200MB", array_namespace=torchcubed, compile=False)
         rows, path = self.update.shape[0], folder / "s"
         results = self.update.results_of({name: self._open(folder, name, spec) for name in "ab"})
-        new = self._dataset(results, rows if self.kind == "append" else 0)
+        new = self._dataset(results)
         now = not self.is_delayed
         options = {"compute": now, **(self.planning if now else {})}
         if self.kind == "store":
@@ -78,6 +88,11 @@ class Trial:
             later = [to_zarr(results["a"], path, "a", overwrite=True, **options)]
         elif self.kind == "region":
             later = [to_zarr(results["a"][1:-1], path / "a", region=np.s_[1:-1,], **options)]
+        elif self.kind == "append":
+            options = {"compute": now, "chunkmanager_store_kwargs": self.planning}
+            # The first two are equal, so that without labels they are the same call.
+            parts = [self._dataset(results, rows * (n + 1)) + n // 2 for n in range(self.copies)]
+            later = [part.to_zarr(path, append_dim="t", **options) for part in parts]
         elif self.mode == "many":
             paths = [folder / "a.nc", folder / "b.nc"]
             later = xr.save_mfdataset([new[["a"]], new[["b"]]], paths, compute=now)
@@ -86,9 +101,7 @@ class Trial:
             later = new.to_netcdf(path, mode="a" if self.mode == "a" else "w", compute=now)
         else:
             options = {"compute": now, "chunkmanager_store_kwargs": self.planning}
-            if self.kind == "append":
-                options["append_dim"] = "t"
-            elif self.mode == "region":
+            if self.mode == "region":
                 new, options["region"] = new.isel(t=slice(1, -1)), {"t": slice(1, rows - 1)}
             elif self.mode == "new":
                 path = folder / "new"
@@ -99,7 +112,12 @@ class Trial:
             later = new.to_zarr(path, zarr_format=self.zarr_format, **options)
         if self.is_delayed:
             computing()
-            if isinstance(later, list | tuple):
+            if self.kind == "append" and self.is_joint:
+                dask.compute(*later, scheduler="sync")
+            elif self.kind == "append":
+                for each in later:
+                    each.compute()
+            elif isinstance(later, list | tuple):
                 cubed.compute(*later, _return_in_memory_array=False, **self.planning)
             else:
                 later.compute(**self.planning)
@@ -107,7 +125,8 @@ class Trial:
     def expected(self):
         old, new = self.update.inputs(), self.update.on_numpy()
         if self.kind == "append":
-            return {name: np.concat([old[name], new[name]]) for name in new}
+            added = [n // 2 for n in range(self.copies)]
+            return {name: np.concat([old[name], *(new[name] + n for n in added)]) for name in new}
         if "region" in self.writer:
             new = {n: np.concat([old[n][:1], new[n][1:-1], old[n][-1:]]) for n in new}
         if self.kind in ("overwrite", "region"):
@@ -130,16 +149,32 @@ class Trial:
         assert dataset.t.values.tolist() == list(range(dataset.sizes["t"]))
         return {name: variable.values for name, variable in dataset.items()}
 
+    def check_not_mixed(self, folder):
+        """For writers that change an array's values and keep its shape."""
+        spec = cubed.Spec(allowed_mem="200MB", array_namespace=torchcubed, compile=False)
+        old, new = self.update.inputs(), self.expected()
+        for name in "ab":
+            try:
+                x = cubed.from_zarr(folder / "s", path=f"{self.group or ''}/{name}", spec=spec)
+                values = np.asarray((x + 0).compute())
+            except ValueError as error:
+                assert "finish_write" in str(error)
+            else:
+                assert np.array_equal(values, old[name]) or np.array_equal(values, new[name])
+
     def _dataset(self, arrays, start=0):
         times = np.arange(self.update.shape[0]) + start
-        return xr.Dataset({name: (DIMS, x) for name, x in arrays.items()}, {"t": times})
+        labels = {} if self.mode == "unlabelled" else {"t": times}
+        return xr.Dataset({name: (DIMS, x) for name, x in arrays.items()}, labels)
 
     def _open(self, folder, name, spec):
         if self.kind == "netcdf":
             chunks = dict(zip(DIMS, self.update.chunks[name], strict=True))
             path = folder / f"{name if self.mode == 'many' else 'a'}.nc"
             return xr.open_dataset(path, chunks=chunks, from_array_kwargs={"spec": spec})[name].data
-        if self.kind == "append":  # new data, which is the same whatever the store holds
+        if (
+            self.kind == "append" or not self.reads_target
+        ):  # data that are the same whatever the store holds
             return cubed.from_array(self.update.inputs()[name], self.update.chunks[name], spec=spec)
         return cubed.from_zarr(folder / "s", path=f"{self.group or ''}/{name}", spec=spec)
 
@@ -155,12 +190,13 @@ class Moments:
             setattr(LocalStore, name, self._watched(getattr(LocalStore, name)))
         rename, watched = os.replace, self._watched(os.replace)
         os.replace = lambda a, b: (rename if ".partial" in str(a) else watched)(a, b)
+        self.moment = self._watched(lambda: None)  # at which nothing is written
 
     def count(self):
         return next(self._counter)
 
     def spare_one(self):
-        """A delayed call has returned, and only the journal of its `compute` will tell of it."""
+        """A store that a delayed call has made exists, so xarray refuses to make it again."""
         self._spared = 1
 
     def _watched(self, function, needs_room=False):
@@ -194,14 +230,18 @@ def in_child(job):
 
 
 def check(trial, folder, random):
+    def written(place, moments):
+        trial.write(place, moments.spare_one if trial.mode == "new" else moments.moment)
+        if trial.writer in ("append", "append queue"):  # its labels show that it was made
+            moments.moment()
+
     def whole():
-        moments = Moments()
-        trial.write(folder / "whole", moments.spare_one)
+        written(folder / "whole", moments := Moments())
         return min(moments.count(), 254)
 
     def interrupted():
         try:
-            trial.write(cut, Moments(at, ending).spare_one)
+            written(cut, Moments(at, ending))
         except KeyboardInterrupt:
             return 1
         except OSError as error:
@@ -209,9 +249,14 @@ def check(trial, folder, random):
             return 1
 
     def repeated():
+        if trial.writer in OVERWRITERS:
+            trial.check_not_mixed(cut)
         try:
             trial.write(cut)
         except (FileNotFoundError, ValueError) as error:
+            if trial.copies > 1 and "finish_write" in str(error):  # of a later append in the queue
+                finish_write(cut / "s")
+                return trial.write(cut)
             # The script reads a store that is halfway through its replacing, or has other chunks.
             assert trial.writer in ("dataset w", "tree w", "overwrite")
             assert isinstance(error, FileNotFoundError) or "finish_write" in str(error)
@@ -238,26 +283,35 @@ def check(trial, folder, random):
     shutil.rmtree(folder)
 
 
-def random_trial(writer, random):
+def random_trial(writer, reads_target, random):
     update = random_update(random)
     last = update.stores["a"]
     update = replace(update, stores={"a": last, "b": update.stores.get("b", last)})
     update.lines.append(f"{last} = {last} + a + 1")  # so that applying it twice shows
     is_delayed, has_work_dir = random.random() < 0.4, random.random() < 0.6
     planning, zarr_format = random.choice(PLANNING), random.choice([2, 3])
-    return Trial(writer, update, is_delayed, planning, zarr_format, has_work_dir)
+    return Trial(
+        writer,
+        update,
+        is_delayed,
+        planning,
+        zarr_format,
+        has_work_dir,
+        reads_target,
+        random.random() < 0.5,
+    )
 
 
 def main(folder, seed, trials):
     warnings.simplefilter("ignore")
     logging.disable()
     for writer in ("dataset w", "netcdf w"):  # so that no child has anything to import
-        warm = random_trial(writer, randomness.Random(0))
+        warm = random_trial(writer, True, randomness.Random(0))
         warm.prepare(folder / writer)
         warm.write(folder / writer)
     for number in range(trials):
         random = randomness.Random(f"{seed} {number}")
-        check(random_trial(WRITERS[number % len(WRITERS)], random), folder / str(number), random)
+        check(random_trial(*KINDS[number % len(KINDS)], random), folder / str(number), random)
     print("passed", trials)
 
 

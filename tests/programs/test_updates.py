@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import torchcubed
 from tests.programs.effort import LONG, SEED, examples, grown_by
-from tests.programs.interruptions import WRITERS
+from tests.programs.interruptions import KINDS
 from tests.programs.updates import failing, random_update
 from torchcubed.devices.heap import trim_heap
 
@@ -60,7 +60,7 @@ def test_an_update_in_place_is_applied_once_however_it_fails(update, chance, opt
 
 @pytest.mark.slow
 def test_every_writer_that_is_interrupted_and_repeated_gives_numpys_answer(tmp_path):
-    trials = len(WRITERS) * (6 if LONG else 1)
+    trials = len(KINDS) * (6 if LONG else 1)
     command = [sys.executable, "-m", "tests.programs.interruptions", tmp_path, SEED, trials]
     root = Path(__file__).parents[2]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=root)

@@ -1,9 +1,11 @@
 """Which chunks of an array are in its store."""
 
+import asyncio
+import itertools
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,13 @@ from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
-from torchcubed.chunks.layout import codecs_of, directory_of
+from torchcubed.chunks.layout import codecs_of, directory_of, stored_lengths
+from torchcubed.chunks.regions import Region
 from torchcubed.chunks.shards import ABSENT
 
 _NUMBER = re.compile("[0-9]+")
 _INDEX_ENTRY, _CHECKSUM = 16, 4
+_ASKED_AT_ONCE = 48
 
 
 def has_chunks(array: zarr.Array, wanted: Sequence[range]) -> bool:
@@ -41,6 +45,34 @@ def is_blank(array: zarr.Array) -> bool:
         return True
 
     return sync(look())
+
+
+def keys_in(array: zarr.Array, region: Region) -> Iterator[str]:
+    """The key of each chunk or shard that holds a part of the region, in C order."""
+    ranges = []
+    for lengths, part in zip(stored_lengths(array), region, strict=True):
+        ends = [part.start, part.stop - 1]
+        if isinstance(lengths, int):
+            first, last = (end // max(lengths, 1) for end in ends)
+        else:
+            first, last = np.searchsorted(np.cumsum(lengths), ends, "right")
+        ranges.append(range(first, last + 1) if part.start < part.stop else range(0))
+    return map(array.metadata.encode_chunk_key, itertools.product(*ranges))
+
+
+def has_any_chunk(array: zarr.Array, region: Region) -> bool:
+    """Asks for the region's own keys, as a listing would go through those of the whole array."""
+    keys, directory = keys_in(array, region), directory_of(array)
+
+    async def ask() -> bool:
+        while batch := list(itertools.islice(keys, _ASKED_AT_ONCE)):
+            if any(await asyncio.gather(*((array.store_path / key).exists() for key in batch))):
+                return True
+        return False
+
+    if is_blank(array):
+        return False
+    return any(os.path.exists(directory + key) for key in keys) if directory else sync(ask())
 
 
 async def _present(array: zarr.Array, wanted: Sequence[range]) -> np.ndarray:

@@ -20,6 +20,7 @@ from torchcubed.chunks.regions import (
     select,
     shape_of,
 )
+from torchcubed.chunks.unfinished import marks_of, overlap
 from torchcubed.devices.buffers import host_array
 from torchcubed.devices.dtypes import native
 
@@ -28,10 +29,13 @@ class StoredArray:
     """Looks at the metadata once, so make one for each computation. Threads may share it.
 
     A region has a slice for each axis, with a start and a stop within the array and no step.
-    A read also takes a `Selection`.
+    A read also takes a `Selection`. With `checks_marks` it refuses a region that a write has left
+    half changed, which costs one request to the store.
     """
 
-    def __init__(self, array: zarr.Array) -> None:
+    def __init__(self, array: zarr.Array, *, checks_marks: bool = False) -> None:
+        self._place = array.store_path
+        self._marks = marks_of(self._place) if checks_marks and not is_scratch(array) else []
         self.shape = array.shape
         self.dtype = native(array.dtype)
         self._indirect = IndirectArray(array)
@@ -59,6 +63,7 @@ class StoredArray:
         shape = shape_of(region)
         if 0 in shape:
             return np.empty(shape, self.dtype)
+        self._check_marks(region)
         if not self.direct:
             return self._read_through_zarr(region, allocate)
         try:
@@ -75,10 +80,16 @@ class StoredArray:
         """`read`, for zarr's event loop."""
         if self.direct or 0 in shape_of(region):
             return await asyncio.to_thread(self.read, region, allocate)
+        self._check_marks(region)
         if is_region(region):
             return await self._indirect.read_async(region, allocate)
         region, within = enclosing(region)
         return select(await self._indirect.read_async(region, host_array), within)
+
+    def _check_marks(self, region: Selection) -> None:
+        for mark in self._marks:
+            if overlap(mark.bounds, [(part.start, part.stop) for part in enclosing(region)[0]]):
+                raise mark.refusal(self._place)
 
     def _read_through_zarr(self, region: Selection, allocate: Allocate) -> np.ndarray:
         if is_region(region):

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Container, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -18,7 +18,7 @@ from torchcubed.chunks.packed_records import is_packed
 from torchcubed.compat.internals import open_if_lazy_zarr_array
 from torchcubed.compat.stores import SlottedArray, address_of
 from torchcubed.kernels.cache_files import directory
-from torchcubed.plan.grid import Grid
+from torchcubed.plan.grid import Grid, Region
 from torchcubed.plan.steps import Role, Step
 from torchcubed.runtime.schedule import Schedule
 
@@ -108,40 +108,77 @@ class OldChunks:
         self.begun_blank: set[str] = set()
         flags = (each for of_step in self._flags.values() for each in of_step.items())
         for name, flag in flags if resume else ():
-            if flag.exists() or not _is_writable(directory()):
-                was_blank = flag.exists() and flag.read_text() == _BLANK
-                (self.begun_blank if was_blank else self.may_be_old).add(name)
+            if _may_be_old(flag):
+                self.may_be_old.add(name)
+            elif flag.exists():
+                self.begun_blank.add(name)
 
     def flag(self, steps: Iterable[Step]) -> None:
         """Mark the targets of these steps as being written, before any of their tasks runs."""
         for step in steps:
             for name, flag in self._flags[step.name].items():
-                if name not in self.begun_blank and _is_writable(directory()):
-                    text = _BLANK if _is_blank(step.variables[name].target) else ""
-                    with suppress(OSError):  # a full home directory must not stop the job
-                        flag.write_text(text)
+                if name not in self.begun_blank:
+                    _raise_flag(flag, _BLANK if _is_blank(step.variables[name].target) else "")
 
     def finished(self, steps: Iterable[str]) -> None:
         for step in steps:
             for flag in self._flags.pop(step, {}).values():
-                with suppress(OSError):
-                    flag.unlink()
+                _lower_flag(flag)
+
+
+def may_be_old(target: Any, region: Region) -> bool:
+    """Whether the last write to a region began over other chunks, and did not finish."""
+    return (flag := _flag_of(target, region)) is not None and _may_be_old(flag)
+
+
+@contextmanager
+def flagged(regions: Iterable[tuple[Any, Region]]) -> Iterator[None]:
+    """Flag targets whose new values go to a stage first, until the block ends without an error."""
+    flags = [flag for each in regions if (flag := _flag_of(*each))]
+    for flag in flags:
+        _raise_flag(flag, "")
+    yield
+    for flag in flags:
+        _lower_flag(flag)
+
+
+def _may_be_old(flag: Path) -> bool:
+    return flag.read_text() != _BLANK if flag.exists() else not _is_writable(directory())
+
+
+def _raise_flag(flag: Path, text: str) -> None:
+    if _is_writable(directory()):
+        with suppress(OSError):  # a full home directory must not stop the job
+            flag.write_text(text)
+
+
+def _lower_flag(flag: Path) -> None:
+    with suppress(OSError):
+        flag.unlink()
 
 
 def _flags_of(step: Step) -> dict[str, Path]:
     flags = {}
     for name in step.outputs:
         variable = step.variables[name]
-        if variable.role is Role.EXTERNAL and (address := address_of(variable.target)):
-            # Jobs that write other regions at the same time have flags of their own.
+        if variable.role is Role.EXTERNAL:
             grid, tasks = step.grid_of(name), step.producers[name].tasks
-            region = [
-                grid.edges_along(axis)[[chunks.start, chunks.stop]].tolist()
-                for axis, chunks in zip(range(len(grid.edges)), tasks, strict=False)
-            ]
-            digest = hashlib.sha256(repr((address, region)).encode()).hexdigest()[:32]
-            flags[name] = directory() / f"writing-{digest}"
+            region = tuple(
+                slice(edges[chunks.start], edges[chunks.stop])
+                for edges, chunks in zip(grid.edges, tasks, strict=False)
+            )
+            if flag := _flag_of(variable.target, region):
+                flags[name] = flag
     return flags
+
+
+def _flag_of(target: Any, region: Region) -> Path | None:
+    """Jobs that write other regions at the same time have flags of their own."""
+    if not (address := address_of(target)):
+        return None
+    bounds = [[int(part.start), int(part.stop)] for part in region]
+    digest = hashlib.sha256(repr((address, bounds)).encode()).hexdigest()[:32]
+    return directory() / f"writing-{digest}"
 
 
 def _is_blank(target: Any) -> bool:

@@ -92,15 +92,20 @@ def _transact(
         change.files[path.name] = partial(
             _write_file, [f for f in files if f.path == path], options
         )
-    is_resumed = bool(options.get("resume"))
-    perform(
-        [*changes, *directories.values()],
-        [each for change in changes for each in inputs_of_change(change)]
-        + [each for file in files for each in file.inputs],
-        spec,
-        partial(compute_all, **options),
-        resume=is_resumed,
-    )
+    is_finished = False
+    try:
+        perform(
+            [*changes, *directories.values()],
+            [each for change in changes for each in inputs_of_change(change)]
+            + [each for file in files for each in file.inputs],
+            spec,
+            partial(compute_all, **options),
+            resume=bool(options.get("resume")),
+        )
+        is_finished = True
+    finally:
+        for change in changes:
+            change.ended(is_finished)
     _close_shared_handles({file.path for file in files})
 
 

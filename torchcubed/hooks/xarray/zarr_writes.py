@@ -32,9 +32,11 @@ from torchcubed.hooks.xarray.writing import (
     variables_of,
 )
 from torchcubed.lazy.build import chunk_shape, is_uneven
+from torchcubed.lazy.storing.appending import Append, in_place
 from torchcubed.lazy.storing.compatibility import region_in
 from torchcubed.lazy.storing.journal import (
     BEGUN,
+    Journal,
     array_at,
     documents_in,
     journals_at,
@@ -73,12 +75,24 @@ def _to_zarr(original: Original, /, *args: Any, **given: Any) -> Any:
     transaction = partial(Transaction, spec, options=computing)
     call = call_of(data, {key: options[key] for key in ("mode", "append_dim", "region")})
 
-    change = Change(root, call)
-    if not _is_repeat(change, data, options, spec):
+    change, dim = Change(root, call), options["append_dim"]
+    is_repeat = _is_repeat(change, options, spec)
+    unfinished = [] if is_repeat or dim is None else _unfinished_appends(root, data)
+    for journal in unfinished:
+        if not journal.is_published():  # the arrays may differ in length
+            raise refusal(journal)
+    if not is_repeat:
         _draft(partial(original, data), change, options)
+    paths = [path for path, v in variables_of(data).items() if dim in v.dims]
+    if append := paths and Append(change, dim, min(paths), spec):
+        change = append.placed(is_delayed=not compute)
+    if unfinished and not (append and append.is_repeat):
+        raise refusal(unfinished[0])
+    rest = (lambda: change) if compute else _put_off(change, transaction)
+    writes = transaction([partial(append.computed, rest) if append else rest])
     if not compute:
-        return transaction([_put_off(change, transaction)])
-    transaction([lambda: change]).compute()
+        return writes
+    writes.compute()
     return _opened(root)
 
 
@@ -93,24 +107,30 @@ def _root(store: Any, storage_options: Any, group: str | None) -> StorePath:
     return root
 
 
-def _is_repeat(change: Change, data: Any, options: dict[str, Any], spec: Spec) -> bool:
+def _is_repeat(change: Change, options: dict[str, Any], spec: Spec) -> bool:
     """Look for an interrupted call before xarray looks at the store, which it may have changed."""
-    names = variables_of(data).keys()
     for journal in journals_at(change.root):
         record = journal.record
         calls = record.calls
         is_same = bool(calls) and change.call() in calls
-        is_visible = record.state != BEGUN or bool(record.before)
         if is_same and record.state != BEGUN:
             return True
         if record.before and (is_same or _template_call(change) in calls):
             take_back(journal, spec)  # a delayed write, which is about to make its room again
-        elif is_visible and journal.appends and options["append_dim"] is not None:
-            if not names.isdisjoint(entry.path for entry in record.entries):
-                raise refusal(journal)
         elif record.makes_root and not calls and _makes(options) and journal.is_published():
             options["mode"] = "w"  # the store is that of a call that was killed at its very end
     return False
+
+
+def _unfinished_appends(root: StorePath, data: Any) -> list[Journal]:
+    """Those to the same variables, if readers may see their room without all their values."""
+    names = variables_of(data).keys()
+    return [
+        journal
+        for journal in journals_at(root)
+        if journal.appends and (journal.record.state != BEGUN or journal.record.before)
+        if not names.isdisjoint(entry.path for entry in journal.record.entries)
+    ]
 
 
 def _template_call(change: Change) -> str:
@@ -183,8 +203,8 @@ def _put_off(change: Change, transaction: Callable[..., Transaction]) -> Callabl
         if shapes == [part.target.shape for part in new] and new:
             shown = without_values(change, [p for p in change.parts if p not in waiting])
             return replace(shown, documents={}, replaces=False, is_shown=True)
-        parts = [replace(part, old_shape=part.target.shape) for part in waiting]
-        return Change(change.root, change.call, parts)
+        parts = [in_place(change.root, part) for part in waiting]
+        return Change(change.root, change.call, parts, is_shown=bool(new))
 
     return rest
 

@@ -11,30 +11,40 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import zarr
-from zarr.abc.store import Store
 from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
-from zarr.storage import LocalStore, MemoryStore, StorePath
+from zarr.storage import LocalStore, StorePath
 
 from torchcubed.chunks.draft_store import JOURNALS, DraftStore, is_within
 from torchcubed.chunks.layout import stored_lengths
+from torchcubed.chunks.unfinished import (
+    Mark,
+    contains,
+    holds_journals,
+    journals_of,
+    marks_of,
+    names_in,
+    needs_metadata_first,
+    overlap,
+)
 from torchcubed.compat.store_locations import FILES, places_of
 from torchcubed.plan.grid import Grid
 
 # A journal's states, in order. It is CLEARED once what it replaces is out of the way.
 BEGUN, COMMITTED, CLEARED, APPLIED = "begun", "committed", "cleared", "applied"
 # How values reach their place:
-DIRECT = "direct"  # over values that nothing in the computation reads
+DIRECT = "direct"  # straight there, where they destroy nothing
 HIDDEN = "hidden"  # straight there, but no metadata shows them yet
 COPIED = "copied"  # from the stage, by a second computation
-MOVED = "moved"  # from the stage, by renaming its files
+RENAMED = "renamed"  # from the stage, by renaming the file of each chunk
+MOVED = "moved"  # from the stage, by renaming a whole array or file
 
 NODES = ("zarr.json", ".zarray", ".zgroup")  # the keys that make a folder an array or a group
 # The names in an array's folder: chunks, with the suffixes of temporary files, and metadata.
@@ -63,6 +73,19 @@ class Entry:
     def grows(self) -> bool:
         return self.old_shape not in (None, self.shape)
 
+    @property
+    def overwrites(self) -> bool:
+        """Whether it changes the values of an array that keeps its shape."""
+        return self.old_shape == self.shape
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether readers could see some of its values among the old ones."""
+        return self.overwrites and self.route != DIRECT
+
+    def covers(self, other: "Entry") -> bool:
+        return self.overwrites and self.shape == other.shape and contains(self.region, other.region)
+
     def meets(self, other: "Entry") -> bool:
         """Whether this entry may change what the other, of the same array, has left unfinished."""
         # Jobs that write different variables at once each write the same coordinates.
@@ -71,8 +94,7 @@ class Entry:
             return False
         if self.shape != other.shape or None in (self.old_shape, other.old_shape):
             return not (self.grows or other.grows) or HIDDEN == self.route == other.route
-        pairs = zip(self.region, other.region, strict=True)
-        return all(a[0] < b[1] and b[0] < a[1] for a, b in pairs)
+        return overlap(self.region, other.region)
 
 
 @dataclass
@@ -90,14 +112,16 @@ class Record:
     calls: list[str]  # the fingerprints of the calls that this write is a part of
     transaction: str  # shared by the journals of all the targets that are written together
     allowed_mem: int
+    is_update: bool  # its values are computed from those of a target
     work_dir: str | None = None  # that holds the stage. None if it is beside the journal
     state: str = BEGUN
+    extent: str = ""  # a digest of the transaction's regions, if it has other journals
 
 
 class Journal:
     def __init__(self, root: StorePath, record: Record, name: str | None = None) -> None:
         self.root, self.record, self.name = root, record, name or uuid.uuid4().hex
-        self._folder = _journals_of(root)
+        self._folder = journals_of(root)
         self._key = self._folder / f"{self.name}.json"
         self.own_stage = self._folder / self.name
 
@@ -110,11 +134,34 @@ class Journal:
 
     def save(self, state: str) -> None:
         self.record.state = state
-        text = json.dumps(asdict(self.record))
-        try:
-            _set(self._key, text)
-        except FileNotFoundError:  # another write has just removed the empty folder of journals
-            _set(self._key, text)
+        put(self._key, json.dumps(asdict(self.record)))
+
+    def mark(self) -> None:
+        for place, _, mark in self._marks(self.record.entries):
+            put(journals_of(place) / mark.name, "")
+
+    def owes(self, entry: Entry) -> bool:
+        """False once the entry's region has been written, by this write or by a later one."""
+        marks = list(self._marks([entry]))
+        return not marks or any(
+            sync((journals_of(at) / mark.name).exists()) for at, _, mark in marks
+        )
+
+    def unmark(self, *, is_written: bool) -> None:
+        """Remove its own marks, and if its values are in place, those of all that it wrote over."""
+        for place, entry, own in self._marks(self.record.entries):
+            for mark in marks_of(place):
+                if mark == own or (is_written and contains(entry.region, mark.bounds)):
+                    delete_record(place, mark.name)
+        for mark in marks_of(self.root) if is_written and self.record.makes_root else ():
+            delete_record(self.root, mark.name)
+
+    def _marks(self, entries: list[Entry]) -> Iterator[tuple[StorePath, Entry, Mark]]:
+        for entry in (each for each in entries if each.is_marked):
+            for name in entry.fields or [""]:
+                path = posixpath.join(entry.path, name).strip("/")
+                depth = path.count("/") + bool(path)
+                yield self.root / path, entry, Mark(self.name, depth, entry.region)
 
     def stored_state(self) -> str | None:
         text = text_at(self._key)
@@ -122,12 +169,10 @@ class Journal:
 
     def remove(self) -> None:
         sync(self.own_stage.delete_dir())
-        sync(self._key.delete())
         if directory := directory_at(self._folder):
-            for partial in Path(directory).glob(f"{self.name}.*"):  # of a save that was killed
+            for partial in Path(directory).glob(f"{self.name}.*.partial"):  # of a killed save
                 partial.unlink(missing_ok=True)
-            with suppress(OSError):  # it holds another write's journal
-                os.rmdir(directory)
+        delete_record(self.root, f"{self.name}.json")
 
     def clear(self) -> None:
         """Get what is replaced out of the way. Metadata goes first, so no reader sees holes."""
@@ -164,7 +209,7 @@ class Journal:
             )
         order = sorted(documents, key=lambda key: (-key.count("/"), key.endswith(NODES)))
         for key in reversed(order) if needs_metadata_first(self.root.store) else order:
-            _set(self.root / key, documents[key])
+            put(self.root / key, documents[key])
         self._consolidate()
 
     def is_published(self) -> bool:
@@ -206,7 +251,7 @@ class Journal:
         if restores:
             for key, text in self.record.before.items():
                 if text is not None:
-                    _set(self.root / key, text)
+                    put(self.root / key, text)
                 elif sync((self.root / key).exists()):
                     sync((self.root / key).delete())
             if self.root.path or not self.record.makes_root:
@@ -223,8 +268,8 @@ class Journal:
 
 
 def journals_at(root: StorePath) -> list[Journal]:
-    folder, found = _journals_of(root), []
-    for name in sync(_listed(folder.store.list_dir(folder.path))):
+    folder, found = journals_of(root), []
+    for name in names_in(folder):
         if re.fullmatch(r"[0-9a-f]{32}\.json", name) and (text := text_at(folder / name)):
             record = Record(**json.loads(text))
             record.entries = [Entry(**entry) for entry in record.entries]  # type: ignore[arg-type]
@@ -255,30 +300,6 @@ def leftovers(root: StorePath) -> list[str]:
     return [place.path for entry in new if not has_node(place := root / entry.path)]
 
 
-def needs_metadata_first(store: Store) -> bool:
-    """Whether metadata must be stored before chunks, as Icechunk takes none outside the shape.
-
-    That is safe there, because nobody else sees a session until it is committed.
-    """
-    return type(store).__name__ == "IcechunkStore"
-
-
-def holds_journals(store: Store) -> bool:
-    return store.supports_deletes and store.supports_listing and not needs_metadata_first(store)
-
-
-def _journals_of(root: StorePath) -> StorePath:
-    """Where the journals of `root` are kept.
-
-    Changes to an Icechunk session or a zip file die with the process, so their journals may too.
-    """
-    if holds_journals(root.store):
-        return root / JOURNALS
-    owner = getattr(root.store, "session", root.store)
-    keys = vars(owner).setdefault("_torchcubed_journals", {})
-    return StorePath(MemoryStore(keys), root.path) / JOURNALS
-
-
 def directory_at(place: StorePath) -> str | None:
     places = places_of(place.store, place.path, likeliest=True)
     if places and places[0].realm == FILES and holds_journals(place.store):
@@ -291,7 +312,7 @@ def is_plain_directory(place: StorePath) -> bool:
 
 
 def children_of(place: StorePath) -> list[str]:
-    return [name for name in sync(_listed(place.store.list_dir(place.path))) if name != JOURNALS]
+    return [name for name in names_in(place) if name != JOURNALS]
 
 
 def has_node(place: StorePath) -> bool:
@@ -322,8 +343,17 @@ def documents_in(draft: DraftStore, root: StorePath) -> dict[str, str]:
     }
 
 
-def _set(key: StorePath, text: str) -> None:
-    sync(key.set(buffer_of(text)))
+def put(key: StorePath, text: str) -> None:
+    try:
+        sync(key.set(buffer_of(text)))
+    except (FileNotFoundError, FileExistsError):  # another write has just removed the empty folder
+        sync(key.set(buffer_of(text)))
+
+
+def delete_record(root: StorePath, name: str) -> None:
+    """Delete a key among the journals of `root`, and their folder if it was the last."""
+    sync((journals_of(root) / name).delete())
+    prune(journals_of(root))
 
 
 def _delete(place: StorePath) -> None:
@@ -357,7 +387,3 @@ def _empty(array: zarr.Array, entry: Entry) -> None:
         else:
             fill = metadata.fill_value
             grown[common] = metadata.dtype.default_scalar() if fill is None else fill
-
-
-async def _listed(names: AsyncIterator[str]) -> list[str]:
-    return [name async for name in names]

@@ -2,7 +2,7 @@
 
 1. A journal is put in each target, and what earlier writes left there is settled.
 2. All values are computed. Those that would destroy anything go to a stage.
-3. The journals are committed.
+3. The regions that will change are marked, and the journals are committed.
 4. Staged values go to their targets, the metadata is stored, and the journals are removed.
 """
 
@@ -13,19 +13,21 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from zarr.storage import StorePath
 
-from torchcubed.chunks.draft_store import is_within, placed
-from torchcubed.chunks.layout import config_of, read_lengths
-from torchcubed.chunks.regions import whole
+from torchcubed.chunks.draft_store import is_within
+from torchcubed.chunks.inventory import has_any_chunk
+from torchcubed.chunks.layout import config_of
+from torchcubed.chunks.unfinished import holds_journals, marks_of, needs_metadata_first, overlap
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, Spec, cubed_compute, cubed_plan
 from torchcubed.compat.stores import StorageComparison
-from torchcubed.lazy.build import Lazy, Shape, chunk_shape
+from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.lazy.storing import stages
+from torchcubed.lazy.storing.fingerprints import fingerprint
 from torchcubed.lazy.storing.journal import (
     APPLIED,
     BEGUN,
@@ -34,6 +36,7 @@ from torchcubed.lazy.storing.journal import (
     DIRECT,
     HIDDEN,
     MOVED,
+    RENAMED,
     Entry,
     Journal,
     Record,
@@ -42,12 +45,14 @@ from torchcubed.lazy.storing.journal import (
     is_plain_directory,
     journals_above,
     journals_at,
-    needs_metadata_first,
     prune,
 )
-from torchcubed.lazy.storing.targets import Fields, arrays_in, place_of
+from torchcubed.lazy.storing.renaming import can_rename
+from torchcubed.lazy.storing.stages import Stage
+from torchcubed.lazy.storing.targets import arrays_in, place_of
 from torchcubed.lazy.storing.writing import Write, written
 from torchcubed.plan.grid import Region
+from torchcubed.runtime.resume import flagged, may_be_old
 
 _log = logging.getLogger("torchcubed")
 
@@ -70,6 +75,10 @@ class Part:
     def is_new(self) -> bool:
         return self.old_shape != tuple(self.target.shape)
 
+    @property
+    def grows(self) -> bool:
+        return self.is_new and self.old_shape is not None
+
 
 @dataclass(eq=False)
 class Change:
@@ -86,6 +95,7 @@ class Change:
     makes_root: bool = False
     consolidates: int | None = None
     is_shown: bool = False  # a delayed write has stored its metadata already
+    ended: Callable[[bool], None] = lambda is_finished: None  # called after its transaction
 
     def overwritten(self) -> list[Any]:
         """The arrays whose present values it may change."""
@@ -120,11 +130,10 @@ def perform(
         afterwards: The rest of the call, which needs the new values in their targets.
         cubeds: Options of the operations that write to the targets.
     """
-    finish = partial(_finish, spec=spec, run=run, afterwards=afterwards, cubeds=cubeds or {})
     found = [(change, journals_at(change.root)) for change in changes]
     if repeated := _repeated(found):
         _log.warning("Finishing the interrupted write to %s, not repeating it", repeated[0].root)
-        finish(repeated)
+        _finish(_stages_left(repeated, spec, cubeds or {}), spec, run, afterwards)
         if not (found := [f for f in found if f[0].call() not in repeated[0].record.calls]):
             return
         changes = [change for change, _ in found]
@@ -136,39 +145,60 @@ def perform(
             "this computation also reads it. Leave it out: an interrupted update is finished by "
             "repeating the call"
         )
-    journals = _journals_for(changes, spec, is_update)
+    journals = _journals_for(changes, spec, is_update=is_update, resume=resume)
     pairs = list(zip(changes, journals, strict=True))
     superseded = [
         old
         for (change, journal), (_, there) in zip(pairs, found, strict=True)
-        for old in _settle(journal, there, spec, resume=resume, is_update=is_update)
+        for old in _settle(journal, there, spec, resume=resume)
     ]
-    kept = [journal for change, journal in pairs if _needs_journal(journal.record)]
-    with _taken_back_on_failure(kept, spec):
-        for journal in kept:
-            journal.save(BEGUN)
-            if journal.record.before and needs_metadata_first(journal.root.store):
-                journal.publish()
-        staged = {
-            part: write
-            for change, journal in pairs
-            for part, write in _stage(change, journal, spec)
-        }
-        if copies := [x for journal in kept for x in stages.copies_of(journal, spec, cubeds or {})]:
-            cubed_plan(*copies).validate()
-        _store(pairs, staged, compute, run)
-        for journal in kept:
-            if journal.stored_state() is None:
-                raise RuntimeError(
-                    f"Another write to {journal.root} began while this one was computing, so this "
-                    "one is abandoned. Run them one after the other"
-                )
-        for old in superseded:
-            stages.discard(old, spec)
-        # New arrays alone need no commit, because repeating their write does no harm.
-        for journal in kept if any(map(_needs_commit, kept)) else ():
-            journal.save(COMMITTED)
-    finish(kept)
+    kept = [journal for journal in journals if _needs_journal(journal.record)]
+    stage_of = {journal: Stage(journal, spec, cubeds or {}) for journal in kept}
+    entries = [
+        (journal, number, part)
+        for change, journal in pairs
+        for number, part in enumerate(change.parts)
+        if journal in stage_of
+    ]
+    overwritten = [
+        (part.target, part.region)
+        for journal, number, part in entries
+        if journal.record.entries[number].is_marked and not is_update
+    ]
+    with flagged(overwritten):
+        with _taken_back_on_failure(kept, spec):
+            for journal in kept:
+                journal.save(BEGUN)
+                if journal.record.before and needs_metadata_first(journal.root.store):
+                    journal.publish()
+            staged = {
+                part: write
+                for journal, number, part in entries
+                if (write := stage_of[journal].add(number, part.source, part.target))
+            }
+            if copies := [x for stage in stage_of.values() for x in stage.copying]:
+                cubed_plan(*copies).validate()
+            _store(pairs, staged, compute, run)
+            _commit(list(stage_of.values()), superseded, spec)
+        _finish(list(stage_of.values()), spec, run, afterwards)
+
+
+def _commit(kept: list[Stage], superseded: list[Journal], spec: Spec) -> None:
+    journals = [stage.journal for stage in kept]
+    for stage in kept:
+        if stage.journal.stored_state() is None:
+            raise RuntimeError(
+                f"Another write to {stage.journal.root} began while this one was computing, so "
+                "this one is abandoned. Run them one after the other"
+            )
+        stage.seal()
+    for old in superseded:
+        stages.discard(old, spec)  # its marks stay until the values of this write are in place
+    for journal in journals:
+        journal.mark()
+    # New arrays alone need no commit, because repeating their write does no harm.
+    for journal in journals if any(map(_needs_commit, journals)) else ():
+        journal.save(COMMITTED)
 
 
 def finish_write(
@@ -208,7 +238,7 @@ def finish_write(
                     f"pass that store, and path={journal.record.path!r}"
                 )
         if any(journal.record.state != BEGUN for journal in together):
-            _finish(together, chosen, compute_all)
+            _finish(_stages_left(together, chosen, {}), chosen, compute_all)
             is_finished = True
         else:
             for journal in together:
@@ -226,9 +256,15 @@ def compute_all(arrays: Sequence[Lazy], **options: Any) -> None:
 
 def take_back(journal: Journal, spec: Spec) -> None:
     journal.take_back()
-    stages.discard(journal, spec)
+    _drop(journal, spec)
     if journal.record.makes_root:
         prune(journal.root)
+
+
+def _drop(journal: Journal, spec: Spec) -> None:
+    """Remove the records and the stage of a write that was not committed."""
+    journal.unmark(is_written=False)
+    stages.discard(journal, spec)
 
 
 def refusal(journal: Journal) -> ValueError:
@@ -259,10 +295,14 @@ def _repeated(found: list[tuple[Change, list[Journal]]]) -> list[Journal]:
     return []
 
 
-def _journals_for(changes: list[Change], spec: Spec, is_update: bool) -> list[Journal]:
+def _journals_for(
+    changes: list[Change], spec: Spec, *, is_update: bool, resume: bool
+) -> list[Journal]:
     journals, transaction = [], uuid.uuid4().hex
     for change in changes:
-        entries = list(_entries(change, is_update))
+        work_dir = stages.work_dir_for(change.root, spec, updates=is_update and not change.replaces)
+        routes = [_route(change, part, work_dir, is_update, resume) for part in change.parts]
+        entries = [*map(_entry, change.parts, routes), *(Entry(n, MOVED) for n in change.files)]
         is_first = needs_metadata_first(change.root.store) and not change.replaces
         record = Record(
             entries,
@@ -275,10 +315,14 @@ def _journals_for(changes: list[Change], spec: Spec, is_update: bool) -> list[Jo
             [],
             transaction,
             spec.allowed_mem,
+            is_update,
+            work_dir if COPIED in routes else None,
         )
-        if any(entry.route == COPIED for entry in entries):
-            record.work_dir = stages.work_dir_for(change.root, spec, replaces=change.replaces)
         journals.append(Journal(change.root, record))
+    if len(journals) > 1:
+        extent = fingerprint([(e.path, e.region) for each in journals for e in each.record.entries])
+        for journal in journals:
+            journal.record.extent = extent
     # A fingerprint reads all operands in memory, so a write that may be repeated has none.
     if is_update or any(
         change.files or change.is_shown or (change.documents and not change.makes_root)
@@ -290,27 +334,53 @@ def _journals_for(changes: list[Change], spec: Spec, is_update: bool) -> list[Jo
     return journals
 
 
-def _entries(change: Change, is_update: bool) -> Iterator[Entry]:
-    appends = any(part.is_new and part.old_shape is not None for part in change.parts)
-    for part in change.parts:
-        if change.replaces:
-            is_moved = is_plain_directory(change.root) or part.source is None
-            route = MOVED if is_moved else COPIED
-        elif part.is_new:
-            route = HIDDEN
-        else:
-            route = COPIED if (is_update or appends) and part.source is not None else DIRECT
-        yield Entry(
-            part.path,
-            route,
-            [[int(each.start), int(each.stop)] for each in part.region],
-            list(part.target.shape),
-            None if part.old_shape is None else list(part.old_shape),
-            list(part.target) if isinstance(part.target, dict) else [],
-            not part.is_lazy,
-            config_of(arrays_in(part.target)[0]).write_empty_chunks,
-        )
-    yield from (Entry(name, MOVED) for name in change.files)
+def _route(change: Change, part: Part, work_dir: str | None, is_update: bool, resume: bool) -> str:
+    if change.replaces:
+        return MOVED if is_plain_directory(change.root) or part.source is None else COPIED
+    if part.is_new:
+        return HIDDEN
+    if not is_update and not _changes_stored_values(change, part, resume):
+        return DIRECT
+    beside = directory_at(change.root) if work_dir is None and part.is_lazy else None
+    return RENAMED if can_rename(part.target, part.region, beside) else COPIED
+
+
+def _changes_stored_values(change: Change, part: Part, resume: bool) -> bool:
+    """Whether an interruption could leave some of the part's values among others that matter."""
+    arrays, bounds = arrays_in(part.target), [(each.start, each.stop) for each in part.region]
+    if any(overlap(mark.bounds, bounds) for a in arrays for mark in marks_of(a.store_path)):
+        return True
+    if not part.is_lazy:  # xarray writes coordinates again with each new variable or append
+        return not _is_stored(part)
+    if any(each.grows for each in change.parts):
+        return True  # an append that fails is taken back whole
+    # An Icechunk session is a stage itself, and with `resume` the chunks are this write's own.
+    if not holds_journals(change.root.store) or (
+        resume and not may_be_old(part.target, part.region)
+    ):
+        return False
+    return any(has_any_chunk(array, part.region) for array in arrays)
+
+
+def _is_stored(part: Part) -> bool:
+    try:
+        stored = part.target[part.region or ...]
+    except Exception:  # a damaged chunk, which this write mends. Each codec has errors of its own
+        return False
+    return np.array_equal(stored, part.source, equal_nan=np.asarray(stored).dtype.kind in "fc")
+
+
+def _entry(part: Part, route: str) -> Entry:
+    return Entry(
+        part.path,
+        route,
+        [[int(each.start), int(each.stop)] for each in part.region],
+        list(part.target.shape),
+        None if part.old_shape is None else list(part.old_shape),
+        list(part.target) if isinstance(part.target, dict) else [],
+        not part.is_lazy,
+        config_of(arrays_in(part.target)[0]).write_empty_chunks,
+    )
 
 
 def _needs_journal(record: Record) -> bool:
@@ -319,12 +389,11 @@ def _needs_journal(record: Record) -> bool:
 
 
 def _needs_commit(journal: Journal) -> bool:
-    return bool(journal.record.calls) or journal.record.replaces
+    record = journal.record
+    return bool(record.calls) or record.replaces or any(e.is_marked for e in record.entries)
 
 
-def _settle(
-    journal: Journal, there: list[Journal], spec: Spec, *, resume: bool, is_update: bool
-) -> list[Journal]:
+def _settle(journal: Journal, there: list[Journal], spec: Spec, *, resume: bool) -> list[Journal]:
     """Deal with the unfinished writes in its way. Returns those that it makes pointless."""
     record, root = journal.record, journal.root
     paths = {entry.path for entry in record.entries if entry.path and entry.route != HIDDEN}
@@ -333,17 +402,19 @@ def _settle(
     others += [(other, "", path) for path in paths for other in journals_at(root / path)]
     abandoned, superseded = [], []
     for other, our_path, their_path in others:
-        if not _collide(record, our_path, other.record, their_path):
+        is_covered = _covers(record, our_path, other, their_path)
+        if not (is_covered or _collide(record, our_path, other.record, their_path)):
             continue
+        is_remade = (record.replaces or record.makes_root) and not our_path
         if other.record.state == BEGUN:
             abandoned.append(other)
-        elif (record.replaces or record.makes_root) and not is_update and not our_path:
+        elif (is_covered or is_remade) and not record.is_update:
             superseded.append(other)
         else:
             raise refusal(other)
     for other in abandoned:
         if other.record.before or (resume and other.record.documents == record.documents):
-            stages.discard(other, spec)  # its chunks stay: readers see them, or they are resumed
+            _drop(other, spec)  # its chunks stay: readers see them, or they are resumed
         else:
             take_back(other, spec)
     for entry in record.entries:
@@ -361,36 +432,45 @@ def _collide(ours: Record, our_path: str, theirs: Record, their_path: str) -> bo
         return True
     if theirs.replaces and is_within(our_path, their_path):
         return True
-    by_path: dict[str, list[Entry]] = {}
-    for entry in theirs.entries:
-        by_path.setdefault(posixpath.join(their_path, entry.path).strip("/"), []).append(entry)
     return any(
-        entry.meets(other) or (other.grows and theirs.state != BEGUN)
-        for entry in ours.entries
-        for other in by_path.get(posixpath.join(our_path, entry.path).strip("/"), ())
+        (entry.meets(other) and not _may_overlap(ours, entry, theirs, other))
+        or (other.grows and theirs.state != BEGUN and bool(theirs.documents))
+        for other, entries in _by_array(ours, our_path, theirs, their_path)
+        for entry in entries
     )
 
 
-def _stage(change: Change, journal: Journal, spec: Spec) -> Iterator[tuple[Part, Write]]:
-    """The parts that wait in the stage, and the write that puts each there."""
-    for number, (part, entry) in enumerate(zip(change.parts, journal.record.entries, strict=False)):
-        if entry.route == COPIED:
-            first = arrays_in(part.target)[0]
-            chunks = chunk_shape(part.source) if part.is_lazy else _largest(read_lengths(first))
-            place = stages.stage_of(journal, spec) / str(number)
-            array = stages.create_staged(place, part.target, entry, chunks)
-            yield part, Write(array, whole(array.shape), needs_transaction=False)
-        elif entry.route == MOVED:
-            place = journal.own_stage / "new" / part.path
-            if entry.fields:
-                array = Fields({n: placed(a, place / n) for n, a in part.target.items()})
-            else:
-                array = placed(part.target, place)
-            yield part, Write(array, part.region, needs_transaction=False)
+def _may_overlap(ours: Record, entry: Entry, theirs: Record, other: Entry) -> bool:
+    """Jobs that run at once may write the same values, such as a coordinate that they share.
+
+    A committed write leaves out a region that another has written since, but not a part of one.
+    """
+    if ours.is_update or not (entry.overwrites and other.overwrites):
+        return False
+    return not theirs.is_update if theirs.state == BEGUN else entry.covers(other)
 
 
-def _largest(lengths: Sequence[Any]) -> Shape:
-    return tuple(max(each) if isinstance(each, tuple) else each for each in lengths)
+def _covers(ours: Record, our_path: str, theirs: Journal, their_path: str) -> bool:
+    """Whether one write sets every value that the other does, as its repeat would."""
+    if theirs.record.extent not in ("", ours.extent):
+        return False
+    pairs = _by_array(ours, our_path, theirs.record, their_path)
+    if not pairs or not all(any(e.covers(other) for e in entries) for other, entries in pairs):
+        return False
+    return not theirs.appends and (not theirs.record.documents or theirs.is_published())
+
+
+def _by_array(
+    ours: Record, our_path: str, theirs: Record, their_path: str
+) -> list[tuple[Entry, list[Entry]]]:
+    """Each of their entries, with ours for the same array."""
+    by_path: dict[str, list[Entry]] = {}
+    for entry in ours.entries:
+        by_path.setdefault(posixpath.join(our_path, entry.path).strip("/"), []).append(entry)
+    return [
+        (other, by_path.get(posixpath.join(their_path, other.path).strip("/"), []))
+        for other in theirs.entries
+    ]
 
 
 def _store(
@@ -419,19 +499,23 @@ def _store(
             write_file(str(folder / name))
 
 
+def _stages_left(journals: list[Journal], spec: Spec, cubeds: dict[str, Any]) -> list[Stage]:
+    if any(journal.record.state == APPLIED for journal in journals):
+        return [Stage(journal, spec, cubeds) for journal in journals]
+    return [Stage.left_by(journal, spec, cubeds) for journal in journals]
+
+
 def _finish(
-    journals: list[Journal],
-    spec: Spec,
-    run: stages.Run,
-    afterwards: Callable[[], None] = lambda: None,
-    cubeds: dict[str, Any] | None = None,
+    kept: list[Stage], spec: Spec, run: stages.Run, afterwards: Callable[[], None] = lambda: None
 ) -> None:
+    journals = [stage.journal for stage in kept]
     is_committed = any(journal.record.state != BEGUN for journal in journals)
     try:
         for journal in journals:
             if is_committed and journal.record.state == BEGUN:
                 journal.save(COMMITTED)
-        stages.apply(journals, spec, run, cubeds or {})
+        if not any(journal.record.state == APPLIED for journal in journals):
+            stages.apply(kept, run)
         for journal in journals if is_committed else ():
             journal.save(APPLIED)
         afterwards()
@@ -469,7 +553,7 @@ def _taken_back_on_failure(journals: list[Journal], spec: Spec) -> Iterator[None
         try:
             for journal in journals:
                 if journal.stored_state() is None:  # another write has the target now
-                    stages.discard(journal, spec)
+                    _drop(journal, spec)
                 elif not _may_be_resumed(journal):
                     take_back(journal, spec)
         except Exception as failure:
@@ -486,6 +570,6 @@ def _may_be_resumed(journal: Journal) -> bool:
 
 
 def without_values(change: Change, parts: Sequence[Part]) -> Change:
-    """The change, with these of its parts only made and not written."""
+    """The change, with these of its parts only made, if they are new, and not written."""
     kept = [replace(part, source=None) if part in parts else part for part in change.parts]
-    return replace(change, parts=kept)
+    return replace(change, parts=[part for part in kept if part.is_new or part.source is not None])

@@ -50,7 +50,9 @@ class Storage:
         self.is_group = isinstance(self.array, dict)
         arrays = dict(self.array.items()) if self.is_group else {None: self.array}
         self.fields: dict[Any, Any] = {
-            field: StoredArray(array) if isinstance(array, zarr.Array) else _Foreign(array)
+            field: StoredArray(array, checks_marks=True)
+            if isinstance(array, zarr.Array)
+            else _Foreign(array)
             for field, array in arrays.items()
         }
         self.direct = all(each.direct for each in self.fields.values())
@@ -262,7 +264,7 @@ def direct_getitem(original: Callable[..., Any], array: zarr.Array, selection: A
     if once is None or not _is_region(selection, array.ndim):
         return original(array, selection)
     # The array is kept too, so that no other can take its id.
-    _, stored = once(("zarr", id(array)), lambda: (array, StoredArray(array)))
+    _, stored = once(("zarr", id(array)), lambda: (array, StoredArray(array, checks_marks=True)))
     bounds = [part.indices(length) for part, length in zip(selection, stored.shape, strict=True)]
     with reading_directly(None):  # some layouts are read through `__getitem__` again
         return stored.read(tuple(slice(start, max(start, stop)) for start, stop, _ in bounds))
