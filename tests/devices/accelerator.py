@@ -6,10 +6,13 @@ import pytest
 import zarr
 
 import torchcubed
+from tests.devices import everyday
+from tests.devices.watch import is_a_lack, watching
 from torchcubed.devices.names import resolve_devices
 
 __all__ = [
     "test_a_small_device_budget_spills",
+    "test_an_everyday_job_is_right_and_stays_on_the_device",
     "test_every_chunk_arrives_when_streaming",
     "test_every_device_works_and_an_input_goes_up_once",
 ]
@@ -51,3 +54,13 @@ def test_a_small_device_budget_spills(device, make_spec, tmp_path):
         found = (y - cubed.max(y)).compute(max_workers=2)
     np.testing.assert_array_equal(np.asarray(found), 2 * data - 2 * data.max())
     assert sum(each.nbytes for each in report.transfers if each.target == "cpu") > data.nbytes
+
+
+@pytest.mark.parametrize("name", everyday.JOBS)
+def test_an_everyday_job_is_right_and_stays_on_the_device(device, make_spec, tmp_path, name):
+    lazy, expected = everyday.JOBS[name](make_spec(device=device), tmp_path)
+    with watching(device), torchcubed.Report() as report:
+        everyday.assert_right(lazy, expected)
+    assert any(each.target.startswith(device) for each in report.transfers)
+    left = [each for each in report.fallbacks if not is_a_lack(each.reason, device)]
+    assert [each.function for each in left] == (["dask"] if name == "dask source" else [])

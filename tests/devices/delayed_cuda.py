@@ -23,6 +23,10 @@ def _spoil(tensor):
     tensor.untyped_storage().fill_(0x55)
 
 
+def _is_sparse(value):
+    return getattr(value, "layout", torch.strided) is not torch.strided
+
+
 class Event:
     def __init__(self, blocking=False):
         self.stream, self.position = None, 0
@@ -152,6 +156,8 @@ class DelayedCuda:
         stream = self.current_stream(device)
         is_async = kwargs.get("non_blocking") or (operation is aten.copy_.default and any(args[2:]))
         blocks = operation in _COPIES and not is_async and (target != device or target == CPU)
+        # A sparse tensor has no one block of memory to spoil.
+        blocks |= "sparse" in operation.__name__ or any(map(_is_sparse, args))
         if blocks or {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
             *operation.tags
         }:

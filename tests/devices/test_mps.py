@@ -12,7 +12,7 @@ import xarray as xr
 from torch import nn
 
 import torchcubed
-from tests.devices import simulated
+from tests.devices import accelerator, everyday, simulated
 from tests.devices.simulated_mps import Abort
 from tests.support import random
 from torchcubed.devices import mps as mps_driver
@@ -49,6 +49,12 @@ def test_everyday_jobs_give_numpys_answers(mps, make_spec, name):
     with xr.set_options(use_numbagg=False, use_bottleneck=True):
         found, expected = JOBS[name](lazy).compute(), JOBS[name](da.astype("float64"))
     xr.testing.assert_allclose(found, expected, rtol=1e-6, atol=2e-4 if name == "anomaly" else 1e-6)
+
+
+@pytest.mark.parametrize("name", everyday.JOBS)
+def test_walks_files_and_unusual_operands(mps, make_spec, tmp_path, name):
+    check = accelerator.test_an_everyday_job_is_right_and_stays_on_the_device
+    check("sim", make_spec, tmp_path, name)
 
 
 def test_single_precision_stays_there_and_double_is_reported(mps, make_spec):

@@ -12,6 +12,7 @@ from torchcubed.chunks import values
 from torchcubed.devices.mps import MpsDriver
 from torchcubed.devices.registry import driver
 from torchcubed.devices.xla import XlaDriver
+from torchcubed.kernels.tiles import _SMALLEST_TILE, _TEMPORARY_BYTES
 from torchcubed.runtime import budget
 from torchcubed.runtime.task.evaluation import Evaluation
 
@@ -70,4 +71,8 @@ def metering():
         mock.patch.object(budget, "share_device", sharing),
     ):
         yield meter
-    assert meter.peak <= max(allowed, default=meter.peak), "more than allowed_device_mem was used"
+    # A device that shares the host's memory is allowed one task, which in a test may be tiny.
+    least = _SMALLEST_TILE * _TEMPORARY_BYTES if allowed and driver("sim").shares_host_memory else 0
+    assert meter.peak <= max(least, *allowed or [meter.peak]), (
+        f"{meter.peak} of {allowed} were used"
+    )
