@@ -159,3 +159,14 @@ def test_a_reversed_scan_holds_few_carries(length, fan):
         held.discard(wanted)
         visits += distance + 1
     assert visits <= (levels + 1) * length
+
+
+def test_a_small_operand_that_every_chunk_needs_leaves_tasks_for_all_workers(opened):
+    x, expected = opened((2, 128, 130), 4, allowed_mem="500MB")
+    anomalies = [
+        each.groupby("time.month") - each.groupby("time.month").mean() for each in (x, expected)
+    ]
+    *_, last = schedule_of(cubed.plan(anomalies[0].data)).steps.values()
+    assert last.walk.kept
+    assert last.num_tasks >= 4
+    np.testing.assert_allclose(anomalies[0].values, anomalies[1].values, atol=1e-6)

@@ -9,6 +9,9 @@ from torchcubed.plan.needed_chunks import ONCE, Need, Needs, Scope, combined, ne
 from torchcubed.plan.read_counts import ReadCounts
 from torchcubed.plan.steps import Op, Tasks, Walk
 
+# An array under this share of a step's largest is quick to make, beside the rest of the step.
+_SMALL_SHARE = 1 / 8
+
 
 @dataclass(eq=False)
 class Draft:
@@ -99,6 +102,28 @@ class Draft:
         name = op.outputs[0]
         found = walks.scanning(self.walk, self.tasks, name, op.scan, self.needs[name], room)
         return found and replace(self, walk=found[0], needs=self.needs | {name: found[1]})
+
+    def walk_in_runs(self, workers: int) -> Walk:
+        """The walk, with the length of its runs chosen."""
+        warm_ups = {name: each * self._share_of(name) for name, each in self.walk.warm_ups.items()}
+        return walks.with_runs(replace(self.walk, warm_ups=warm_ups), self.tasks, workers)
+
+    def _share_of(self, name: str) -> float:
+        """About how much of the step's work it takes to make an array.
+
+        A climatology that every task subtracts is small, so each task can afford to make it again.
+        """
+        makers = {each: op for op in self.ops for each in op.outputs}
+        sources, pending = {name}, [name]
+        while pending:
+            if op := makers.get(pending.pop()):
+                if not op.traits.pure:
+                    return 1  # a user's function may be slow however small its arrays are
+                pending += set(op.inputs) - sources
+                sources.update(op.inputs)
+        variables = self.flow.variables
+        part, whole = (max(variables[x].nbytes for x in names) for names in (sources, self.needs))
+        return part / whole if part < _SMALL_SHARE * whole else 1
 
     def merged(self, other: "Draft") -> "Draft | None":
         if (walk := self.walk.merged(other.walk)) is None:

@@ -124,7 +124,7 @@ def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int)
         {op.outputs[0]: tuple(sharing) for sharing in passes.values() for op in sharing},
         {name: fusion.reasons[name] for name in outputs},
         1 if options.debug else join_limit(needed, host_bytes),
-        walk=with_runs(draft.walk, draft.tasks, fusion.least_tasks),
+        walk=draft.walk_in_runs(fusion.least_tasks),
     )
 
 
