@@ -25,6 +25,9 @@ from torchcubed.runtime.task.storage import Storage, reading_directly, virtual_c
 
 T = TypeVar("T")
 _WORTH_SHARING = 8 << 20
+# Fresh memory for a chunk costs a good part of what decoding it does. So the chunks of a local
+# array are kept only if they are read at least this many times on average.
+_READS_WORTH_KEEPING = 1.5
 # Gives the read of a chunk, if it began ahead of time.
 Early = Callable[[Variable, Coords], Future[Any] | None]
 
@@ -46,11 +49,10 @@ class Exchange:
         self.unstored = {*self.resident, *(results or ())}
         self.table = ResidentTable(budgets or {}, self._spill)
         self._readers: dict[str, set[str]] = {}  # the steps that have yet to read each array
-        self._reused: set[str] = set()
+        self._reads: dict[str, float] = {}  # of each chunk of an array on average, by all steps
         for step in steps:
             for name, rereads in step.rereads.items():
-                if name in self._readers or rereads > 1:
-                    self._reused.add(name)
+                self._reads[name] = self._reads.get(name, 0) + max(rereads, 1)
                 self._readers.setdefault(name, set()).add(step.name)
         self._opened: dict[Hashable, Any] = {n: Storage(x) for n, x in (results or {}).items()}
         self._spills: dict[str, Any] = {}
@@ -85,7 +87,7 @@ class Exchange:
 
         # The halo of a run is worth keeping only where it would be uploaded again.
         has_halos = device != CPU and name in step.with_halos and name in self._readers
-        if not (has_halos or (name in self._reused and self._is_costly(step, variable, device))):
+        if not (has_halos or self._is_worth_keeping(step, variable, device)):
             return bring()
         # A second reader of the chunk waits for the first, rather than read and upload it too.
         with self._locks[hash((name, coords)) % len(self._locks)]:
@@ -180,13 +182,18 @@ class Exchange:
             return values.on_device(data, device)
         return values.map_fields(lambda array: values.from_host(array, device), data)
 
-    def _is_costly(self, step: Step, variable: Variable, device: torch.device) -> bool:
+    def _is_worth_keeping(self, step: Step, variable: Variable, device: torch.device) -> bool:
         """Whether fetching a chunk again costs more than the memory in which to keep it."""
+        if (reads := self._reads.get(variable.name, 0)) <= 1:
+            return False
         if device != CPU:
             return True
         if variable.name in step.producers:
             return is_lazy(step, variable)
-        return variable.name not in self.resident and self.open(variable).compressed
+        if variable.name in self.resident:
+            return False
+        source = self.open(variable)
+        return source.compressed and (reads >= _READS_WORTH_KEEPING or not source.direct)
 
     def _spill(self, name: str, coords: Coords, value: Value) -> None:
         variable, data = self.resident[name], values.to_host(value)
