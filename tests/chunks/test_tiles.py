@@ -24,6 +24,7 @@ from tests.chunks.layouts import (
 from torchcubed.chunks import tiles
 from torchcubed.chunks.files import Extent
 from torchcubed.chunks.stored import StoredArray
+from torchcubed.chunks.tiles import unshuffle_into
 
 LEVELS = (16, 128, 256)  # a level is 128 kB, and two blocks
 BLOSC = v2(numcodecs.Blosc(blocksize=4096))
@@ -142,3 +143,12 @@ def test_a_file_that_is_cut_short_is_an_error_for_any_part(tmp_path, layout):
     (path := tmp_path / "0.0.0").write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match=re.escape(str(path))):
         stored.read(on_levels(slice(0, 1)))
+
+
+@pytest.mark.parametrize("itemsize", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize(("count", "length"), [(1, 1), (5, 3), (4, 1001), (1, 300_001)])
+def test_shuffled_chunks_are_laid_end_to_end(itemsize, count, length):
+    items = np.random.default_rng(0).integers(0, 256, (count, length, itemsize), np.uint8)
+    out = np.zeros(items.size, np.uint8)
+    unshuffle_into([chunk.T.tobytes() for chunk in items], itemsize, out)
+    np.testing.assert_array_equal(out, items.ravel())

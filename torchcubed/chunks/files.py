@@ -37,6 +37,11 @@ class Extent:
             raise ValueError(f"its {self.size} bytes don't include {size} at offset {start}")
         return Extent(self.descriptor, self.start + start, size)
 
+    def first_bytes(self, most: int) -> memoryview:
+        out = np.empty(min(most, self.size), np.uint8)
+        self.part(0, out.size).read_into(out)
+        return out.data
+
     def read_into(self, out: np.ndarray) -> None:
         """`out` has exactly as many bytes as this."""
         done = 0

@@ -7,8 +7,10 @@ those are read from the file and decoded. Damage in the other tiles goes unseen,
 
 import itertools
 import math
+import operator
 import struct
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numcodecs
@@ -16,7 +18,7 @@ import numpy as np
 
 from torchcubed.chunks.compressors import BYTE, decode_with
 from torchcubed.chunks.files import Extent
-from torchcubed.chunks.regions import Selection, Shape, enclosing, select, shape_of
+from torchcubed.chunks.regions import Selection, Shape, select, shape_of
 from torchcubed.devices.buffers import host_array
 
 # Rows are decoded in slabs of this size, which are still in the cache when their part is copied.
@@ -30,8 +32,10 @@ WORKING_BYTES = 2 * (SLAB_BYTES + LARGEST_BLOCK)
 
 # Versions, flags, item size, and the sizes of the decoded bytes, a block and the encoded bytes.
 _HEADER = struct.Struct("<HBBIII")
-_OFFSET = np.dtype("<u4")
-_IS_UNCOMPRESSED, _IS_UNSPLIT = 0x02, 0x10
+_OFFSET_BYTES = 4
+_USUAL_FRONT = 512  # the header, and the offsets of over a hundred blocks
+_VERSIONS = 0x0102
+_IS_SHUFFLED, _IS_UNCOMPRESSED, _IS_UNSPLIT = 0x01, 0x02, 0x10
 _SMALLEST_BLOCK = 128
 _BLOSC = numcodecs.Blosc()
 
@@ -55,12 +59,11 @@ class RawTiles:
 class BloscTiles:
     """Gives Blosc a run of blocks under a header of their own, as if they were a whole chunk."""
 
-    def __init__(self, source: Extent, header: tuple[int, ...], starts: np.ndarray) -> None:
+    def __init__(self, source: Extent, header: tuple[int, ...], starts: tuple[int, ...]) -> None:
         self._source, self._header, self._starts = source, header, starts
         self._nbytes, self.tile_bytes = header[3:5]
         # Threads that compress side by side leave their blocks in any order.
-        bounds = np.append(np.sort(starts), source.size)
-        self._stops = bounds[np.searchsorted(bounds, starts, "right")]
+        self._bounds = [*sorted(starts), source.size]
         self._latest: tuple[int, np.ndarray] | None = None  # the next rows may be in it too
 
     def read_into(self, start: int, out: np.ndarray) -> None:
@@ -87,10 +90,9 @@ class BloscTiles:
 
     def _decode(self, first: int, out: np.ndarray) -> None:
         """`out` takes whole blocks, or just the last, which may be short."""
-        blocks = slice(first, first + max(1, out.size // self.tile_bytes))
-        starts = self._starts[blocks]
-        low, high = int(starts.min()), int(self._stops[blocks].max())
-        front = _HEADER.size + _OFFSET.itemsize * len(starts)
+        starts = self._starts[first : first + max(1, out.size // self.tile_bytes)]
+        low, high = min(starts), self._bounds[bisect_right(self._bounds, max(starts))]
+        front = _HEADER.size + _OFFSET_BYTES * len(starts)
         size = front + high - low
         # One size for all runs, however well they compressed, lets the pool reuse the buffer.
         frame = host_array((max(size, out.size + out.size // 16),), BYTE)[:size]
@@ -98,8 +100,9 @@ class BloscTiles:
         if out.size < self.tile_bytes:  # Blosc never splits a short block by byte
             flags |= _IS_UNSPLIT
         block_bytes = min(self.tile_bytes, out.size)
-        _HEADER.pack_into(frame.data, 0, versions, flags, itemsize, out.size, block_bytes, size)
-        frame[_HEADER.size : front].view(_OFFSET)[:] = starts + (front - low)
+        header = versions, flags, itemsize, out.size, block_bytes, size
+        places = [start + front - low for start in starts]
+        struct.pack_into(f"{_HEADER.format}{len(places)}I", frame.data, 0, *header, *places)
         self._source.part(low, high - low).read_into(frame[front:])
         decode_with(_BLOSC, frame, out)
 
@@ -108,7 +111,8 @@ def blosc_tiles(source: Extent, nbytes: int) -> Tiles | None:
     """None for a single block, or if any size is unexpected: decoding it all will then decide."""
     if source.size < _HEADER.size:
         return None
-    header = _HEADER.unpack(_first_bytes(source, _HEADER.size).data)
+    first_bytes = source.first_bytes(_USUAL_FRONT)
+    header = _HEADER.unpack_from(first_bytes)
     _, flags, _, decoded_size, block_bytes, encoded_size = header
     if (decoded_size, encoded_size) != (nbytes, source.size):
         return None
@@ -117,19 +121,38 @@ def blosc_tiles(source: Extent, nbytes: int) -> Tiles | None:
         return RawTiles(source.part(_HEADER.size, nbytes)) if is_sound else None
     if not _SMALLEST_BLOCK <= block_bytes < nbytes:
         return None
-    front = _HEADER.size + _OFFSET.itemsize * math.ceil(nbytes / block_bytes)
+    count = math.ceil(nbytes / block_bytes)
+    front = _HEADER.size + _OFFSET_BYTES * count
     if front >= source.size:
         return None
-    starts = _first_bytes(source, front)[_HEADER.size :].view(_OFFSET).astype(np.int64)
-    order = np.sort(starts)
-    is_sound = order[0] == front and order[-1] < source.size and np.diff(order).all()
+    if front > len(first_bytes):
+        first_bytes = source.first_bytes(front)
+    starts = struct.unpack_from(f"<{count}I", first_bytes, _HEADER.size)
+    is_sound = min(starts) == front and max(starts) < source.size and len(set(starts)) == count
     return BloscTiles(source, header, starts) if is_sound else None
 
 
-def _first_bytes(source: Extent, count: int) -> np.ndarray:
-    out = np.empty(count, BYTE)
-    source.part(0, count).read_into(out)
-    return out
+def unshuffle_into(chunks: Sequence[Any], itemsize: int, out: np.ndarray) -> None:
+    """Undo HDF5's shuffle of some equal chunks, and lay them end to end in the bytes of `out`.
+
+    Blosc's shuffle is the same, and it undoes that with vector instructions. So it is given the
+    chunks as blocks that did not compress. Only a lone chunk may be larger than a slab.
+    """
+    length, step = len(chunks[0]) // itemsize, SLAB_BYTES // itemsize
+    for start in range(0, length, step):
+        stop = min(start + step, length)
+        block_bytes, pieces = (stop - start) * itemsize, list[Any]()
+        for chunk in map(memoryview, chunks):
+            pieces.append(block_bytes.to_bytes(_OFFSET_BYTES, "little"))
+            pieces += [chunk[at + start : at + stop] for at in range(0, len(chunk), length)]
+        front, stride = _HEADER.size + _OFFSET_BYTES * len(chunks), _OFFSET_BYTES + block_bytes
+        nbytes, size = block_bytes * len(chunks), front + stride * len(chunks)
+        header = _VERSIONS, _IS_SHUFFLED | _IS_UNSPLIT, itemsize, nbytes, block_bytes, size
+        places = range(front, size, stride)
+        frame = b"".join(
+            [struct.pack(f"{_HEADER.format}{len(places)}I", *header, *places), *pieces]
+        )
+        _BLOSC.decode(frame, out[start * itemsize :][:nbytes])
 
 
 def copy_part(
@@ -144,16 +167,18 @@ def copy_part(
             break
     runs = list(_runs(part[axis], max(1, SLAB_BYTES // row_bytes), tiles.tile_bytes // row_bytes))
     # A run is read from the first wanted byte of its first row to the last one of its last row.
-    inner = list(zip(enclosing(part)[0], shape, strides, strict=True))[axis + 1 :]
-    before = sum(each.start * stride for each, _, stride in inner)
-    after = sum((length - each.stop) * stride for each, length, stride in inner)
+    before = after = 0
+    for each, length, stride in list(zip(part, shape, strides, strict=True))[axis + 1 :]:
+        first, last = (each.start, each.stop - 1) if type(each) is slice else each[[0, -1]].tolist()
+        before, after = before + first * stride, after + (length - 1 - last) * stride
     slab = None
     outer = [
         range(each.start, each.stop) if type(each) is slice else each.tolist()
         for each in part[:axis]
     ]
-    for place, index in zip(np.ndindex(out.shape[:axis]), itertools.product(*outer), strict=True):
-        offset = sum(at * stride for at, stride in zip(index, strides, strict=False))
+    in_out = itertools.product(*map(range, out.shape[:axis]))
+    for place, index in zip(in_out, itertools.product(*outer), strict=True):
+        offset = sum(map(operator.mul, index, strides))
         for rows, chosen, places in runs:
             target = decoded = out[(*place, places)]
             is_whole = target.shape == (rows.stop - rows.start, *shape[axis + 1 :])
@@ -174,6 +199,10 @@ def _runs(rows: Any, longest: int, widest_gap: int) -> Iterator[tuple[slice, Any
         for start in range(rows.start, rows.stop, longest):
             stop = min(start + longest, rows.stop)
             yield slice(start, stop), slice(None), slice(start - rows.start, stop - rows.start)
+        return
+    start, stop = int(rows[0]), int(rows[-1]) + 1
+    if stop - start <= min(longest, widest_gap + 2):  # too close together to have a break
+        yield slice(start, stop), rows - start, slice(0, len(rows))
         return
     is_break = (np.diff(rows) > widest_gap + 1) | (np.diff((rows - rows[0]) // longest) > 0)
     for first, end in itertools.pairwise([0, *(np.flatnonzero(is_break) + 1).tolist(), len(rows)]):

@@ -6,8 +6,9 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,15 @@ import torch
 from torchcubed.devices.dtypes import NUMPY_DTYPES, from_numpy
 
 SMALLEST_POOLED = 256 << 10
+
+
+class _Block(NamedTuple):
+    memory: memoryview
+    address: int
+
+    @classmethod
+    def of(cls, memory: Any) -> "_Block":
+        return cls(memoryview(memory), np.frombuffer(memory, np.uint8).ctypes.data)
 
 
 class BufferPool:
@@ -28,18 +38,21 @@ class BufferPool:
     def __init__(self, allocate: Callable[[int], Any]) -> None:
         self._allocate = allocate
         self.spare = 0
-        self._idle: list[memoryview] = []
-        # Finalizers can run while this thread holds the lock, so they only append here.
-        self._returned: deque[memoryview] = deque()
-        self._loans = weakref.WeakValueDictionary[int, np.ndarray]()  # by address
+        self._idle: list[_Block] = []
+        # A loan can end while this thread holds the lock, so its block is only appended here.
+        self._returned: deque[_Block] = deque()
+        self._loans: dict[int, weakref.ref[np.ndarray]] = {}  # by address
         self._lock = Lock()
 
     def lend(self, nbytes: int) -> np.ndarray:
-        block = self._reuse(nbytes) or memoryview(self._allocate(nbytes))
-        loan = np.frombuffer(block, np.uint8, nbytes)
-        weakref.finalize(loan, self._returned.append, block).atexit = False
-        self._loans[loan.ctypes.data] = loan
+        block = self._reuse(nbytes) or _Block.of(self._allocate(nbytes))
+        loan = np.frombuffer(block.memory, np.uint8, nbytes)
+        self._loans[block.address] = weakref.ref(loan, partial(self._take_back, block))
         return loan
+
+    def _take_back(self, block: _Block, _: object) -> None:
+        del self._loans[block.address]
+        self._returned.append(block)
 
     def has_lent(self, address: int) -> bool:
         return address in self._loans
@@ -53,25 +66,28 @@ class BufferPool:
         """Drop idle blocks until at most `keep` bytes are left, and return how many bytes went."""
         with self._lock:
             self._collect()
-            return self._drop(sum(map(len, self._idle)) - keep)
+            return self._drop(self._idle_bytes() - keep)
+
+    def _idle_bytes(self) -> int:
+        return sum(len(block.memory) for block in self._idle)
 
     def _drop(self, nbytes: int) -> int:
         dropped = 0
         while self._idle and dropped < nbytes:
-            dropped += len(self._idle.pop(0))
+            dropped += len(self._idle.pop(0).memory)
         return dropped
 
     def _collect(self) -> None:
         while self._returned:
             self._idle.append(self._returned.popleft())
 
-    def _reuse(self, nbytes: int) -> memoryview | None:
+    def _reuse(self, nbytes: int) -> _Block | None:
         with self._lock:
             self._collect()
             for index in reversed(range(len(self._idle))):
-                if nbytes <= len(self._idle[index]) <= nbytes + nbytes // 8:
+                if nbytes <= len(self._idle[index].memory) <= nbytes + nbytes // 8:
                     return self._idle.pop(index)
-            self._drop(min(nbytes, sum(map(len, self._idle)) - self.spare))
+            self._drop(min(nbytes, self._idle_bytes() - self.spare))
         return None
 
 

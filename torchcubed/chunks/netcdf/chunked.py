@@ -12,6 +12,7 @@ from torchcubed.chunks.files import Extent
 from torchcubed.chunks.netcdf.filters import DEFLATE, SHUFFLE, Inflating, undone
 from torchcubed.chunks.netcdf.strided import GAP, PIECE, Strided, dense_strides
 from torchcubed.chunks.regions import Region, Shape, overlaps, shape_of, whole
+from torchcubed.chunks.tiles import unshuffle_into
 from torchcubed.devices.buffers import host_array
 
 # A chunk over this size is not held whole for the sake of a read that is under half as large.
@@ -71,11 +72,15 @@ class Chunked:
             undone(each, self._filters, self._nbytes, itemsize)
             for each in _load(file, offsets.ravel().tolist(), sizes.ravel().tolist())
         ]
+        block = tuple(count * length for count, length in zip(counts, chunks, strict=True))
+        is_end_to_end = sizes.size == counts[0] and out.shape == block and out.flags.c_contiguous
+        if self._is_in_planes and is_end_to_end:
+            unshuffle_into(decoded, itemsize, out.reshape(-1).view(BYTE))
+            return
         data, targets = decoded[0] if sizes.size == 1 else b"".join(decoded), self._planes(out)
         planes = np.frombuffer(data, targets[0].dtype).reshape(*counts, len(targets), *chunks)
         ndim = len(chunks)
         interleaved = [axis for each in range(ndim) for axis in (each, ndim + 1 + each)]
-        block = [count * length for count, length in zip(counts, chunks, strict=True)]
         for target, plane in zip(targets, planes.transpose(ndim, *interleaved), strict=True):
             target[...] = plane.reshape(block)[part]
 
