@@ -132,3 +132,15 @@ def test_a_long_chain_pickles_in_proportion(make_spec):
         sizes.append(len(sent := pickle.dumps(y)))
     assert sizes[1] < 2.2 * sizes[0]
     np.testing.assert_array_equal(pickle.loads(sent).compute(), np.arange(4) + 2 * rounds)
+
+
+@pytest.mark.slow
+def test_clients_of_a_cluster_have_their_own_keys_and_a_store_keeps_its_names(tmp_path):
+    code = """
+        import cubed, distributed, torchcubed
+        for place in {}, {"intermediate_store": "kept"}:
+            spec = cubed.Spec(array_namespace=torchcubed, **place)
+            print(cubed.ones(3, spec=spec).__dask_keys__()[0][0])
+    """
+    first, second = (run_python(code, cwd=tmp_path).split() for _ in range(2))
+    assert first[0] != second[0] and first[1] == second[1]

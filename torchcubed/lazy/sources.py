@@ -1,5 +1,6 @@
 """Lazy arrays that read another library's array: one in memory, a masked one, or a file's."""
 
+import importlib
 import math
 import operator
 import os
@@ -31,7 +32,7 @@ from torchcubed.lazy.lazy_array import MaskedLazyArray
 from torchcubed.lazy.operands import default_chunks, host_values, unchosen_spec
 from torchcubed.lazy.source_copies import kept
 
-__all__ = ["from_array", "from_zarr"]
+__all__ = ["from_array", "from_delayed", "from_zarr"]
 
 # An error about a group names at most so many of its arrays.
 _MOST_LISTED = 20
@@ -134,6 +135,25 @@ def from_zarr(
                 raise error from None
             raise _is_no_array(group) from None
     return x if chunks is None else x.rechunk(chunks)
+
+
+def from_delayed(
+    value: Any,
+    shape: Shape,
+    dtype: Any = None,
+    meta: Any = None,
+    name: str | None = None,
+    *,
+    spec: Spec | None = None,
+) -> Lazy:
+    """An array of one chunk, which Dask computes from a `Delayed`.
+
+    >>> import dask
+    >>> torchcubed.lazy.from_delayed(dask.delayed(np.ones)(2), (2,), float, spec=spec).tolist()
+    [1.0, 1.0]
+    """
+    on_dask = importlib.import_module("dask.array").from_delayed(value, shape, dtype, meta, name)
+    return from_array(on_dask, spec=spec)
 
 
 def _is_no_array(group: zarr.Group) -> ValueError:

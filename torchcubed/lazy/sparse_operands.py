@@ -7,6 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+# An attribute of the lazy array that is made of a Dask array with sparse chunks. Its value is the
+# sparse array that Dask only cuts up, or None if Dask computes the chunks.
+FROM_SPARSE = "_from_sparse"
+
+
+class SparseResult(TypeError):
+    """A user's function returned a sparse array, which a chunk cannot be."""
+
 
 @dataclass(frozen=True, eq=False)
 class Sparse:
@@ -34,12 +42,20 @@ def is_sparse(x: Any) -> bool:
     if isinstance(x, torch.Tensor):
         return x.layout is not torch.strided
     is_scipys = getattr(sys.modules.get("scipy.sparse"), "issparse", None)
-    return isinstance(x, Sparse) or is_sparse_class(type(x)) or bool(is_scipys and is_scipys(x))
+    is_ours = isinstance(x, Sparse) or FROM_SPARSE in getattr(x, "__dict__", ())
+    return is_ours or is_sparse_class(type(x)) or bool(is_scipys and is_scipys(x))
 
 
-def as_sparse(x: Any) -> Sparse:
-    if isinstance(x, Sparse):
+def densified(x: Any) -> np.ndarray:
+    """The values of an array of `sparse` or SciPy."""
+    return np.asarray(x.todense())
+
+
+def as_sparse(x: Any) -> Any:
+    """A `Sparse`, or else a lazy array in which a zero stands for no entry."""
+    if isinstance(x, Sparse) or (wrapped := getattr(x, FROM_SPARSE, x)) is None:
         return x
+    x = wrapped
     if isinstance(x, torch.Tensor):
         x = x.detach().cpu().to_sparse_coo()
         if x.dense_dim():

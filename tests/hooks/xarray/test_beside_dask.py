@@ -208,3 +208,37 @@ def test_after_the_switch_dasks_functions_are_dasks_again(ours):
     with xr.set_options(chunk_manager="torchcubed"):
         assert type(da.stack([ours.data])) is LazyArray
     assert type(da.stack([ours.data])) is da.Array
+
+
+def test_dasks_functions_take_a_data_array_for_its_values(switched):
+    shifted = da.fft.fftshift(PLAIN.chunk(time=2), axes=0)
+    assert type(shifted) is LazyArray
+    assert_allclose(shifted, np.fft.fftshift(VALUES, axes=0))
+
+
+def test_a_function_may_return_nan_where_integers_were_declared(ours):
+    def sign(t):
+        return xr.apply_ufunc(np.sign, t.where(t > 0.5), dask="parallelized", output_dtypes=[int])
+
+    xr.testing.assert_equal(sign(ours).compute(), sign(PLAIN))
+    counts = xr.apply_ufunc(lambda v: v > 0.5, ours, dask="parallelized", output_dtypes=["int8"])
+    assert counts.dtype == "int8"
+
+
+def test_the_example_for_a_dtype_has_the_operands_in_memory_and_may_be_short(ours):
+    def counts(v, edges):
+        return np.histogram(v, edges)[0].max()
+
+    def large(v):
+        first = np.full(5, np.nan)
+        first[: len(v[v >= 0.5])] = v[v >= 0.5]
+        return np.nansum(first)
+
+    def calls(t):
+        options = {"vectorize": True, "dask": "parallelized"}
+        edges = xr.DataArray([0, 0.3, 0.5, 0.6, 0.8, 1], dims="edge")
+        yield xr.apply_ufunc(counts, t, edges, input_core_dims=[["x"], ["edge"]], **options)
+        yield xr.apply_ufunc(large, t.where(t.x > 0), input_core_dims=[["x"]], **options)
+
+    for found, expected in zip(calls(ours), calls(PLAIN), strict=True):
+        xr.testing.assert_allclose(found.compute(), expected)

@@ -58,3 +58,10 @@ def test_a_dataset_is_rechunked_persisted_and_computed(lengths):
     computed = both.compute()
     np.testing.assert_array_equal(computed.q.data.m_as("m"), VALUES)
     np.testing.assert_array_equal(computed.bare.data, VALUES)
+
+
+def test_an_array_like_a_quantity_is_ours(lazy_spec):
+    x = lazy.from_array(VALUES, (2, 3), spec=lazy_spec())
+    like = xr.full_like(xr.DataArray(UNITS.Quantity(x, "m")), 2)
+    assert type(like.data) is type(x) and like.data.spec == x.spec
+    np.testing.assert_array_equal(like, np.full(x.shape, 2.0))

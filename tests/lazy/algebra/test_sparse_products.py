@@ -1,6 +1,7 @@
 """Products with a sparse operand are lazy, run on torch, and never make it dense."""
 
 import cubed
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
@@ -93,3 +94,39 @@ def test_what_would_be_dense_is_refused(lazy_spec):
     for weights in (sparse.eye(2), scipy.sparse.eye_array(2)):
         with pytest.raises(TypeError, match="only in dot"):
             x + weights
+
+
+CHUNKED = {
+    "cut up by Dask": lambda w, spec: da.from_array(sparse.COO(w), (4, 3)),
+    "made by Dask": lambda w, spec: da.from_array(w, (4, 3)).map_blocks(sparse.COO),
+    "made from ours": lambda w, spec: lazy.from_array(w, (4, 3), spec=spec).map_blocks(sparse.COO),
+    "chunked by xarray": lambda w, spec: (
+        xr.DataArray(sparse.COO(w)).chunk(3, from_array_kwargs={"spec": spec}).data
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHUNKED)
+def test_sparse_chunks_spread_nan_only_where_they_have_a_weight(name, lazy_spec):
+    a, w = numbers((5, 6)), numbers((6, 4), share=0.4)
+    a[1, np.flatnonzero(w[:, 0])[0]] = np.nan
+    expected = a @ scipy.sparse.csr_array(w)
+    assert 0 < np.isnan(expected).sum() < 4
+    x = lazy.from_array(a, (2, 4), spec=lazy_spec())
+    with cubed.raise_if_computes():
+        weights = CHUNKED[name](w, x.spec)
+        labelled = xr.DataArray(x, dims=("t", "old")), xr.DataArray(weights, dims=("old", "new"))
+        products = np.tensordot(x, weights, 1), xr.dot(*labelled, dim="old").data
+        total = x[0, :, None] + weights
+    for product in products:
+        assert type(product) is type(x)
+        np.testing.assert_array_equal(product, expected)
+    np.testing.assert_array_equal(total, a[0, :, None] + w)
+
+
+def test_weights_that_dask_only_cuts_up_are_never_dense(lazy_spec):
+    weights = sparse.eye(200_000)
+    x = lazy.from_array(numbers((2, 200_000)), (1, -1), spec=lazy_spec())
+    with torchcubed.Report() as report:
+        np.testing.assert_array_equal(x @ da.from_array(weights, 100_000), numbers(x.shape))
+    assert not report.fallbacks

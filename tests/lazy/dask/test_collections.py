@@ -224,3 +224,30 @@ def test_sources_and_graphs_cross_processes(lazy_spec):
     assert total.compute(scheduler="processes", num_workers=1) == 2 * sum(range(10**6))
     theirs = da.map_blocks(np.negative, x).sum()
     assert theirs.compute(scheduler="processes", num_workers=1) == -sum(range(10**6))
+
+
+def test_what_only_dask_can_fill_in_is_mapped_by_dask(x):
+    two = dask.delayed(int)("2")
+    assert_array_equal(x.map_blocks(np.multiply, two, dtype=float), VALUES * 2)
+    scaled = x.map_overlap(lambda chunk, by: chunk * by, 1, by=two, dtype=float)
+    assert_array_equal(scaled, VALUES * 2)
+    da.store(x + 1, target := np.zeros(x.shape))
+    assert_array_equal(target, VALUES + 1)
+
+
+def test_from_delayed(x):
+    row = lazy.from_delayed(dask.delayed(counted)(VALUES[0]), (6,), float, spec=x.spec)
+    assert type(row) is LazyArray and not calls
+    assert_array_equal(x - row, VALUES - VALUES[0])
+
+
+def test_meta_may_be_set_but_cannot_change_the_dtype(x):
+    x._meta = x._meta.astype(float)
+    with pytest.raises(TypeError, match="astype"):
+        x._meta = x._meta.astype(bool)
+
+
+def test_an_overlap_of_integers_takes_nan_as_its_boundary_as_on_dask(x):
+    with pytest.warns(RuntimeWarning, match="invalid value"):
+        doubled = x.astype(int).map_overlap(lambda chunk: chunk * 2.0, 1, boundary=np.nan)
+    assert_array_equal(doubled, VALUES * 2)

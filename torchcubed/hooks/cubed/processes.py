@@ -24,12 +24,13 @@ from cubed.storage.zarr import LazyZarrArray
 from cubed.utils import is_cloud_storage_path, is_local_path
 from zarr.storage import StorePath
 
-from torchcubed.hooks.replacing import replace_function
+from torchcubed.hooks.replacing import replace_function, when_imported
 from torchcubed.plan.options import options_of
 from torchcubed.runtime import work_dirs
 
 _FROM = "-from-"  # in the name of another process's array or operation, before that one's token
 _token = secrets.token_hex(4)
+_cluster_offset: int | None = None  # what has been added to the arrays' numbers
 _ancestors: set[str] = set()  # the names of their work directories, in a forked child
 
 
@@ -46,6 +47,7 @@ def install() -> None:
         os.register_at_fork(after_in_child=_after_fork)
     if multiprocessing.current_process().name != "MainProcess":
         _renumber()
+    when_imported("distributed", _renumber_for_clusters)
 
 
 def _intermediate_store(original: Callable[..., Any], spec: Any = None) -> Any:
@@ -101,6 +103,21 @@ def adopt(plan: cubed_plan.Plan, arrays: Sequence[CoreArray]) -> None:
 def _renumber() -> None:
     """An `intermediate_store` has no folder for each process, so there the names must differ."""
     cubed_array.sym_counter += secrets.randbelow(10**12) * 1000
+
+
+def _renumber_for_clusters(_: Any) -> None:
+    """An array's name is in Dask's keys, which all the clients of a cluster share."""
+    global _cluster_offset
+    if _cluster_offset is None:
+        _cluster_offset = secrets.randbelow(10**12) * 1000
+        cubed_array.sym_counter += _cluster_offset
+
+
+def keep_names_repeatable() -> None:
+    """A program finds what it left in an `intermediate_store` by its arrays' names."""
+    global _cluster_offset
+    cubed_array.sym_counter -= _cluster_offset or 0
+    _cluster_offset = 0
 
 
 def _with_state(array: CoreArray, state: Mapping[str, Any]) -> CoreArray:

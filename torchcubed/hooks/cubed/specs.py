@@ -15,6 +15,7 @@ from cubed.spec import Spec, spec_from_config
 
 from torchcubed.compat.loading import is_default_backend
 from torchcubed.devices.names import Device
+from torchcubed.hooks.cubed.processes import keep_names_repeatable
 from torchcubed.hooks.replacing import replace_function, replace_method
 from torchcubed.lazy.operands import is_unchosen
 from torchcubed.plan.options import (
@@ -66,6 +67,8 @@ def init(
     kwargs = {name.replace("-", "_"): value for name, value in kwargs.items()}
     array_namespace = kwargs.pop("array_namespace", array_namespace)
     ours = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    if kwargs.get("intermediate_store") is not None:
+        keep_names_repeatable()
     if not _is_ours(array_namespace):
         if ours:
             raise TypeError(

@@ -22,6 +22,7 @@ from torchcubed.hooks.xarray.manager import Manager
 from torchcubed.hooks.xarray.quantities import in_units_of, magnitude_of, wraps_ours
 from torchcubed.hooks.xarray.recognising import arrays_in, is_ours, spec_in
 from torchcubed.lazy.operands import unchosen_spec
+from torchcubed.lazy.sparse_operands import is_sparse
 from torchcubed.plan.options import options_of
 
 Original = Callable[..., Any]
@@ -81,11 +82,13 @@ def chunk(original: Original, held: Any, /, *args: Any, **options: Any) -> Any:
     if len(args) <= 1:
         named, given = options.get("chunked_array_type"), options.get("from_array_kwargs")
         options["chunked_array_type"] = chosen(named, given, *map(magnitude_of, arrays_in(held)))
-        is_ours_now = isinstance(held, NamedArray) and is_ours(held._data)
-        if is_ours_now and isinstance(
-            guess_chunkmanager(options["chunked_array_type"]), DaskManager
-        ):
+        data = held._data if isinstance(held, NamedArray) else None
+        manager = options["chunked_array_type"]
+        if is_ours(data) and isinstance(guess_chunkmanager(manager), DaskManager):
             held = on_dask(held)
+        elif isinstance(manager, Manager) and is_sparse(getattr(data, "_meta", data)):
+            # Only Dask has sparse chunks.
+            options |= {"chunked_array_type": "dask", "from_array_kwargs": {}}
     return original(held, *args, **options)
 
 
@@ -146,6 +149,8 @@ def full_like(
     from_array_kwargs: Any = None,
 ) -> xr.Variable:
     manager = chunked_array_type
+    if wraps_ours(other._data):  # in memory and on Dask too, the result has no units
+        other = other._replace(data=magnitude_of(other._data))
     is_asked = manager is not None or from_array_kwargs or (chunks is not None and is_switched_on())
     if is_ours(other._data) or is_asked:
         manager = chosen(manager, from_array_kwargs, other)

@@ -13,6 +13,7 @@ from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray import reading
 from torchcubed.hooks.xarray.recognising import arrays_in, is_ours
 from torchcubed.lazy.dask.recognising import OPENERS, adopted, is_dasks
+from torchcubed.lazy.sparse_operands import is_sparse
 
 Original = Callable[..., Any]
 _NAMED_ARRAY = "xarray.namedarray.core:NamedArray"
@@ -21,8 +22,8 @@ OPENERS[ImplicitToExplicitIndexingAdapter] = reading.lazily
 
 
 def without_dask(held: Any, spec: Any) -> Any:
-    """An xarray object, or a copy of it in which each of Dask's arrays has become ours."""
-    if spec is None or not any(map(is_dasks, arrays_in(held))):
+    """An xarray object, or a copy of it in which each of Dask's dense arrays has become ours."""
+    if spec is None or not any(map(_is_dasks_dense, arrays_in(held))):
         return held
     if isinstance(held, list | tuple):
         return type(held)(without_dask(each, spec) for each in held)
@@ -37,8 +38,13 @@ def without_dask(held: Any, spec: Any) -> Any:
         nodes = held.subtree if isinstance(held, xr.DataTree) else [held]
         variables = [each for node in nodes for each in node.variables.values()]
     for variable in variables:
-        variable._data = adopted(variable._data, spec)
+        variable._data = without_dask(variable._data, spec)
     return held
+
+
+def _is_dasks_dense(data: Any) -> bool:
+    """Sparse weights stay Dask's until they are multiplied: a transposition of ours is dense."""
+    return is_dasks(data) and not is_sparse(data._meta)
 
 
 def on_dask(variable: Any) -> Any:

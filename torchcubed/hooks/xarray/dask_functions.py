@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+import xarray as xr
+
 from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.replacing import replace_function, when_imported
 from torchcubed.hooks.xarray.choosing import is_switched_on
-from torchcubed.hooks.xarray.recognising import is_ours
+from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
 from torchcubed.lazy.dask import methods
 from torchcubed.lazy.dispatch.binding import Function, bound, lazy_function, translated
 from torchcubed.lazy.dispatch.results import delivered, lazies_in
@@ -61,8 +63,19 @@ def namesakes(dask_array: ModuleType) -> Iterator[tuple[ModuleType, str, Functio
                 yield module, name, ours
 
 
+def _unlabelled(value: Any) -> Any:
+    """Dask's functions take a DataArray for the array that it holds."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_unlabelled, value))
+    return value.data if isinstance(value, xr.DataArray) and holds_ours(value.variable) else value
+
+
 def _route(name: str, ours: Function, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    if not (is_switched_on() and any(map(is_ours, lazies_in((args, kwargs))))):
+    if not is_switched_on():
+        return original(*args, **kwargs)
+    if name not in _ADAPTED:
+        args = _unlabelled(args)
+    if not any(map(is_ours, lazies_in((args, kwargs)))):
         return original(*args, **kwargs)
     if name in _ADAPTED:
         # Dask still takes `map_overlap(x, func, depth)`, and passes that on in the present order.

@@ -26,6 +26,7 @@ from torchcubed.lazy.build import Lazy, chunk_shape, cuts_of
 from torchcubed.lazy.chunking import recut
 from torchcubed.lazy.dask.recognising import adopted, is_dasks
 from torchcubed.lazy.grids import as_asked
+from torchcubed.lazy.mapping.gufuncs import with_room_for_nan
 from torchcubed.lazy.reductions import custom
 from torchcubed.lazy.storing.persisting import persisted
 
@@ -102,6 +103,8 @@ class Manager(CubedManager):
         return lazy.map_blocks(bound, *filter(self.is_chunked_array, args), **options)
 
     def apply_gufunc(self, func: Callable[..., Any], signature: str, *args: Any, **kw: Any) -> Any:
+        if kw.get("output_dtypes") is not None and not kw.get("vectorize"):
+            kw["output_dtypes"] = with_room_for_nan(func, signature, args, kw["output_dtypes"])
         return lazy.apply_gufunc(func, signature, *args, **kw)
 
     reduction = staticmethod(custom.reduction)

@@ -24,43 +24,51 @@ from torchcubed.lazy.fitting import Lengths, Names
 from torchcubed.lazy.sparse_operands import Sparse
 
 Term = tuple[Any, tuple[Hashable, ...]]
+_BYTES_TO_SORT_AN_ENTRY = 96
 
 
 def sparse_product(
     label: str, dense: Term, sparse: Term, needed: Names, lengths: Lengths, dtype: np.dtype[Any]
 ) -> Term:
-    """Multiply a lazy array by a `Sparse`, and sum over its axes that are not `needed`."""
+    """Multiply a lazy array by what `as_sparse` gives, and sum over the axes not `needed`."""
     if dtype.kind not in "biufc":
         raise TypeError(f"{label} with a sparse operand takes numbers, not {dtype}")
     x, names = dense
     stretched = tuple(a for a, name in enumerate(names) if x.shape[a] != lengths[name])
     x = lazy.squeeze(x, stretched)
     names = tuple(name for axis, name in enumerate(names) if axis not in stretched)
-    coords, values = _entries(label, *sparse, lengths)
-    shared = [name for name in names if name in coords]
-    lanes = [name for name in names if name not in coords]
-    made = [name for name in coords if name in needed]
+    weights, labels = sparse
+    if len(set(zip(labels, weights.shape, strict=True))) > len(set(labels)):
+        raise ValueError(f"{label}: a repeated subscript has different lengths in {weights.shape}")
+    own = {n: size for n, size in zip(labels, weights.shape, strict=True) if size == lengths[n]}
+    shared = [name for name in names if name in own]
+    lanes = [name for name in names if name not in own]
+    made = [name for name in own if name in needed]
     shape = tuple(lengths[name] for name in made)
-    if not (values.size and x.size):
+    is_known = isinstance(weights, Sparse)
+    if not x.size or (is_known and not weights.values.size):
         zeros = lazy.zeros((*(lengths[name] for name in lanes), *shape), dtype, spec=x.spec)
         return zeros, (*lanes, *made)
     work = np.promote_types(dtype, "float32") if dtype.kind in "fc" else np.dtype("int64")
-    rows, columns = (_flat(coords, each, lengths, values.size) for each in (made, shared))
-    starts, columns, values = _compressed(
-        rows, columns, values.astype(dtype).astype(work), math.prod(shape)
-    )
+    matrix_of = partial(_matrix, labels, own, made, shared, dtype, work)
+    function = partial(_multiplied, len(shared), shape, dtype)
+    matrix: list[Any]
+    if is_known:
+        matrix = list(zip(matrix_of(weights), (["starts"], ["entries"], ["entries"]), strict=True))
+    else:
+        matrix = [(weights, _numbered("weights", labels))]
+        function = partial(_without_zeros, matrix_of, function)
     (result,) = along_cores(
         label,
-        partial(_multiplied, len(shared), shape, dtype),
+        function,
         [
             (lazy.transpose(x, list(map(names.index, lanes + shared))), _numbered("in", shared)),
-            (starts, ["starts"]),
-            (columns, ["entries"]),
-            (values, ["entries"]),
+            *matrix,
         ],
         [(_numbered("out", made), dtype)],
         sizes=dict(zip(_numbered("out", made), shape, strict=True)),
         scratch=2 * work.itemsize,
+        extra_bytes=0 if is_known else _BYTES_TO_SORT_AN_ENTRY * weights.size,
     )
     return result, (*lanes, *made)
 
@@ -69,18 +77,32 @@ def _numbered(side: str, names: Names) -> list[Hashable]:
     return [(side, index) for index in range(len(names))]
 
 
-def _entries(
-    label: str, x: Sparse, names: Names, lengths: Lengths
-) -> tuple[dict[Hashable, np.ndarray], np.ndarray]:
-    """The indices along each axis that is not broadcast, and the values, of the entries in use."""
-    if len(set(zip(names, x.shape, strict=True))) > len(set(names)):
-        raise ValueError(f"{label}: a repeated subscript has different lengths in shape {x.shape}")
+def _matrix(
+    names: Names,
+    lengths: Lengths,
+    made: Names,
+    shared: Names,
+    dtype: np.dtype[Any],
+    work: np.dtype[Any],
+    x: Sparse,
+) -> Sequence[np.ndarray]:
+    """The three vectors of the compressed rows. `lengths` lacks the axes that are broadcast."""
     coords: dict[Hashable, np.ndarray] = {}
     on_diagonal = np.ones(x.values.size, bool)
-    for name, length, along in zip(names, x.shape, x.coords, strict=True):
-        if length == lengths[name]:
+    for name, along in zip(names, x.coords, strict=True):
+        if name in lengths:
             on_diagonal &= coords.setdefault(name, along) == along
-    return {name: along[on_diagonal] for name, along in coords.items()}, x.values[on_diagonal]
+    coords = {name: along[on_diagonal] for name, along in coords.items()}
+    values = x.values[on_diagonal].astype(dtype).astype(work)
+    rows, columns = (_flat(coords, each, lengths, values.size) for each in (made, shared))
+    return _compressed(rows, columns, values, math.prod(lengths[name] for name in made))
+
+
+def _without_zeros(matrix_of: Any, multiplied: Any, chunk: Any, weights: Any) -> Any:
+    """The product with weights that came as a dense chunk, whose zeros must not spread NaN."""
+    weights = np.asarray(weights)
+    matrix = matrix_of(Sparse(weights.shape, np.nonzero(weights), weights[weights != 0]))
+    return multiplied(chunk, *map(array_api.asarray, matrix))
 
 
 def _flat(coords: dict[Hashable, np.ndarray], names: Names, lengths: Lengths, count: int) -> Any:

@@ -52,6 +52,14 @@ class DaskCollection:
     def _meta(self: Any) -> np.ndarray:
         return np.zeros((0,) * self.ndim, self.dtype)
 
+    @_meta.setter
+    def _meta(self: Any, meta: Any) -> None:
+        """Libraries correct Dask's guess of a result's dtype. A lazy array's is no guess."""
+        if meta.dtype != self.dtype:
+            raise TypeError(
+                f"a lazy array of {self.dtype} cannot be declared {meta.dtype}: use astype"
+            )
+
     @property
     def _name(self: Any) -> str:
         return self.name

@@ -1,6 +1,6 @@
 """The methods of Dask's arrays, with Dask's arguments and defaults. Few of them need Dask."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,8 +9,11 @@ import numpy as np
 import zarr
 
 from torchcubed import lazy
+from torchcubed.lazy.dask.recognising import is_dasks_task
+from torchcubed.lazy.dispatch.results import replaced
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.protocol import Lazy
+from torchcubed.lazy.sparse_operands import SparseResult, is_sparse
 from torchcubed.lazy.storing import assigning
 from torchcubed.lazy.storing.persisting import persisted
 from torchcubed.lazy.storing.targets import ZARR_OPTIONS
@@ -23,9 +26,24 @@ def _for_the_function(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name not in _DASKS_OWN}
 
 
+def _mapped(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of `lazy`'s function of this name, or of Dask's if only that can make it.
+
+    Only Dask has sparse chunks, and fills in arguments such as a `Delayed`.
+    """
+    if not (is_sparse(kwargs.get("meta")) or any(map(is_dasks_task, (*args, *kwargs.values())))):
+        try:
+            return getattr(lazy, name)(func, *args, **_for_the_function(kwargs))
+        except SparseResult:
+            if not importlib.util.find_spec("dask"):
+                raise
+    args, kwargs = replaced((args, kwargs), _as_dask)
+    return getattr(importlib.import_module("dask.array"), name)(func, *args, **kwargs)
+
+
 def map_blocks(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lazy:
     """`dask.array.map_blocks`."""
-    return lazy.map_blocks(func, *args, **_for_the_function(kwargs))
+    return _mapped("map_blocks", func, args, kwargs)
 
 
 def map_overlap(
@@ -38,8 +56,8 @@ def map_overlap(
     **kwargs: Any,
 ) -> Lazy:
     """`dask.array.map_overlap`, which trims unless it is told not to."""
-    options = _for_the_function(kwargs)
-    return lazy.map_overlap(func, *args, depth=depth or 0, boundary=boundary, trim=trim, **options)
+    options = {"depth": depth or 0, "boundary": boundary, "trim": trim}
+    return _mapped("map_overlap", func, args, options | kwargs)
 
 
 def store(

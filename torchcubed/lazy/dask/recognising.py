@@ -25,6 +25,12 @@ def is_dasks(x: Any) -> bool:
     return is_dasks_class(type(x))
 
 
+def is_dasks_task(x: Any) -> bool:
+    """Whether it stands for a value that only Dask can fill in, as a `Delayed` does."""
+    places = ("dask.delayed", "Delayed"), ("dask.blockwise", "BlockwiseDep")
+    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for module, name in places)
+
+
 def holds_dasks(value: Any) -> bool:
     """Whether it is Dask's array, or a nest of lists, tuples and dicts with one."""
     if dasks_array_class() is None:

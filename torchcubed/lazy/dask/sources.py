@@ -36,6 +36,7 @@ from torchcubed.lazy.chunking import recut
 from torchcubed.lazy.dask.graphs import ChunksLayer
 from torchcubed.lazy.dask.recognising import OPENERS
 from torchcubed.lazy.lazy_array import MaskedLazyArray
+from torchcubed.lazy.sparse_operands import FROM_SPARSE, densified, is_sparse
 from torchcubed.lazy.write_through import snapshot
 from torchcubed.plan.declared import CHEAP
 from torchcubed.plan.grid import Coords
@@ -81,6 +82,8 @@ def from_dask(d: Array, spec: Spec) -> Lazy:
     )
     if reader.is_masked:
         result.__class__ = MaskedLazyArray
+    if is_sparse(d._meta) and getattr(d._meta, "fill_value", 0) == 0:
+        setattr(result, FROM_SPARSE, wrapped)
     return result
 
 
@@ -141,6 +144,7 @@ class _Reader:
         else:
             with running(None):
                 chunk = self.array.blocks[key[1:]].compute(scheduler="synchronous")
+        chunk = densified(chunk) if is_sparse(chunk) else chunk
         chunk = with_nan(chunk) if self.is_masked else np.asarray(chunk)
         is_text = chunk.dtype.kind in "SU" and self.dtype.kind in "SU"
         if not np.can_cast(chunk.dtype, self.dtype, "safe" if is_text else "same_kind"):

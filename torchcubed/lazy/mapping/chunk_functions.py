@@ -12,6 +12,7 @@ from torchcubed._task import running
 from torchcubed.array_api.interop import users_code
 from torchcubed.devices.precision import default_modes
 from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.sparse_operands import SparseResult, is_sparse
 from torchcubed.plan.grid import Coords, Grid
 
 # Elements in an example, on which a function shows what it returns.
@@ -44,6 +45,11 @@ def tried(func: Callable[..., Any], examples: Sequence[Any], remedy: str) -> lis
 
 
 def _as_numpy(result: Any) -> np.ndarray:
+    if is_sparse(result):
+        raise SparseResult(
+            "the function returns a sparse array, which a chunk cannot be: make it dense, or use "
+            "the array's method map_blocks, which leaves such a function to Dask"
+        )
     if isinstance(result, dict):  # the fields of a structured chunk
         return np.empty((), [(name, _as_numpy(part).dtype) for name, part in result.items()])
     return np.asarray(on_host(result.detach() if isinstance(result, torch.Tensor) else result))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.mapping.blocks import split_options, traits_of
 from torchcubed.lazy.mapping.chunk_functions import example_of, tried
 from torchcubed.lazy.operands import as_operand, lazy_of
+from torchcubed.lazy.sparse_operands import SparseResult
 from torchcubed.plan.declared import USERS
 
 _CORE = r"\((?:\w+(?:,\w+)*,?)?\)"
@@ -80,13 +82,10 @@ def apply_gufunc(
         raise ValueError(f"{signature!r} has {len(outs)} outputs, but output_dtypes is {dtypes}")
     spelled = "->".join(",".join(f"({','.join(core)})" for core in side) for side in (ins, outs))
     vectorized = partial(np.vectorize, signature=spelled if any(ins + outs) else None)
-    if dtypes is None or any(name not in sizes for core in outs for name in core):
-        examples = [
-            example_of(x, (*[1] * (x.ndim - len(core)), *x.shape[x.ndim - len(core) :]))
-            for x, core in zip(arrays, ins, strict=True)
-        ]
+    knows_sizes = all(name in sizes for core in outs for name in core)
+    if dtypes is None or not knows_sizes:
         whole = vectorized(func, dtypes) if vectorize else func
-        found = tried(whole, examples, "output_dtypes and output_sizes")
+        found = _tried(whole, arrays, ins, may_shorten=knows_sizes)
         if len(found) != len(outs):
             raise ValueError(f"the function returned {len(found)} results, not {len(outs)}")
         dtypes = dtypes or [each.dtype for each in found]
@@ -110,6 +109,49 @@ def apply_gufunc(
             x = lazy.expand_dims(x, axis=tuple(range(-len(at), 0)))
         placed.append(_moved(x, range(-len(at), 0), at))
     return tuple(placed) if len(placed) > 1 else placed[0]
+
+
+def with_room_for_nan(func: Any, signature: str, arrays: Sequence[Any], dtypes: Any) -> Any:
+    """The declared dtypes, with floats for the integers that a function of floats doesn't return.
+
+    In memory and on Dask, xarray keeps what the function returns, and libraries rely on that to
+    pass NaN on. The function is tried on arrays with no elements, so it can do no real work.
+    """
+    declared = list(map(np.dtype, dtypes if isinstance(dtypes, tuple | list) else [dtypes]))
+    arrays = [x if hasattr(x, "dtype") else np.asarray(x) for x in arrays]
+    if not any(each.kind in "biu" for each in declared) or all(x.dtype.kind != "f" for x in arrays):
+        return dtypes
+    loops = [x.ndim - len(core) for x, core in zip(arrays, _parsed(signature)[0], strict=True)]
+    examples = [
+        np.empty((*[0] * max(loop, 1), *x.shape[loop:]), x.dtype)
+        for x, loop in zip(arrays, loops, strict=True)
+    ]
+    with suppress(ValueError, SparseResult):
+        found = [each.dtype for each in tried(func, examples, "output_dtypes")]
+        pairs = zip(declared, found, strict=True)
+        return [own if own.kind == "f" and said.kind in "biu" else said for said, own in pairs]
+    return dtypes
+
+
+def _tried(func: Any, arrays: list[Any], cores: list[Any], may_shorten: bool) -> list[Any]:
+    """The results for one core of each array, or failing that, as on Dask, for one element."""
+    examples = []
+    for x, core in zip(arrays, cores, strict=True):
+        loop = x.ndim - len(core)
+        is_own_example = isinstance(x, np.ndarray) and x.size  # such as the edges of bins
+        examples.append(
+            x[(*[slice(1)] * loop, ...)]
+            if is_own_example
+            else example_of(x, (*[1] * loop, *x.shape[loop:]))
+        )
+    remedy = "output_dtypes and output_sizes"
+    try:
+        return tried(func, examples, remedy)
+    except ValueError:
+        if may_shorten:
+            with suppress(ValueError):
+                return tried(func, [x[(*[slice(1)] * x.ndim, ...)] for x in examples], remedy)
+        raise
 
 
 def _parsed(signature: str) -> list[list[tuple[str, ...]]]:

@@ -16,8 +16,8 @@ from torchcubed.lazy.fitting import with_whole_axes
 from torchcubed.lazy.grids import uneven_edges
 from torchcubed.lazy.mapping.chunk_functions import BlockInfo, inferred_dtype, with_block_info
 from torchcubed.lazy.operands import as_lazy, spec_of
-from torchcubed.lazy.windows.boundaries import Boundary, part
-from torchcubed.lazy.windows.halos import filled_with, haloed
+from torchcubed.lazy.windows.boundaries import Boundary, Fill, part
+from torchcubed.lazy.windows.halos import haloed
 from torchcubed.plan.declared import USERS
 from torchcubed.plan.grid import Cut, Grid
 
@@ -189,7 +189,8 @@ def _with_halo(x: Lazy, depth: Any, boundary: Any) -> tuple[Lazy, tuple[Halo, ..
             raise ValueError(f"boundary must be a constant or one of {list(_MODES)}, not {kind!r}")
         if not x.shape[axis]:
             before = after = 0
-        rules[axis] = _MODES[kind] if is_named else filled_with(kind, kind, x.dtype)
+        # Dask casts a constant as `np.full` does, which only warns of NaN among integers.
+        rules[axis] = _MODES[kind] if is_named else Fill(*np.full(2, kind, x.dtype))
         step = max(chunk_shape(x)[axis], 1)
         ends = is_named and kind == "none"
         halos.append(Halo(x.shape[axis], step, before, after, ends, uneven_edges(x, axis)))
