@@ -109,3 +109,15 @@ def test_exponential_windows(pair, name):
         right = getattr(table.ewm(span=4), name)(*[table * table] * (name == "corr"))
     right = loaded.copy(data=right.values.reshape(loaded.shape).astype("f4"))
     check(EXPONENTIAL[name](lazy), right, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["var", "std", "cov", "corr"])
+def test_exponential_windows_lose_no_digits_to_a_large_mean(make_spec, name):
+    small = np.random.default_rng(0).integers(-9, 9, (2, 40)).astype(float)
+    small[0, [0, 7, 8, 9, 10, 11, 30]] = np.nan
+    small[1, np.isnan(small[0])] = np.nan
+    spec = make_spec(executor_name="single-threaded")
+    x, y = (xr.DataArray(cubed.from_array(each + 1e14, 4, spec=spec), dims="t") for each in small)
+    is_pair = name in ("cov", "corr")
+    right = getattr(pd.Series(small[0]).ewm(span=4), name)(*[pd.Series(small[1])] * is_pair)
+    np.testing.assert_allclose(getattr(x.rolling_exp(t=4), name)(*[y] * is_pair), right, 1e-11)

@@ -1,4 +1,8 @@
-"""Exponentially weighted moving statistics, as scans of decaying sums."""
+"""Exponentially weighted moving statistics, as scans of decaying sums.
+
+Variances and their kin add up products of distances from the means, so a large mean costs no
+digits. Each mean is kept as the latest value and an offset from that.
+"""
 
 from functools import partial
 from typing import Any
@@ -9,59 +13,67 @@ from torchcubed.lazy.aggregations.folds import Fold, State
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.windows.carries import scan
 
-# Each statistic's sums, named after their factors. "x" is the first array, and "y" the last.
-_SUMS = {
-    "sum": ("x",),
-    "mean": ("x",),
-    "var": ("x", "y", "xy"),
-    "std": ("x", "y", "xy"),
-    "cov": ("x", "y", "xy"),
-    "corr": ("x", "y", "xy", "xx", "yy"),
-}
+# Each statistic's sums of products, named by their factors: "x" is the first array, "y" the last.
+_PRODUCTS = {"var": ("xx",), "std": ("xx",), "cov": ("xy",), "corr": ("xy", "xx", "yy")}
+_WEIGHTS = ("count", "weight", "squared_weight")
 
 
 def rolling_exp(name: str, *arrays: Any, alpha: float, axis: int, min_weight: float = 0) -> Lazy:
     """A statistic in which each step back weighs `1 - alpha` times as much, skipping NaN."""
     dtype = np.result_type(*(x.dtype for x in arrays), "f4")
-    fields = ("decay", "count", "weight", "squared_weight", *_SUMS[name])
+    products = _PRODUCTS.get(name, ())
+    means = [field for each in _factors(products) for field in (each, f"{each}_offset")]
+    fields = ("decay", *_WEIGHTS, *([*means, *products] or ["sum"]))
     fold = Fold(
-        partial(_lift, _SUMS[name], 1 - alpha),
-        _merge,
+        partial(_lift, products, 1 - alpha),
+        partial(_merge, products),
         partial(_finish, name, alpha, min_weight),
         tuple((field, "f8") for field in fields),
     )
     return scan(f"rolling_exp {name}", fold, *arrays, axis=axis, dtype=dtype)
 
 
-def _lift(sums: tuple[str, ...], decay: float, *chunks: Any) -> State:
+def _factors(products: tuple[str, ...]) -> list[str]:
+    return sorted(set("".join(products)))
+
+
+def _lift(products: tuple[str, ...], decay: float, *chunks: Any) -> State:
     is_number = (chunks[0] == chunks[0]) & (chunks[-1] == chunks[-1])
-    factors = {k: np.where(is_number, chunks[i].astype("f8"), 0) for k, i in (("x", 0), ("y", -1))}
+    values = {k: np.where(is_number, chunks[i].astype("f8"), 0) for k, i in (("x", 0), ("y", -1))}
     weight = is_number.astype("f8")
-    state = dict.fromkeys(("count", "weight", "squared_weight"), weight)
-    for name in sums:
-        state[name] = factors[name] if name in factors else factors[name[0]] * factors[name[1]]
-    return state | {"decay": np.full_like(weight, decay)}
+    state = dict.fromkeys(_WEIGHTS, weight) | {"decay": np.full_like(weight, decay)}
+    for each in _factors(products):
+        # An infinity's distance from itself is NaN, as the statistic then is.
+        state[each], state[f"{each}_offset"] = values[each], values[each] - values[each]
+    sums = {pair: state[f"{pair[0]}_offset"] * state[f"{pair[1]}_offset"] for pair in products}
+    return state | (sums or {"sum": values["x"]})
 
 
-def _merge(a: State, b: State) -> State:
+def _merge(products: tuple[str, ...], a: State, b: State) -> State:
     decay = b["decay"]
     kept = {"count": 1, "squared_weight": decay * decay}
-    sums = {name: a[name] * kept.get(name, decay) + b[name] for name in a if name != "decay"}
-    return sums | {"decay": a["decay"] * decay}
+    names = (*_WEIGHTS, *(products or ["sum"]))
+    state = {name: a[name] * kept.get(name, decay) + b[name] for name in names}
+    if products:
+        has_later, gaps = b["weight"] > 0, {}
+        earlier_share = a["weight"] * decay / np.where(has_later, state["weight"], 1)
+        for each in _factors(products):
+            offset = f"{each}_offset"
+            gaps[each] = (b[each] - a[each]) + (b[offset] - a[offset])
+            state[each] = np.where(has_later, b[each], a[each])
+            state[offset] = np.where(has_later, b[offset] - gaps[each] * earlier_share, a[offset])
+        for pair in products:
+            state[pair] = state[pair] + earlier_share * b["weight"] * gaps[pair[0]] * gaps[pair[1]]
+    return state | {"decay": a["decay"] * decay}
 
 
 def _finish(name: str, alpha: float, min_weight: float, state: State) -> Any:
     weight = state["weight"]
     is_defined = (alpha * weight >= min_weight) & (state["count"] > 0)
-
-    def moment(pair: str) -> Any:
-        return state[pair] - state[pair[0]] * state[pair[1]] / weight
-
     if name in ("sum", "mean"):
-        return np.where(is_defined, state["x"] if name == "sum" else state["x"] / weight, np.nan)
+        return np.where(is_defined, state["sum"] / (1 if name == "sum" else weight), np.nan)
     freedom = weight - state["squared_weight"] / weight
-    divisor = np.sqrt(moment("xx") * moment("yy")) if name == "corr" else freedom
+    divisor = np.sqrt(state["xx"] * state["yy"]) if name == "corr" else freedom
     is_defined = is_defined & (state["count"] > 1) & (freedom > 0) & (divisor > 0)
-    result = np.where(is_defined, moment("xy") / divisor, np.nan)
-    result = np.maximum(result, 0) if name in ("var", "std") else result
+    result = np.where(is_defined, state[_PRODUCTS[name][0]] / divisor, np.nan)
     return np.sqrt(result) if name == "std" else result
