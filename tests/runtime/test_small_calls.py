@@ -68,3 +68,29 @@ def test_a_handler_in_the_function_cannot_spoil_its_result(make_spec):
             return chunk * np.nan
 
     assert run(careful, make_spec)[0] == {"numpy"}
+
+
+def test_a_function_that_traps_floating_point_errors_gets_them(make_spec):
+    def strict(chunk):
+        with np.errstate(divide="raise"):
+            return 1 / chunk
+
+    def guarded(chunk):
+        try:
+            return strict(chunk)
+        except FloatingPointError:
+            return -chunk
+
+    def quiet(chunk):
+        with np.errstate(divide="ignore"):
+            return 1 / chunk
+
+    x = cubed.from_array(np.array([2.0, 4, 0, 5]), 2, spec=make_spec())
+    with torchcubed.Report() as report:
+        assert cubed.map_blocks(quiet, x).tolist() == [0.5, 0.25, np.inf, 0.2]
+    assert not report.fallbacks
+    with torchcubed.Report() as report:
+        assert cubed.map_blocks(guarded, x).tolist() == [0.5, 0.25, 0, -5]
+    assert "np.errstate" in report.fallbacks[0].reason
+    with pytest.raises(FloatingPointError):
+        cubed.map_blocks(strict, x).compute()

@@ -15,7 +15,7 @@ from torchcubed._task import current_task, note_fallback, note_mode, note_origin
 from torchcubed.array_api.array import Array, is_numpy, node_of, wrap
 from torchcubed.array_api.declared_dtypes import as_declared
 from torchcubed.array_api.interop import users_code
-from torchcubed.array_api.small_calls import Tally, TooManySmallCalls, tallied
+from torchcubed.array_api.small_calls import Tally, WantsNumPy, tallied
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.compat.internals import FunctionArgs
@@ -37,8 +37,8 @@ _REFUSALS = (
 )
 _LIBRARIES_WITH_OWN_REFUSALS = ("cv2", "numba")
 _needs_numpy: WeakKeyDictionary[Op, str] = WeakKeyDictionary()
-_always_recorded: WeakSet[Op] = WeakSet()  # they make many small calls, but fail on NumPy's arrays
-_SMALL_CALLS = "it makes thousands of small calls, which NumPy does faster, so it ran on NumPy"
+_interrupted: WeakSet[Op] = WeakSet()  # they took our arrays, but are better off with NumPy's
+_always_recorded: WeakSet[Op] = WeakSet()  # those of them that then fail on NumPy's arrays
 
 
 class Stream(NamedTuple):
@@ -51,7 +51,7 @@ class Stream(NamedTuple):
 def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
     """Call a chunk function.
 
-    A user's that refuses our arrays, or makes very many small calls, is called again with NumPy's.
+    A user's that refuses our arrays, or that a `Tally` interrupts, is called again with NumPy's.
     """
     if op.traits.pure:
         arguments = _converted(inputs, op, to_argument)
@@ -65,8 +65,9 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
         try:
             with users_code(), span("compute"), tallied(_tally_for(op)):
                 return _finished(function(*_converted(inputs, op, to_argument)))
-        except TooManySmallCalls:
-            _needs_numpy[op] = _SMALL_CALLS
+        except WantsNumPy as reason:
+            _needs_numpy[op] = str(reason)
+            _interrupted.add(op)
         except Exception as error:
             library = type(error).__module__.partition(".")[0]
             if not isinstance(error, _REFUSALS) and library not in _LIBRARIES_WITH_OWN_REFUSALS:
@@ -78,7 +79,8 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
         with span("compute"), running(None):
             results = _finished(function(*arguments))
     except Exception as error:
-        if refusal is None and _needs_numpy[op] == _SMALL_CALLS:  # it may want torch's functions
+        # It may want torch's functions.
+        if refusal is None and op in _interrupted and not isinstance(error, FloatingPointError):
             _always_recorded.add(op)
             return call(op, function, inputs)
         if refusal is None or _is_true_cause(error, refusal):
@@ -95,8 +97,8 @@ def call(op: Op, function: Callable[..., Any], inputs: list[Any]) -> Any:
 
 def _tally_for(op: Op) -> Tally | None:
     task = current_task()
-    may_stop = task and task.device == CPU and task.compile is not True
-    return Tally() if may_stop and op not in _always_recorded else None
+    counts = task is not None and task.device == CPU and task.compile is not True
+    return None if task is None or op in _always_recorded else Tally(counts=counts)
 
 
 def summary(error: Exception) -> str:
