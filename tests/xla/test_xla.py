@@ -61,6 +61,24 @@ def test_graphs_that_differ_only_in_their_wiring_are_not_confused(make_spec):
     assert_matches((b * (a - b)).compute(), B * (A - B))
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t: t.sum().item(),
+        lambda t: t.cpu().sum().item(),
+        lambda t: sum(t.tolist()[0]),
+        lambda t: torch.hypot(t, t).sum(),
+    ],
+)
+def test_nor_are_those_whose_values_a_model_reads(make_spec, read):
+    spec = make_spec(device="xla:0")
+    arrays = [cubed.from_array(data, A.shape, spec=spec) for data in (A, B)]
+    for model in (lambda a, b: a + read(a * (a - b)), lambda a, b: a + read(b * (a - b))) * 2:
+        found = cubed.map_blocks(torchcubed.tensor_function(model), *arrays, dtype=A.dtype)
+        right = model(torch.from_numpy(A), torch.from_numpy(B))
+        np.testing.assert_allclose(found.compute(), right, rtol=1e-4)
+
+
 def test_many_threads_share_chunks_across_devices(make_spec):
     data = sample("float32", 0, (64, 16))
     x = cubed.from_array(data, (2, 8), spec=make_spec(device="xla"))

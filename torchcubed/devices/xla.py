@@ -8,9 +8,10 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from torchcubed._task import current_task, note_fallback
 from torchcubed.devices import torch_internals
@@ -118,7 +119,7 @@ class XlaDriver(Driver):
         if is_ours and not all(map(_is_trusted, name.split(", "))):
             raise NotImplementedError(name)
         try:
-            with _Mending() if is_ours else contextlib.nullcontext():
+            with _Mending() if is_ours else _LabellingReads():
                 results = function(*tensors)
             # Left lazy, each result would be a program of its own, and run again for each use.
             leaves = torch_internals.tree_leaves(results)
@@ -155,6 +156,42 @@ class XlaDriver(Driver):
 
 def _is_trusted(name: str) -> bool:
     return not _MISTRUSTED.fullmatch(name) if "[" in name else bool(_TRUSTED.fullmatch(name))
+
+
+class _LabellingReads(TorchFunctionMode):
+    """Computes the operands of a call that reads their values, as `.item()` does, beforehand.
+
+    torch-xla would run that program with no label, and might take it for another. Which calls read
+    is found by watching each kind, until it has been seen to leave a pending tensor on the device.
+    """
+
+    _lazy_calls: ClassVar[set[Any]] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        leaves = torch_internals.tree_leaves((args, kwargs))
+        kind = (func, *map(_kind_of, leaves))
+        on_xla = [each for each in leaves if isinstance(each, torch.Tensor) and each.is_xla]
+        if kind in self._lazy_calls or not torch_internals.is_pending_on_xla(on_xla):
+            return func(*args, **(kwargs or {}))
+        torch_internals.run_xla_program(on_xla, wait=False)
+        downloads = _count_downloads()
+        result = func(*args, **(kwargs or {}))
+        if _count_downloads() == downloads:
+            self._lazy_calls.add(kind)
+        return result
+
+
+def _kind_of(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.is_xla
+    return argument if isinstance(argument, str | torch.device | torch.dtype) else type(argument)
+
+
+def _count_downloads() -> int:
+    metrics = importlib.import_module("torch_xla.debug.metrics")
+    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
 
 
 class _Mending(PropagatingNaN):

@@ -139,10 +139,14 @@ def use_highest_xla_precision() -> None:
     sys.modules["torch_xla"]._XLAC._xla_set_mat_mul_precision("highest")
 
 
+def is_pending_on_xla(tensors: list[torch.Tensor]) -> bool:
+    return any(sys.modules["torch_xla"]._XLAC._check_tensor_need_materialization(tensors))
+
+
 def run_xla_program(results: list[torch.Tensor], *, wait: bool) -> None:
     """Compute these lazy tensors as one program. `torch_xla.sync` would take other threads' too."""
     native = sys.modules["torch_xla"]._XLAC
-    if any(native._check_tensor_need_materialization(results)):
+    if is_pending_on_xla(results):
         # torch-xla finds programs by a hash that is the same for `a * (a - b)` and `b * (a - b)`,
         # and runs the first for both. So the graph's text goes into the shape of an empty output.
         digest = hashlib.sha256(native._get_xla_tensors_text(results).encode()).digest()
