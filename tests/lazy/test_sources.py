@@ -265,3 +265,11 @@ def test_a_group_is_refused_with_its_arrays(zarr_format, lazy_spec, tmp_path):
             cubed.from_zarr(store, spec=spec)
         x = lazy.from_zarr(store, component="labels/cells", chunks=3, spec=spec)
         assert (x.chunks, x.tolist()) == (((3, 1),), [0, 1, 2, 3])
+
+
+def test_masked_integers_are_never_rounded(lazy_spec):
+    ids = np.ma.masked_array([2**53 + 1, 2**53, 1], [False, False, True])
+    with pytest.raises(ValueError, match="filled"):
+        cubed.from_array(ids, spec=lazy_spec())
+    ids[0] = np.ma.masked
+    assert int(cubed.from_array(ids, spec=lazy_spec()).max()) == 2**53

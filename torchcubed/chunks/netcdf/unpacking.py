@@ -9,6 +9,7 @@ from torchcubed.chunks.netcdf.libraries import MultiFileVariable, NetCDF4Variabl
 
 _MASKING = ("_FillValue", "missing_value", "valid_min", "valid_max", "valid_range")
 _PACKING = ("scale_factor", "add_offset")
+_EXACT_IN_DOUBLE = 1 << 53
 
 
 def with_nan(values: Any) -> np.ndarray:
@@ -16,6 +17,13 @@ def with_nan(values: Any) -> np.ndarray:
         raise TypeError(
             f"{values.dtype} has no NaN to stand for masked values: pass array.filled(value)"
         )
+    if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
+        kept = np.ma.compressed(values)
+        if kept.size and max(-int(kept.min()), int(kept.max())) > _EXACT_IN_DOUBLE:
+            raise ValueError(
+                "Masked integers are held as float64, which would round those beyond 2**53. Pass "
+                "array.filled(value), or call a netCDF4 variable's set_auto_mask(False) first"
+            )
     missing = values.dtype.type("NaT") if values.dtype.kind in "mM" else np.nan
     return np.where(np.ma.getmaskarray(values), missing, np.ma.getdata(values))
 
