@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import cubed
 import numpy as np
@@ -16,6 +17,7 @@ from zarr.storage import LocalStore
 from tests.stores import Watched, contents
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.lazy import finish_write, to_zarr
+from torchcubed.lazy.storing import transactions
 from torchcubed.lazy.storing.journal import Journal
 
 OLD = np.arange(8)
@@ -206,6 +208,22 @@ def test_jobs_that_overwrite_at_once_may_share_an_array(tmp_path, lazy):
     own, shared = (zarr.create_array(tmp_path / n, data=OLD + 1, chunks=(2,)) for n in "ab")
     job(0, callbacks=[Meanwhile()])
     assert (own[:].tolist(), shared[:].tolist()) == ((-OLD).tolist(), (OLD * 2).tolist())
+
+
+def test_jobs_take_turns_at_a_chunk_of_a_store_without_locks(tmp_path, lazy, monkeypatch):
+    def pause(seconds):
+        assert target[:].tolist() == [0] * 8
+        store.failing = set()
+        to_zarr(lazy(OLD[:3] + 1), target, region=np.s_[:3,])
+
+    store = Watched(LocalStore(tmp_path / "a"))
+    target = zarr.create_array(store, shape=8, chunks=4, dtype=int)
+    store.failing = {"c/0"}
+    with pytest.raises(OSError, match="c/0"):
+        to_zarr(lazy(OLD[:3] + 1), target, region=np.s_[:3,])
+    monkeypatch.setattr(transactions, "time", SimpleNamespace(monotonic=lambda: 0, sleep=pause))
+    to_zarr(lazy(OLD[3:] + 1), target, region=np.s_[3:,])
+    assert target[:].tolist() == (OLD + 1).tolist()
 
 
 def test_an_update_is_finished_through_any_store_of_its_session(lazy_spec, monkeypatch):

@@ -11,7 +11,7 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -63,6 +63,8 @@ class Entry:
     fields: list[str] = field(default_factory=list)  # of a structured dtype
     is_in_memory: bool = False
     writes_empty_chunks: bool = True
+    # The stored chunks that it touches, if it shares some and their store has no locks.
+    reach: list[list[int]] = field(default_factory=list)
     spared: list[str] = field(default_factory=list)  # what was in a new array's folder before
 
     @property
@@ -139,6 +141,14 @@ class Journal:
     def mark(self) -> None:
         for place, _, mark in self._marks(self.record.entries):
             put(journals_of(place) / mark.name, "")
+
+    def obstacles(self, own: Container[str]) -> Iterator[ValueError]:
+        """For each other write that is changing a stored chunk beside this one, how to end it."""
+        for place, entry, _ in self._marks([each for each in self.record.entries if each.reach]):
+            for mark in marks_of(place):
+                is_beside = not overlap(entry.region, mark.bounds)
+                if mark.journal not in own and is_beside and overlap(entry.reach, mark.bounds):
+                    yield mark.refusal(place)
 
     def owes(self, entry: Entry) -> bool:
         """False once the entry's region has been written, by this write or by a later one."""

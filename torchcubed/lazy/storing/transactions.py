@@ -7,8 +7,11 @@
 """
 
 import importlib
+import itertools
 import logging
 import posixpath
+import random
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,7 +24,7 @@ from zarr.storage import StorePath
 
 from torchcubed.chunks.draft_store import is_within
 from torchcubed.chunks.inventory import has_any_chunk
-from torchcubed.chunks.layout import config_of
+from torchcubed.chunks.layout import config_of, directory_of, stored_lengths
 from torchcubed.chunks.unfinished import holds_journals, marks_of, needs_metadata_first, overlap
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, Spec, cubed_compute, cubed_plan
 from torchcubed.compat.stores import StorageComparison
@@ -51,10 +54,11 @@ from torchcubed.lazy.storing.renaming import can_rename
 from torchcubed.lazy.storing.stages import Stage
 from torchcubed.lazy.storing.targets import arrays_in, place_of
 from torchcubed.lazy.storing.writing import Write, written
-from torchcubed.plan.grid import Region
+from torchcubed.plan.grid import Grid, Region
 from torchcubed.runtime.resume import flagged, may_be_old
 
 _log = logging.getLogger("torchcubed")
+_PATIENCE_SECONDS, _LONGEST_PAUSE_SECONDS, _QUIET_TRIES = 600, 1.0, 20
 
 
 @dataclass(eq=False)
@@ -185,20 +189,45 @@ def perform(
 
 def _commit(kept: list[Stage], superseded: list[Journal], spec: Spec) -> None:
     journals = [stage.journal for stage in kept]
+    _check_still_ours(journals)
     for stage in kept:
-        if stage.journal.stored_state() is None:
-            raise RuntimeError(
-                f"Another write to {stage.journal.root} began while this one was computing, so "
-                "this one is abandoned. Run them one after the other"
-            )
         stage.seal()
     for old in superseded:
         stages.discard(old, spec)  # its marks stay until the values of this write are in place
-    for journal in journals:
-        journal.mark()
+    _mark(journals, {each.name for each in (*journals, *superseded)})
     # New arrays alone need no commit, because repeating their write does no harm.
     for journal in journals if any(map(_needs_commit, journals)) else ():
         journal.save(COMMITTED)
+
+
+def _check_still_ours(journals: list[Journal]) -> None:
+    for journal in journals:
+        if journal.stored_state() is None:
+            raise RuntimeError(
+                f"Another write to {journal.root} began while this one was computing, so this "
+                "one is abandoned. Run them one after the other"
+            )
+
+
+def _mark(journals: list[Journal], own: set[str]) -> None:
+    """Marks are also how writes take turns at a stored chunk that they share.
+
+    Of two that mark at once, at least one sees the other's mark, and takes its own away again.
+    """
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for tries in itertools.count():
+        for journal in journals:
+            journal.mark()
+        if not (obstacles := [each for journal in journals for each in journal.obstacles(own)]):
+            return
+        for journal in journals:
+            journal.unmark(is_written=False)
+        if time.monotonic() > deadline:
+            raise obstacles[0]
+        if tries == _QUIET_TRIES:
+            _log.warning("Waiting for a write that shares a stored chunk: %s", obstacles[0])
+        time.sleep(random.SystemRandom().uniform(0, _LONGEST_PAUSE_SECONDS))
+        _check_still_ours(journals)
 
 
 def finish_write(
@@ -339,16 +368,18 @@ def _route(change: Change, part: Part, work_dir: str | None, is_update: bool, re
         return MOVED if is_plain_directory(change.root) or part.source is None else COPIED
     if part.is_new:
         return HIDDEN
-    if not is_update and not _changes_stored_values(change, part, resume):
+    if not is_update and not _needs_stage(change, part, resume):
         return DIRECT
     beside = directory_at(change.root) if work_dir is None and part.is_lazy else None
     return RENAMED if can_rename(part.target, part.region, beside) else COPIED
 
 
-def _changes_stored_values(change: Change, part: Part, resume: bool) -> bool:
-    """Whether an interruption could leave some of the part's values among others that matter."""
+def _needs_stage(change: Change, part: Part, resume: bool) -> bool:
+    """Whether writing the part straight to its array could spoil values that are there."""
     arrays, bounds = arrays_in(part.target), [(each.start, each.stop) for each in part.region]
     if any(overlap(mark.bounds, bounds) for a in arrays for mark in marks_of(a.store_path)):
+        return True
+    if _reach(part) and holds_journals(change.root.store):
         return True
     if not part.is_lazy:  # xarray writes coordinates again with each new variable or append
         return not _is_stored(part)
@@ -360,6 +391,20 @@ def _changes_stored_values(change: Change, part: Part, resume: bool) -> bool:
     ):
         return False
     return any(has_any_chunk(array, part.region) for array in arrays)
+
+
+def _reach(part: Part) -> list[list[int]]:
+    """The bounds of the part's stored chunks, if it has only some of one that no lock can guard."""
+    array = arrays_in(part.target)[0]
+    if part.is_new or (part.is_lazy and directory_of(array)):  # a task takes a lock file
+        return []
+    grid, reach = Grid.of(stored_lengths(array), array.shape), []
+    for axis, (edges, each) in enumerate(zip(grid.edges, part.region, strict=True)):
+        chunks = grid.covering(axis, each.start, each.stop)
+        if not chunks:
+            return []
+        reach.append([int(edges[chunks.start]), int(edges[chunks.stop])])
+    return [] if reach == [[each.start, each.stop] for each in part.region] else reach
 
 
 def _is_stored(part: Part) -> bool:
@@ -380,6 +425,7 @@ def _entry(part: Part, route: str) -> Entry:
         list(part.target) if isinstance(part.target, dict) else [],
         not part.is_lazy,
         config_of(arrays_in(part.target)[0]).write_empty_chunks,
+        _reach(part),
     )
 
 
