@@ -2,11 +2,14 @@
 
 import importlib
 import sys
+from contextlib import nullcontext
 from unittest.mock import MagicMock
 
+import cloudpickle
 import cubed
 import pytest
 import zarr
+from cubed.runtime.pipeline import visit_nodes
 from cubed.runtime.types import DagExecutor
 
 
@@ -57,3 +60,33 @@ def test_backups_are_turned_off_where_there_are_any(
     target = zarr.create_array(tmp_path / "a", shape=(4,), chunks=(2,), dtype="i8")
     cubed.store(cubed.arange(4, chunks=2, spec=make_spec(executor=Recording())), target)
     assert given == [expected]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_task_that_runs_on_after_a_failure_writes_nothing(make_spec, tmp_path, fails):
+    tasks = []
+
+    class Serverless(DagExecutor):
+        name = "lithops"
+
+        def execute_dag(self, dag, **options):
+            for _, node in visit_nodes(dag):
+                work = node["pipeline"]
+                tasks.extend(
+                    cloudpickle.dumps((work.function, n, work.config)) for n in work.mappable
+                )
+            if fails:
+                raise RuntimeError("another task has failed")
+            run_tasks()
+
+    def run_tasks():
+        for function, item, config in map(cloudpickle.loads, tasks):
+            function(item, config=config)
+
+    target = zarr.create_array(tmp_path / "a", shape=(4,), chunks=(2,), dtype="i8")
+    x = cubed.ones(4, dtype="i8", chunks=2, spec=make_spec(executor=Serverless()))
+    with pytest.raises(RuntimeError, match="another task") if fails else nullcontext():
+        cubed.store(x, target)
+    assert tasks
+    run_tasks()
+    assert target[:].tolist() == [not fails] * 4

@@ -1,9 +1,12 @@
 """Where Cubed's arrays are stored, and whether two of them may be the same."""
 
 import os
+import re
+import tempfile
 from bisect import bisect_right
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import cubed
@@ -13,7 +16,9 @@ from cubed.core.plan import intermediate_store
 from cubed.storage.stores import zarr_python_v3
 from cubed.storage.zarr import LazyZarrArray
 from cubed.utils import is_cloud_storage_path
-from zarr.storage import FsspecStore, ObjectStore
+from zarr.core.sync import sync
+from zarr.storage import FsspecStore, ObjectStore, StorePath
+from zarr.storage._common import make_store_path
 
 from torchcubed.chunks.draft_store import JOURNALS
 from torchcubed.compat.store_locations import FILES, Place, places_of
@@ -113,11 +118,29 @@ def zarr_store(store: Any, storage_options: dict[str, Any] | None = None) -> Any
             raise ValueError(f"storage_options are for a store that is a URL, which {store} is not")
         return FsspecStore.from_url(store, storage_options=storage_options)
     if isinstance(store, str) and store.startswith("file://"):  # fsspec would make no directories
-        return os.path.expanduser(store.removeprefix("file://"))
+        return as_store(os.path.expanduser(store.removeprefix("file://")))
     obstore = getattr(zarr_python_v3, "obstore", None)
     if obstore and isinstance(store, str) and is_cloud_storage_path(store):
         return ObjectStore(obstore.store.from_url(store))
-    return store
+    return as_store(store)
+
+
+def as_store(store: Any) -> Any:
+    """Recent versions of zarr read text as a URL, and would cut a local path at these marks."""
+    is_cut = isinstance(store, str) and "://" not in store and re.search("[#?;]", store)
+    return Path(store) if is_cut else store
+
+
+def key_in_work_dir(spec: Any, name: str) -> Callable[[], StorePath]:
+    """What opens, in any process, a key that outlives this process's own folder."""
+    if spec.intermediate_store is not None:
+        return partial(_key_in, spec.intermediate_store, None, name)
+    work_dir = os.fspath(spec.work_dir or tempfile.gettempdir())
+    return partial(_key_in, work_dir, spec.storage_options if "://" in work_dir else None, name)
+
+
+def _key_in(store: Any, storage_options: dict[str, Any] | None, name: str) -> StorePath:
+    return sync(make_store_path(zarr_store(store, storage_options))) / name
 
 
 def _places(array: Any, *, likeliest: bool = False) -> list[Place] | None:

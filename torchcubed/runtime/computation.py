@@ -7,11 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch.utils.data import get_worker_info
+from zarr.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import StorePath
 
 from torchcubed._task import Task
 from torchcubed.chunks.prefetch import Allowance, Background
@@ -63,9 +67,12 @@ class Computation:
         spare_bytes: int = 0,
         tries: int = 1,
         name: str | None = None,
+        notice: Callable[[], StorePath] | None = None,
     ) -> None:
         """A worker in another process may read ahead into `spare_bytes`."""
         self.name = name or uuid.uuid4().hex
+        # For workers that nothing else reaches: opens the key that is there once it has failed.
+        self.notice = notice
         # How many tasks share this machine's cores, or None if the executor decides that.
         self.workers = workers
         # A DataLoader's worker is one of several, each of which torch gives one thread.
@@ -94,8 +101,8 @@ class Computation:
         _in_this_process[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        tries = self.retries.tries
-        return Computation, (self.workers, None, None, self._spare_bytes, tries, self.name)
+        settings = self._spare_bytes, self.retries.tries, self.name, self.notice
+        return Computation, (self.workers, None, None, *settings)
 
     def devices(self, names: tuple[str, ...]) -> tuple[torch.device, ...]:
         if names not in self._devices:
@@ -163,6 +170,8 @@ class Computation:
     @contextmanager
     def writing_for(self, step: Step | None) -> Iterator[None]:
         """Wraps each write, and refuses a late task's. A step ends only once its writes have."""
+        if self.notice and sync(self._notice_key.exists()):
+            self.stop()
         try:
             with self._write_ended:
                 if not self.wants(step):
@@ -173,6 +182,24 @@ class Computation:
             with self._write_ended:
                 self._writers.pop(threading.get_ident(), None)
                 self._write_ended.notify_all()
+
+    @cached_property
+    def _notice_key(self) -> StorePath:
+        assert self.notice is not None
+        return self.notice()
+
+    @contextmanager
+    def giving_notice(self) -> Iterator[None]:
+        """If the block fails, tell the tasks that are still running, or waiting, not to write."""
+        try:
+            yield
+        except BaseException as error:
+            try:
+                if self.notice:
+                    sync(self._notice_key.set(default_buffer_prototype().buffer.from_bytes(b"")))
+            except Exception as failure:
+                error.add_note(f"Tasks may go on writing, as they can't be told: {failure!r}")
+            raise
 
     def write_behind(self, write: Callable[[], None]) -> Future[None]:
         """Start a write on another thread, from inside `writing_for`."""

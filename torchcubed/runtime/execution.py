@@ -17,6 +17,7 @@ from torchcubed.compat.internals import (
     LazyZarrArray,
     TaskEndEvent,
 )
+from torchcubed.compat.stores import key_in_work_dir
 from torchcubed.devices.cpu import BLAS_LIMIT
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.precision import TORCH_DEFAULTS
@@ -113,6 +114,8 @@ def execute(
         cluster.computation = computation.name
     elif pool is None and _writes_users_arrays(schedule):
         options = executors.without_backups(executor, options, spec)
+        if not in_process:
+            computation.notice = key_in_work_dir(spec, f"failed-{computation.name}")
     runnable = copy.copy(plan)
     runnable.dag = _runnable_dag(plan.dag, schedule, steps, computation, packer, pool)
     executor, options = executors.prepared(executor, options, workers, pool, computation.stop)
@@ -132,6 +135,7 @@ def execute(
         stack.callback(computation_ended)
         stack.callback(packer.close)
         stack.callback(computation.close)
+        stack.enter_context(computation.giving_notice())
         old_chunks.flag(steps.values())
         with seeing_dask_workers(executor), event_loops.interruptible():
             cubed_execute(runnable, executor=executor, callbacks=[relay], spec=spec, **options)

@@ -250,3 +250,13 @@ def test_overwriting_the_plans_own_input(tmp_path, lazy_spec):
     assert f"finish_write({str(tmp_path / 'a')!r})" in caught.value.__notes__[-1]
     assert finish_write(tmp_path / "a")
     assert zarr.open_array(tmp_path / "a")[:].tolist() == [3, 5, 7, 9, 11]
+
+
+@pytest.mark.parametrize("name", ["run#1", "what?", "a;b"])
+def test_a_path_as_text_is_not_read_as_a_url(tmp_path, lazy, lazy_spec, name):
+    path = str(tmp_path / "out" / name)
+    stored = to_zarr(lazy([1, 2, 3]), path, compute=False)
+    assert stored.compute().tolist() == [1, 2, 3]
+    to_zarr(cubed.from_zarr(path, spec=lazy_spec()) + 1, path)
+    assert [each.name for each in (tmp_path / "out").iterdir()] == [name]
+    assert zarr.open_array(tmp_path / "out" / name)[:].tolist() == [2, 3, 4]
