@@ -21,6 +21,7 @@ from torchcubed.compat.internals import (
     normalize_chunks,
     to_chunksize,
 )
+from torchcubed.compat.stores import as_store
 from torchcubed.lazy.build import Lazy, Shape, fitted_chunks
 from torchcubed.lazy.chunking import consolidated, rechunked
 from torchcubed.lazy.dask.recognising import adopted, is_dasks
@@ -118,7 +119,7 @@ def from_zarr(
     """
     if path is not None and component is not None:
         raise ValueError("path and component mean the same: give one of them")
-    spec, path = spec or unchosen_spec(), component or path
+    store, spec, path = as_store(store), spec or unchosen_spec(), component or path
     if isinstance(store, zarr.Group):
         store = store[path] if path else store
     if isinstance(store, zarr.Group):

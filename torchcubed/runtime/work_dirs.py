@@ -27,11 +27,6 @@ def work_dir_of(spec: Spec) -> str:
     return given.rstrip("/")
 
 
-def as_store(folder: str) -> str | Path:
-    """Recent versions of zarr read text as a URL, and would cut a local path at these marks."""
-    return Path(folder) if "://" not in folder and re.search("[#?;]", folder) else folder
-
-
 def owned(name: str) -> str:
     """The name for a folder that is of no use once this process has ended."""
     return f"{name}-on-{_machine()}-{os.getpid()}"

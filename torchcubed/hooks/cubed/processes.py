@@ -24,6 +24,7 @@ from cubed.storage.zarr import LazyZarrArray
 from cubed.utils import is_cloud_storage_path, is_local_path
 from zarr.storage import StorePath
 
+from torchcubed.compat.stores import as_store
 from torchcubed.hooks.replacing import replace_function, when_imported
 from torchcubed.plan.options import options_of
 from torchcubed.runtime import work_dirs
@@ -63,7 +64,7 @@ def _intermediate_store(original: Callable[..., Any], spec: Any = None) -> Any:
 
 def _own_folder(work_dir: str) -> Any:
     cubed_plan.delete_on_exit(folder := f"{work_dir}/{cubed_plan.CONTEXT_ID}")
-    return work_dirs.as_store(folder)
+    return as_store(folder)
 
 
 def _delete_on_exit(original: Callable[[str], None], folder: str) -> None:

@@ -13,7 +13,7 @@ from torchcubed.chunks.objects_as_text import TEXT, from_text, to_text
 from torchcubed.chunks.packed_records import bytes_dtype, from_bytes, is_packed, to_bytes
 from torchcubed.chunks.regions import whole
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, cubed_compute, cubed_from_array
-from torchcubed.compat.stores import is_local
+from torchcubed.compat.stores import as_store, is_local
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, chunk_shape, cuts_of, fitted_chunks, reblocked
 from torchcubed.lazy.storing.targets import Fields, name_of
@@ -97,7 +97,7 @@ def _leased_array(x: Lazy, leases: list["Lease"]) -> Any:
         compressors=spec.zarr_compressor,
     )
     if is_local(target):
-        target.store = work_dirs.as_store(os.path.abspath(str(target.store)))
+        target.store = as_store(os.path.abspath(str(target.store)))
     leases.append(Lease(target))
     storage.create(target, scratch=True)
     array: Any = Fields(target.open()) if x.dtype.fields else target.open()
