@@ -24,6 +24,7 @@ class Meter:
         self._limit = limit
         self.watching = watching_operations(self._seen)
         self.levels = [sum(each.nbytes for each in _dense(given))]
+        self.operations: set[str] = set()
         self._live: dict[StorageWeakRef, int] = {}
 
     def _seen(self, name: str, args: Sequence[Any], result: Any) -> None:
@@ -32,6 +33,7 @@ class Meter:
         for storage in (each.untyped_storage() for each in _dense(result)):
             if (memory := StorageWeakRef(storage)) not in old:
                 self._live[memory] = storage.nbytes()
+        self.operations.add(name)
         held = self.levels[0] + sum(self._live.values())
         self.levels.append(held + _scratch_bytes(name, args, result))
         if self.levels[-1] > self._limit:

@@ -519,3 +519,17 @@ def test_a_small_slice_at_another_resolution_runs_one_tile(lazy):
     calls.clear()
     assert_computes(y[1, 0, 0, 5, 6], values[1, 0, 0, 10:12, 12:14].mean())
     assert sum(calls) == 1
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_only_a_plain_convolutional_network_gets_its_channels_last(make_spec, views):
+    layouts, model = [], seeded(conv(padding=0), nn.BatchNorm2d(2), nn.ReLU())
+
+    def f(x):
+        layouts.append(x.is_contiguous())
+        return model(x.view(len(x), -1).view(x.shape) if views else x)
+
+    y = map_tiles(f, cubed.from_array(IMAGE, chunks=6, spec=make_spec()), tile=(4, 4), halo=1)
+    layouts.clear()
+    assert_computes(y, on_whole(model, IMAGE, (1, 1)))
+    assert set(layouts) == {views}

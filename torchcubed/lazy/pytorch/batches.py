@@ -19,7 +19,7 @@ from torchcubed.lazy.pytorch.arguments import (
     lazy_arrays,
     origins_by_length,
 )
-from torchcubed.lazy.pytorch.trials import Budget, Row, Wording, like_example, tried
+from torchcubed.lazy.pytorch.trials import Budget, Row, Wording, foreseen_bytes, like_example, tried
 from torchcubed.lazy.shapes.views import rearranged
 from torchcubed.models import tensors
 from torchcubed.models.activations import Activations, Meter
@@ -72,7 +72,8 @@ def map_batches(
     activations = None
     if like is None:
         most = min(count, batch_size or count)
-        batched, nesting, activations = tried(batched, rows, most, budget, _WORDING)
+        _WORDING.check(budget, foreseen_bytes(batched, rows, budget.room), rows)
+        batched, nesting, activations, _ = tried(batched, rows, most, budget, _WORDING)
     else:
         batched, nesting = like_example(batched, like, f"{batched.name}, by like=,")
     row_bytes += copies * sum(Row(each.shape, each.dtype).nbytes for each in batched.outputs)

@@ -48,7 +48,8 @@ def laid_out(
         tile = tuple(t if n <= t else max(t, u) for n, t, u in zip(space, tile, units, strict=True))
         widths = tuple(rounded_up(tile[a] + 2 * halos[a], units[a]) for a in axes)
         scales, is_fixed = _scales(trials, widths, tile, halos)
-    units = list(map(math.lcm, units, strides_of(scales)))
+    strides = strides_of(scales)
+    units = list(map(math.lcm, units, strides))
     # Only a multiple of the stride shows the rim without the effect of rounding.
     widths = tuple(map(rounded_up, widths, units))
     outputs = [
@@ -61,15 +62,7 @@ def laid_out(
         if faulty := [i for i, each in enumerate(along) if halos and not _suits(each, least)]:
             raise trials.misfit(widths, faulty[0], f"With tile={tile} and halo={halos}: {_DEEPEN}")
         halo = _aligned_halo(trials.name, along, least, period)
-        tilings.append(
-            _tiling(
-                space[a],
-                tile[a],
-                halo,
-                units[a],
-                math.lcm(*(each.scale.denominator for each in along)),
-            )
-        )
+        tilings.append(_tiling(space[a], tile[a], halo, units[a], strides[a]))
 
     widths = tuple(t.width for t in tilings)
     found = trials.on(widths, batches=True)

@@ -16,6 +16,7 @@ from torchcubed.lazy.pytorch.trials import (
     TooLarge,
     Tried,
     Wording,
+    foreseen_bytes,
     made_up,
     rounded_up,
     tried,
@@ -59,9 +60,18 @@ class TileTrials:
             rows, budget, most = self.rows(widths), self._budget, self._most_rows if batches else 1
             what = f"tiles of shape {self.shapes(widths)}"
             budget.check(sum(each.nbytes for each in rows), what, _WORDING.if_too_large)
-            self._tried[widths] = tried(self.batched, rows, most, budget, _WORDING, self.units)
+            if not any(self._foreseen(known, widths, 2) <= budget.room for known in self._tried):
+                _WORDING.check(
+                    budget, foreseen_bytes(self.batched, rows, budget.room, self.units), rows
+                )
+            self._tried[widths] = tried(self.batched, rows, most, budget, _WORDING)
             self._with_batches |= {widths} if batches else set()
         return self._tried[widths]
+
+    def _foreseen(self, known: Shape, widths: Shape, power: int) -> float:
+        """The bytes for a tile, if they grow with this power of its pixels. Attention's is two."""
+        ratio = math.prod(widths) / math.prod(known)
+        return float(self._tried[known].activations.first.max() * max(ratio, 1) ** power)
 
     def sizes(self, widths: Shape) -> list[Shape]:
         """The spatial shape of each output."""
@@ -115,12 +125,10 @@ class TileTrials:
     ) -> tuple[Shape, list[Shape]]:
         """Larger widths and their outputs' sizes, or smaller ones if those would not fit."""
         larger = tuple(map(operator.add, widths, steps))
-        needed = self.on(widths).activations.first.max() * math.prod(larger) / math.prod(widths)
         units = map(math.lcm, strides, self.units)
         cuts = [min(n, w // 2) // u * u for n, w, u in zip(steps, widths, units, strict=True)]
-        if needed > self._budget.room / 2 and all(
-            map(operator.eq, map(bool, cuts), map(bool, steps))
-        ):
+        can_shrink = all(cut or not step for cut, step in zip(cuts, steps, strict=True))
+        if can_shrink and self._foreseen(widths, larger, 1) > self._budget.room / 2:
             smaller = tuple(map(operator.sub, widths, cuts))
             return smaller, self.sizes(smaller)
         return larger, self.sizes(larger)

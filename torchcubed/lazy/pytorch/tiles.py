@@ -16,7 +16,14 @@ from torchcubed.lazy.pytorch.batches import FEWEST_IN_A_BATCH
 from torchcubed.lazy.pytorch.tile_labels import aligned_by_name, labelled_image
 from torchcubed.lazy.pytorch.tile_layout import laid_out
 from torchcubed.lazy.pytorch.tile_trials import TileTrials
-from torchcubed.lazy.pytorch.tiling import BLENDS, Cut, Tiling, folded, on_tiles
+from torchcubed.lazy.pytorch.tiling import (
+    BLENDS,
+    Cut,
+    Tiling,
+    folded,
+    on_tiles,
+    prefers_channels_last,
+)
 from torchcubed.lazy.pytorch.trials import Budget, Row
 from torchcubed.lazy.shapes.finer_forms import with_finer_form
 from torchcubed.lazy.shapes.views import rearranged, viewed
@@ -77,7 +84,9 @@ def map_tiles(
     pixels = [Row(x.shape[-ndim - 1 : -ndim] or (1,), x.dtype) for x in images]
     budget = Budget.of(batched, images[0])
     trials = TileTrials(batched, pixels, budget, units, batch_size or 2)
-    (batched, nesting, activations), tilings, cuts = laid_out(trials, space, tile, halos, blend)
+    found, tilings, cuts = laid_out(trials, space, tile, halos, blend)
+    batched, nesting, activations, operations = found
+    channels_last = ndim == 2 and prefers_channels_last(operations, [cut.dtype for cut in cuts])
     if mask is not None:
         fills = [
             _fill(fill_value, y.path, cut.dtype)
@@ -101,7 +110,7 @@ def map_tiles(
         if mask is not None:
             extents = [_extent(t.length, t.block) for t in grouped]
             sources.append(_blocks(name, mask, steps, extents))
-        function = partial(on_tiles, batched, batch, grouped, cuts, blend)
+        function = partial(on_tiles, batched, batch, grouped, cuts, blend, channels_last)
         shapes, chunks = zip(*(_made(cut, grouped) for cut in cuts), strict=True)
         made = operation(
             name,
@@ -153,7 +162,8 @@ def _images_and_mask(
             f"{ndim} spatial axes and none empty. It was given {given}"
         )
     leads, space = [x.shape[: -ndim - 1] for x in images], images[0].shape[-ndim:]
-    lead = tuple(map(max, *(_left_padded(each, max(map(len, leads))) for each in leads * 2)))
+    padded = [_left_padded(each, max(map(len, leads))) for each in leads]
+    lead = tuple(map(max, zip(*padded, strict=True)))
     if any(x.shape[-ndim:] != space for x in images) or not all(_fits(n, lead) for n in leads):
         raise ValueError(
             f"{name} needs arrays of shape (..., C, *space) with the same last {ndim} axes, and "

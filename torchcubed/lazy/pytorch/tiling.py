@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cache, partial, reduce
@@ -17,6 +18,14 @@ from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.windows.boundaries import part
 from torchcubed.models import tensors
 from torchcubed.models.batches import Batch, Batched, Caller
+
+# Operations that take their operands in any layout, by the beginnings of their names. A function
+# that uses any other, such as `view`, may rely on the usual layout.
+_TAKING_ANY_LAYOUT = re.compile(
+    "convolution|native_batch_norm|_native_batch_norm|(max|avg)_pool2d|upsample_|pixel_|cat$|slice$"
+    "|constant_pad_nd|(reflection|replication)_pad2d|empty$|_to_copy|clone|_softmax|argmax"
+    "|(add|sub|mul|div|relu|leaky_relu|gelu|silu|elu|sigmoid|tanh|hardtanh|hardswish|clamp)_?$"
+)
 
 
 class Tiling(NamedTuple):
@@ -61,12 +70,22 @@ class Cut(NamedTuple):
         return tuple(math.ceil(n * scale) for n, scale in zip(lengths, self.scales, strict=True))
 
 
+def prefers_channels_last(operations: set[str], dtypes: Sequence[np.dtype[Any]]) -> bool:
+    """Whether tiles on the CPU should have their channels last in memory, as oneDNN's kernels do.
+
+    Each convolution then saves a copy of its input and one of its result. oneDNN has no doubles.
+    """
+    is_plain = all(map(_TAKING_ANY_LAYOUT.match, operations))
+    return is_plain and "convolution" in operations and np.dtype("f8") not in dtypes
+
+
 def on_tiles(
     batched: Batched,
     size: int,
     tilings: Sequence[Tiling],
     cuts: Sequence[Cut],
     blend: str | None,
+    channels_last: bool,
     *blocks: ChunkArray,
     block_id: Shape,
 ) -> Any:
@@ -105,7 +124,7 @@ def on_tiles(
     stepss = [cut.scaled(t.step for t in tilings) for cut in cuts]
     for start in range(0, len(places), size):
         some = places[start : start + size]
-        parts = call(partial(_batch, sources, tilings, some))
+        parts = call(partial(_batch, sources, tilings, some, channels_last and call.device == CPU))
         for cut, steps, output, part_of_output in zip(cuts, stepss, outputs, parts, strict=True):
             for result, place in zip(part_of_output, some, strict=True):
                 target = _tile_of(output, place, steps, _widened(steps, cut.margins))
@@ -151,13 +170,18 @@ def _window(x: torch.Tensor, starts: Sequence[int], widths: Sequence[int]) -> to
 
 
 def _batch(
-    sources: Sequence[torch.Tensor], tilings: Sequence[Tiling], places: Sequence[Shape]
+    sources: Sequence[torch.Tensor],
+    tilings: Sequence[Tiling],
+    places: Sequence[Shape],
+    channels_last: bool,
 ) -> Batch:
     steps, widths = tuple(t.step for t in tilings), tuple(t.width for t in tilings)
     batches = []
     for source in sources:
-        channels = source.shape[-len(tilings) - 1]
-        batches.append(tensors.empty_like_rows(source, (len(places), channels, *widths)))
+        shape = [len(places), *widths]
+        shape.insert(len(shape) if channels_last else 1, source.shape[-len(tilings) - 1])
+        batch = tensors.empty_like_rows(source, tuple(shape))
+        batches.append(batch.movedim(-1, 1) if channels_last else batch)
         for row, place in enumerate(places):
             batches[-1][row] = _tile_of(source, place, steps, widths)
     return batches

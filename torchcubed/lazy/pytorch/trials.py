@@ -98,6 +98,7 @@ class Tried(NamedTuple):
     batched: Batched  # with its outputs
     nesting: Any
     activations: Activations
+    operations: set[str]  # torch's names for those that it ran
 
 
 class Wording(NamedTuple):
@@ -107,24 +108,16 @@ class Wording(NamedTuple):
     if_failed: str
     if_too_large: str
 
+    def check(self, budget: Budget, needed: int, rows: Sequence[Row]) -> None:
+        shapes = " and ".join(str(each.shape) for each in rows)
+        budget.check(needed, f"a batch of 1 {self.rows} of shape {shapes}", self.if_too_large)
+
 
 def tried(
-    batched: Batched,
-    rows: Sequence[Row],
-    most_rows: int,
-    budget: Budget,
-    wording: Wording,
-    units: Shape = (),
+    batched: Batched, rows: Sequence[Row], most_rows: int, budget: Budget, wording: Wording
 ) -> Tried:
-    """`like_example` from calls on one row and on two, and the activations of those.
-
-    The function takes multiples of `units` along the rows' last axes.
-    """
+    """`like_example` from calls on one row and on two, and the activations of those."""
     model, meters, results = Model(batched.function.function), list[Meter](), []
-    what = f"a batch of 1 {wording.rows} of shape {' and '.join(str(each.shape) for each in rows)}"
-    budget.check(
-        _foreseen_bytes(batched, model, rows, budget.room, units), what, wording.if_too_large
-    )
     for count in range(1, min(max(most_rows, 1), 2) + 1):
         if meters and max(meters[0].levels) * count > 2 * budget.room:
             break
@@ -135,7 +128,7 @@ def tried(
         except Exception as error:
             if meters and max(meter.levels) > budget.room:
                 break
-            budget.check(max(meter.levels), what, wording.if_too_large)
+            wording.check(budget, max(meter.levels), rows)
             remedy = wording.if_failed
             if any(row.dtype.kind in "biu" for row in rows):
                 remedy += ". Integers are not cast: for bytes, write lambda x: model(x / 255)"
@@ -149,16 +142,15 @@ def tried(
     batched, nesting = like_example(batched, result, f"{batched.name}, given {given},")
     for result, count, given in reversed(results):
         checked(batched, flattened(result, batched.name), count, given)
-    return Tried(batched, nesting, Activations.of(*meters))
+    return Tried(batched, nesting, Activations.of(*meters), meters[-1].operations)
 
 
-def _foreseen_bytes(
-    batched: Batched, model: Model, rows: Sequence[Row], room: int, units: Shape
-) -> int:
+def foreseen_bytes(batched: Batched, rows: Sequence[Row], room: int, units: Shape = ()) -> int:
     """The least memory that a row takes, from smaller ones. No row is tried that would not fit.
 
-    A meter sees a tensor only once it exists, so a large row is approached by doubling its sides.
-    Memory is taken to grow by the same power of the size as in the step before.
+    A meter sees a tensor only once it exists, so a large row is approached by doubling its sides,
+    which stay multiples of `units`. Memory is taken to grow by the same power of the size as in
+    the step before.
     """
     ladder = [list(rows)]
     while _may_outgrow(ladder[-2:][0], room):  # a forecast takes two rungs that are safe to try
@@ -167,6 +159,7 @@ def _foreseen_bytes(
             break
         ladder.append(smaller)
     sizes, peaks, foreseen = list[int](), list[int](), 0
+    model = Model(batched.function.function)
     for rung in reversed(ladder):
         size = sum(each.nbytes for each in rung)
         if len(peaks) > 1 and foreseen <= room:
