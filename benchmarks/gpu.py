@@ -58,6 +58,11 @@ def bench(options: argparse.Namespace) -> Results:
     out, names = options.folder / "gpu", list(options.jobs or gpu_jobs.NAMES)
     if unknown := set(names) - set(gpu_jobs.NAMES):
         raise SystemExit(f"No job is called {min(unknown)!r}: use {', '.join(gpu_jobs.NAMES)}")
+    lacking = {job: each for job, each in gpu_jobs.NEEDS.items() if not find_spec(each)}
+    notes = [f"{name} was left out: it needs {lacking[name]}" for name in names if name in lacking]
+    names = [name for name in names if name not in lacking]
+    if not names:
+        raise SystemExit("; ".join(notes))
     for stale in out.glob("*.job"):
         stale.unlink()
     labels = {"device": f"torchcubed, {options.device}", "cpu": "torchcubed, CPU"}
@@ -67,7 +72,7 @@ def bench(options: argparse.Namespace) -> Results:
     endings, found = {}, {}
     for part in ("inputs", "kernels", *labels):
         (findings := out / f"{part}.jsonl").unlink(missing_ok=True)
-        own = [name for name in names if (part, name) != ("cupy", "model")]  # CuPy runs no model
+        own = [name for name in names if part != "cupy" or name not in gpu_jobs.WITHOUT_CUPY]
         count = 1 if part in labels else max(1, min(CORES, len(own)))
         shares = [json.dumps([part, own[index::count], given]) for index in range(count)]
         commands = [[sys.executable, "-m", "benchmarks.gpu_parts", share] for share in shares]
@@ -77,7 +82,7 @@ def bench(options: argparse.Namespace) -> Results:
             endings[part] += f", but failed on {', '.join(failed)}"
 
     def cell(part: str, name: str) -> Cell:
-        if (part, name) == ("cupy", "model"):
+        if part == "cupy" and name in gpu_jobs.WITHOUT_CUPY:
             return ""
         seconds = found[part].get(name, _LATE if endings[part].startswith(_LATE) else math.nan)
         is_peers_failure = part in ("dask", "cupy") and seconds != seconds
@@ -103,8 +108,9 @@ def bench(options: argparse.Namespace) -> Results:
         [Target(measure, share, "at least", 0.8), *targets] if "streaming" in names else targets,
     )
     results.save(out / "jobs")
+    notes += [f"{part}.log: {each}" for part, each in endings.items()]
     with (out / "jobs.md").open("a") as file:
-        file.write("\n" + "".join(f"- {part}.log: {each}\n" for part, each in endings.items()))
+        file.write("\n" + "".join(f"- {each}\n" for each in notes))
     return results
 
 

@@ -1,4 +1,4 @@
-"""A small job for each way in which data reaches a task: walks, files, sparse and uneven operands.
+"""A small job of each kind: walks, files, sparse, uneven and Dask's operands, and lazy layers.
 
 Each takes a Spec and a folder, and gives a lazy result and the values that it must have.
 """
@@ -6,6 +6,8 @@ Each takes a Spec and a folder, and gives a lazy result and the values that it m
 import cubed
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
 from tests.support import random
 
@@ -88,6 +90,24 @@ def dask_source(spec, folder):
     theirs = pytest.importorskip("dask.array").from_array(VALUES, (16, 6, 8)) * 2
     x = cubed.from_array(VALUES, (8, 6, 8), spec=spec)
     return np.sum(x * theirs, axis=0), np.sum(2 * VALUES**2, axis=0)
+
+
+@job
+def convolutional_network(spec, folder):
+    layers = nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2)
+    return through(nn.Sequential(*layers, nn.Upsample(scale_factor=2, mode="bilinear")), spec)
+
+
+@job
+def perceptron(spec, folder):
+    return through(nn.Sequential(nn.Linear(24, 5), nn.GELU(), nn.Linear(5, 3), nn.Softmax(3)), spec)
+
+
+def through(model, spec):
+    images = VALUES.reshape(2, 2, 24, 24)
+    x = cubed.from_array(images, (1, 2, 12, 12), spec=spec)
+    with torch.no_grad():
+        return model.eval()(x * 2) + 1, model(torch.from_numpy(images * 2)).numpy() + 1
 
 
 def assert_right(lazy, expected):

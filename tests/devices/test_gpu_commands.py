@@ -67,11 +67,13 @@ def test_a_sample_of_the_lazy_tests_passes_and_a_failure_is_reported(tmp_path):
 def test_the_benchmarks_fill_their_table(tmp_path, monkeypatch):
     (tmp_path / "cupy.py").write_text("from numpy import asarray, asarray as asnumpy, ndarray\n")
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{tmp_path}")
-    names = list(gpu_jobs.NAMES if LONG else gpu_jobs.NAMES[:5])
+    names = list(gpu_jobs.NAMES if LONG else gpu_jobs.NAMES[:9])
     _, report = rehearse(tmp_path, "bench", f"--scale={TINY}", "--no-compile", "--jobs", *names)
     jobs = json.loads((tmp_path / "gpu/jobs.json").read_text())
     assert jobs["header"][3:] == ["Dask", "Dask with CuPy"]
     assert [row[0] for row in jobs["rows"]] == names
     cells = [cell for _, *cells in jobs["rows"] for cell in cells]
-    assert [cell for cell in cells if not isinstance(cell, float)] == [""], report
+    blanks = [""] * len(gpu_jobs.WITHOUT_CUPY)
+    assert [cell for cell in cells if not isinstance(cell, float)] == blanks, report
+    assert all(cell == cell for cell in cells), report
     assert jobs["targets"][0]["value"] > 0 and "but failed" not in report

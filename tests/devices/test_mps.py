@@ -52,7 +52,7 @@ def test_everyday_jobs_give_numpys_answers(mps, make_spec, name):
 
 
 @pytest.mark.parametrize("name", everyday.JOBS)
-def test_walks_files_and_unusual_operands(mps, make_spec, tmp_path, name):
+def test_a_job_of_each_kind(mps, make_spec, tmp_path, name):
     check = accelerator.test_an_everyday_job_is_right_and_stays_on_the_device
     check("sim", make_spec, tmp_path, name)
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.devices.triton_runs import CHOSEN_WORKLOADS, JOBS
+from tests.devices.triton_runs import CHOSEN_WORKLOADS, JOBS, KINDS
 
 pytestmark = [
     pytest.mark.slow,
@@ -28,12 +28,13 @@ def run(folder, *commands):
 
 def test_kernels_are_right_in_the_interpreter_and_build_for_sm_90(tmp_path):
     """One test, because each process spends seconds on importing the compiler."""
-    found = run(tmp_path, "workloads", "jobs", "ufuncs")
+    found = run(tmp_path, "workloads", "jobs", "kinds", "ufuncs")
     assert list(found["workloads"]) == CHOSEN_WORKLOADS
     for name, result in found["workloads"].items():
         assert result["kernels"] and result["error"] < 1e-5, name
     assert found["workloads"]["haversine"]["kernels"] == 1
     assert all(found["jobs"][name] for name in JOBS if name != "time-series"), found["jobs"]
+    assert list(found["kinds"]) == KINDS and all(found["kinds"].values()), found["kinds"]
     assert found["ufuncs"] == {}
 
     found = run(tmp_path, "build", "served")

@@ -12,6 +12,7 @@ import torchcubed
 from benchmarks import field, field_jobs
 from benchmarks.field_programs import PROGRAMS
 from benchmarks.workloads import WORKLOADS, Layout
+from tests.devices import everyday
 from tests.devices.triton_stand_in import build_for_sm_90, calls_of, generate, interpreting
 from tests.devices.values import assert_ufunc_matches, ufunc_cases
 from tests.support import LONG
@@ -26,6 +27,7 @@ _DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float3
 
 # Generating and building the kernels of one job takes seconds.
 JOBS = list(PROGRAMS) if LONG else ["statistics", "correlation"]
+KINDS = list(everyday.JOBS) if LONG else ["running sum", "packed netcdf files"]
 CHOSEN_WORKLOADS = list(WORKLOADS) if LONG else ["haversine", "stencil"]
 
 
@@ -66,6 +68,17 @@ def jobs(folder):
             field.run_torchcubed(job, **OPTIONS, executor_options={})
         job.check()
         counts[name] = _keep(folder, f"{name}-{packing}", interpreter.sources())
+    return counts
+
+
+def kinds(folder):
+    """How many kernels a job of each kind has. A wrong value is an error."""
+    counts = {}
+    for name in KINDS:
+        lazy, expected = everyday.JOBS[name](_spec(folder), folder)
+        with interpreting() as interpreter:
+            everyday.assert_right(lazy, expected)
+        counts[name] = _keep(folder, name, interpreter.sources())
     return counts
 
 
