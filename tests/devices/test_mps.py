@@ -126,6 +126,14 @@ def test_a_model_runs_there_or_is_reported(mps, make_spec, name, how):
     assert bool(report.fallbacks) == falls_back
 
 
+def test_a_lazy_layer_with_a_shape_that_it_lacks(mps, make_spec):
+    pool, images = nn.AdaptiveAvgPool2d(4), random((4, 2, 6, 6))
+    x = cubed.from_array(images, (2, 2, 6, 6), spec=make_spec(device="sim"))
+    found, report = reported(pool(x).compute)
+    np.testing.assert_allclose(found, pool(torch.from_numpy(images)), rtol=1e-6)
+    assert report.fallbacks
+
+
 def test_running_out_of_memory_is_tried_again_there(mps, sim, make_spec):
     error = RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
     failures = sim.fail(simulated.aten.sqrt, lambda: error, times=1)

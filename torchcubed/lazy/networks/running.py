@@ -12,6 +12,7 @@ from torchcubed.array_api.array import Array, device_of, node_of, wrap
 from torchcubed.array_api.operands import result_node
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import from_torch, to_torch
+from torchcubed.devices.registry import driver
 from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
 from torchcubed.kernels.evaluate import evaluate, take_threads
@@ -77,7 +78,7 @@ def _applied(layer: Layer, given: list[Array], block: Region, device: torch.devi
     take_threads()
     with span("compute"):
         try:
-            made = function(*tensors, **options)
+            made = driver(device.type).call(layer.label, lambda: function(*tensors, **options), ())
         except NotImplementedError:
             if device == CPU:
                 raise
