@@ -14,13 +14,13 @@ def install() -> None:
     for library in ("xarray", "cubed_xarray"):
         when_imported(library, _hook_xarray)
     when_imported("dask.dataframe.dispatch", _register_with_dataframes)
+    when_imported("einops", _hook_einops)
 
 
 def _register_with_dataframes(dispatch: ModuleType) -> None:
     """Dask's dataframes look an array up by its true type."""
     library_of = dispatch.meta_lib_from_array
     library_of.register(LazyArray, lambda x: library_of(x._meta))
-    when_imported("einops", _hook_einops)
 
 
 def _hook_xarray(_: ModuleType) -> None:
