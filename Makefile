@@ -83,6 +83,7 @@ test-xla: $(XLA_INSTALLED) ## the tests on torch-xla's CPU plugin, in a conda-fo
 
 test-devices: setup $(XLA_INSTALLED) ## every lazy operation on simulated devices and XLA, and Triton
 	$(PYTEST) $(ON_DEVICE) --device sim $(ARGS)
+	$(PYTEST) $(ON_DEVICE) --device sim --as-mps --one-in 4 $(ARGS)
 	TORCHCUBED_LONG_TESTS=1 $(PYTEST) tests/devices $(ARGS)
 	$(XLA_PYTEST) $(ARGS)
 
