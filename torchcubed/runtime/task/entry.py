@@ -175,7 +175,7 @@ def _compute(
                 region = step.grid_of(variable.name).region(coords)
                 exchange.write(variable, region, data, computation.threads(step))
         except Exception as error:
-            _say_where(error, step, coords, task, None)
+            say_where(error, step, coords, task, None)
             raise
 
     def put(name: str, coords: Coords, value: Any) -> None:
@@ -202,14 +202,14 @@ def _compute(
         task.log.chunks += chunks
         failed = False
     except Exception as error:
-        _say_where(error, step, at_fault, task, evaluation.failed)
+        say_where(error, step, at_fault, task, evaluation.failed)
         raise
     finally:
         io.finish(failed=failed)
     return io.writes
 
 
-def _say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op | None) -> None:
+def say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op | None) -> None:
     whose = f"of {', '.join(step.outputs)} on {task.device}"
     if any(whose in text for text in (str(error), *getattr(error, "__notes__", ()))):
         return

@@ -1,6 +1,6 @@
 """Running a step's operations for one task, each as its result is asked for."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -63,7 +63,7 @@ class Evaluation:
 
     def joined_outputs(self, join: Join) -> dict[str, list[np.ndarray]]:
         """The chunks of several tasks, as views of one array for each output."""
-        results = self._joined(join)
+        results = self.joined(join)
         evaluate(results)
         return {
             joined.name: np.split(values.to_host(result), join.count, joined.axis)
@@ -71,15 +71,17 @@ class Evaluation:
             if isinstance(joined, Joined)
         }
 
-    def _joined(self, join: Join) -> list[Any]:
-        count = join.count
+    def joined(self, join: Join, read: Mapping[Joined, Value] | None = None) -> list[Any]:
+        """What a join wants, still pending. `read` has the sources that were read in one go."""
+        count, read = join.count, read or {}
         if task := current_task():
             task.repeats_ahead = self._repeats_ahead / count
-        found: dict[Joined | Key, Any] = {source: [] for source in join.sources}
+        sources = [source for source in join.sources if source not in read]
+        found: dict[Joined | Key, Any] = {**read, **{source: [] for source in sources}}
         for position in range(count):  # the order in which they are read ahead
-            for source in join.sources:
+            for source in sources:
                 found[source].append(self._pull((source.name, source.places[position]), {}))
-        for source in join.sources:
+        for source in sources:
             found[source] = concat(found[source], source.axis)
             evaluate([found[source]])
         for key in join.broadcast:
@@ -240,7 +242,7 @@ class Evaluation:
         for run in self._runs(ops, coords):
             if default_device() == CPU and (join := join_of_run(self._step, ops, run)):
                 settle()
-                found = self._joined(join)
+                found = self.joined(join)
                 for op in ops:
                     add(op, run[0], [found.pop(0) for _ in op.reads])
                 continue

@@ -51,10 +51,14 @@ def join_of_tasks(step: Step, places: Sequence[Coords]) -> Join | None:
     shapes = [step.grid_of(name).shape(places[0]) for name in step.outputs]
     for axis, lengths in enumerate(zip(*shapes, strict=False)):
         # An axis of length one that grew would need another kernel than a lone task does.
-        wanted: list[Joined | Key] = [Joined(name, tuple(places), axis) for name in step.outputs]
-        if min(lengths) > 1 and (join := _plan(step, len(places), wanted)):
+        if min(lengths) > 1 and (join := join_along(step, places, axis)):
             return join
     return None
+
+
+def join_along(step: Step, places: Sequence[Coords], axis: int) -> Join | None:
+    """How to make these chunks of the step's outputs, laid end to end along `axis`."""
+    return _plan(step, len(places), [Joined(name, tuple(places), axis) for name in step.outputs])
 
 
 def join_of_run(step: Step, ops: Sequence[Op], positions: Sequence[Coords]) -> Join | None:
