@@ -112,7 +112,8 @@ def test_the_lazy_names(module, names):
         ),
         (
             torchcubed.ArrayDataset,
-            "(*arrays, batch_size=None, patch=None, shuffle=False, seed=0, drop_last=False)",
+            "(*arrays, window=None, stride=1, crops=None, rows=None, batch_size=None, patch=None, "
+            "shuffle=False, seed=0, drop_last=False)",
         ),
         (torchcubed.Array.to_device, "(self, device, /, *, stream=None)"),
     ],

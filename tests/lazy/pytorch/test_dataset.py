@@ -83,6 +83,9 @@ def test_the_seed_and_the_epoch_decide_the_order(on_disk):
         lambda x: x @ x[:6],
         lambda x: x.sum(axis=1) > 900,
         lambda x: np.concatenate([x, x + 1]),
+        lambda x: np.cumsum(np.concatenate([x[3:], x[:50]]), axis=0) + 1,
+        lambda x: x[1:] * 2 - x[:-1],
+        lambda x: np.stack([x / 2, x - x.min()], axis=1),
     ],
 )
 def test_any_lazy_expression(on_disk, expression):
@@ -156,7 +159,7 @@ def test_shuffling_mixes_many_chunks_within_the_bound(on_disk, monkeypatch, comp
 @pytest.mark.parametrize(("allowed_mem", "shuffle"), [(2e6, True), (9e6, True), (9e6, False)])
 def test_the_memory_that_an_epoch_holds(on_disk, monkeypatch, allowed_mem, shuffle):
     # So that a small array takes several windows, and tracemalloc sees every buffer.
-    monkeypatch.setattr("torchcubed.lazy.pytorch.pieces._LEAST_WINDOW", 0)
+    monkeypatch.setattr("torchcubed.lazy.pytorch.pieces._LEAST_POOL", 0)
     monkeypatch.setattr("torchcubed.devices.buffers.SMALLEST_POOLED", 1 << 60)
     values = random((3200, 1024))
     x = on_disk(values, (16, 1024), allowed_mem=int(allowed_mem))
@@ -173,6 +176,18 @@ def test_the_memory_that_an_epoch_holds(on_disk, monkeypatch, allowed_mem, shuff
 def test_a_loop_that_stops_early_leaves_no_thread(on_disk):
     next(iter(ArrayDataset(on_disk(random((400, 1024)), (16, 1024)))))
     assert not [each for each in threading.enumerate() if "torchcubed-dataset" in each.name]
+
+
+def test_a_copy_keeps_its_plan(on_disk):
+    x = cubed.map_blocks(lambda block: block + 1, on_disk(VALUES, (10, 6)), dtype="f4")
+    dataset = ArrayDataset(x - x.min(), LABELS, batch_size=50)
+    assert labels_of(pickle.loads(pickle.dumps(dataset))) == LABELS.tolist()
+
+
+def test_an_error_in_a_function_says_where(on_disk):
+    x = cubed.map_blocks(lambda block: {}["key"], on_disk(VALUES, (103, 6)), dtype="f4")
+    with pytest.raises(KeyError, match=r"While computing chunk \(0, 0\)"):
+        list(ArrayDataset(x))
 
 
 def test_an_expression_on_a_plain_spec(tmp_path):
@@ -215,8 +230,9 @@ TRAINING = """
         options = {"multiprocessing_context": context, "persistent_workers": True}
         loader = DataLoader(dataset, None, num_workers=workers, **options if workers else {})
         found = []
-        for epoch in (0, 1, 0):
-            dataset.set_epoch(epoch)
+        for epoch in (None, None, 0):
+            if epoch is not None:
+                dataset.set_epoch(epoch)
             batches = list(loader)
             assert len(batches) == len(loader)
             assert all(torch.equal(x[:, 0], 6.0 * (y - 51)) for x, y in batches)
