@@ -154,11 +154,15 @@ def test_inference_equals_the_model_run_directly(runner, workload, folder):
     run_and_check(runner, prepare(workload, "zstd", folder))
 
 
-def test_the_training_benchmark_checks_each_epoch(folder, monkeypatch):
-    settings = Settings(folder, scale=TINY, repeats=1, codecs=["zstd"])
+@pytest.mark.parametrize(
+    ("kind", "peer", "method"),
+    [("rows", training.RowByRow, "__getitem__"), ("windows", training.Xbatcher, "read")],
+)
+def test_the_training_benchmark_checks_each_epoch(folder, monkeypatch, kind, peer, method):
+    settings = Settings(folder, scale=TINY, repeats=1, codecs=["zstd"], workloads=[kind])
     assert training.measure(settings).correct
-    whole = training.RowByRow.__getitem__
-    monkeypatch.setattr(training.RowByRow, "__getitem__", lambda self, row: whole(self, 0))
+    read = getattr(peer, method)
+    monkeypatch.setattr(peer, method, lambda self, index: read(self, 0))
     assert not training.measure(settings).correct
 
 
