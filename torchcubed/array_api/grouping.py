@@ -59,6 +59,23 @@ def is_known_to_lack_nan(x: Array) -> bool:
     return device_of(x) == CPU and not record.tensor_of(node_of(x)).sum().isnan()
 
 
+def missing_columns(x: Any) -> np.ndarray | None:
+    """Which places along the last axis are NaN in every row, as land is in every map of the sea.
+
+    None unless the first and the last row have no other NaN. The rows between them may have some.
+    """
+    if type(x) is not Array or device_of(x) != CPU or x.dtype not in (np.float32, np.float64):
+        return None
+    if not (values := record.to_host(node_of(x))).size:
+        return None
+    rows = tuple(range(values.ndim - 1))
+    first, last = (np.isnan(values[(end,) * len(rows)]) for end in (0, -1))
+    if not np.array_equal(first, last):
+        return None
+    is_shared = not first.any() or np.array_equal(first, np.isnan(np.fmax.reduce(values, rows)))
+    return first if is_shared else None
+
+
 def has_equal_rows(mask: Any) -> bool:
     """Whether a mask surely is the same in each of several lanes along its last axis."""
     if type(mask) is not Array or device_of(mask) != CPU or mask.size <= mask.shape[-1]:

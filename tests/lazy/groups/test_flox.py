@@ -88,6 +88,16 @@ def test_gaps_that_most_maps_share_are_counted_in_each(lazy_spec, func):
     np.testing.assert_allclose(found.compute(), by_loops(func, data, labels, 4, np.nan))
 
 
+@pytest.mark.parametrize("func", ["nansum", "nanmean", "nanmax", "nanmin", "nanprod"])
+def test_a_group_that_is_missing_from_every_map_is_not_an_empty_one(lazy_spec, func):
+    data, labels = np.random.default_rng(0).random((12, 40)), np.arange(40) // 10
+    data[:, 5:20] = data[5, 33] = data[[8, 11], 25] = np.nan
+    x = cubed.from_array(data, chunks=(4, 40), spec=lazy_spec())
+    options = {"func": func, "expected_groups": np.arange(5), "fill_value": -1, "min_count": 0}
+    found, expected = (flox.groupby_reduce(each, labels, **options)[0] for each in (x, data))
+    np.testing.assert_allclose(found.compute(), expected)
+
+
 def test_defaults_several_labels_and_bins(lazy_spec):
     rng, spec, pairs = np.random.default_rng(0), lazy_spec(), []
     data = values(rng, (2, 6, 7), "float64", gaps=True)

@@ -10,7 +10,8 @@ import numpy as np
 
 import torchcubed.lazy as lazy
 from torchcubed import array_api
-from torchcubed.array_api.grouping import is_known_to_lack_nan
+from torchcubed.array_api.grouping import is_known_to_lack_nan, missing_columns
+from torchcubed.array_api.linear_algebra import widened_product
 from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.fitting import fit
@@ -108,18 +109,22 @@ def _sums(dtype: np.dtype[Any], skipna: bool, chunk: ChunkArray, basis: Any) -> 
     """Each lane's projections, and over its values the products of the basis and their count."""
     ones = np.ones_like(basis[:, :1])
     pairs = np.reshape(basis[:, :, None] * basis[:, None, :], (len(basis), -1))
-    products, parts, has_gaps = np.concatenate([pairs, ones], axis=1).T, [], False
-    for (tile,) in _tiles(len(chunk), chunk):
-        has_gaps = skipna and (has_gaps or not is_known_to_lack_nan(tile))
-        if has_gaps:
-            is_present = tile == tile
-            filled, weights = np.where(is_present, tile, 0), is_present.astype(np.float64)
-        else:
-            filled, weights = tile, ones
-        part = basis.T @ filled.astype(dtype)
+    products, parts = np.concatenate([pairs, ones], axis=1).T, []
+    lanes = np.reshape(chunk, (len(chunk), math.prod(chunk.shape[1:])))
+    # Most lanes have all of their values or none, and then need no weights.
+    if (gaps := missing_columns(lanes)) is not None:
+        sums = widened_product(basis.T, lanes)
         if skipna:
-            gram = np.broadcast_to(products @ weights, (len(products), tile.shape[1]))
-            part = np.concatenate([part, gram])
+            gram = np.sum(products, axis=1, keepdims=True) * ~gaps
+            sums = np.concatenate([np.where(gaps, 0, sums), gram])
+        if not skipna or is_known_to_lack_nan(sums[: basis.shape[1]]):
+            return np.reshape(sums, (len(sums), *chunk.shape[1:]))
+        del sums
+    for (tile,) in _tiles(len(chunk), lanes):
+        is_present = tile == tile
+        part = basis.T @ (np.where(is_present, tile, 0) if skipna else tile).astype(dtype)
+        if skipna:
+            part = np.concatenate([part, products @ is_present.astype(np.float64)])
         parts.append(part)
     return np.reshape(np.concatenate(parts, axis=1), (len(parts[0]), *chunk.shape[1:]))
 

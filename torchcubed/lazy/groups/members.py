@@ -38,6 +38,12 @@ class Grouped(Members):
     @abstractmethod
     def groups_first(self, each: Any) -> Any: ...
 
+    def without_gaps(self, statistic: Statistic) -> "Grouped | None":
+        """Members with the same statistic that are likely to have no NaN, if they are at hand."""
+        # A map with gaps, such as land in an ocean field, shows in a chunk's first slice already.
+        first = self.values[(slice(1),) * (max(self.axis, 0) + 1)]
+        return self if grouping.is_known_to_lack_nan(first) else None
+
     def count(self, statistic: Statistic) -> Any:
         if (present := statistic.present(self.values)) is None:
             return self.lengths(statistic.tally)
@@ -109,6 +115,14 @@ class Scattered(Grouped):
         total = grouping.scattered(name, terms, self.labels, self.axis, self.size, identity, wide)
         return total.astype(dtype)
 
+    def without_gaps(self, statistic: Statistic) -> Grouped | None:
+        """A member that is NaN in every lane is put in no group."""
+        if not (statistic.skips and is_numpy(self.labels) and self.axis == -1):
+            return super().without_gaps(statistic)
+        if (gaps := grouping.missing_columns(self.values)) is None:
+            return None
+        return replace(self, labels=np.where(gaps, self.size, self.labels))
+
     def count(self, statistic: Statistic) -> Any:
         """Gaps are often the same in every lane, as land is in every map, so one lane tells all."""
         is_shared = is_numpy(self.labels) and self.axis == -1 and statistic.counts_present
@@ -118,6 +132,11 @@ class Scattered(Grouped):
         return Grouped.count(first, statistic)
 
     def lengths(self, dtype: DType) -> Any:
+        if is_numpy(self.labels):
+            lengths = np.bincount(self.labels.reshape(-1), minlength=self.size)[: self.size]
+            shape = [1] * self.labels.ndim
+            shape[self.axis] = self.size
+            return array_api.asarray(lengths.reshape(shape).astype(dtype))
         return self.reduce(np.add, array_api.ones(self.labels.shape, dtype=dtype), 0, dtype)
 
     def spread(self, each: Any) -> Any:

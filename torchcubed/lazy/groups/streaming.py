@@ -211,14 +211,13 @@ class _Adder:
 
     def _reduced(self, members: Grouped) -> State:
         """Most chunks have no NaN, and their totals show that far sooner than a mask would."""
-        # A map with gaps, such as land in an ocean field, shows in a chunk's first slice already.
-        first = (slice(1),) * (max(members.axis, 0) + 1)
-        if (plain := self.plain) and is_known_to_lack_nan(members.values[first]):
+        if (plain := self.plain) and (numbers := members.without_gaps(self.statistic)):
             assert plain.reduce is not None and plain.shows_nan is not None
-            state = plain.reduce(members)
+            state, tally = plain.reduce(numbers), self.statistic.tally
             evaluate(map(node_of, state.values()))
             if is_known_to_lack_nan(state[plain.shows_nan]):
-                return {"count": members.lengths(self.statistic.tally)} | state
+                state |= {"members": members.lengths(tally)} if "members" in state else {}
+                return state if "count" in state else state | {"count": numbers.lengths(tally)}
         assert self.fold.reduce is not None
         return self.fold.reduce(members)
 
