@@ -44,6 +44,8 @@ def _cast(
     if "unsigned" in source:
         if x.dtype == torch.int64 and "integer" not in target:
             x = _from_uint64(x, torch.promote_types(held.to_real(), torch.float32))
+        elif x.itemsize < 4:
+            x = integers.as_int32(x, is_unsigned=True)
         else:
             x = integers.zero_extend(x)
     if "half" in target:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _ON_FLOATS = ("isnan", "isinf", "isfinite", "fmax", "fmin")
 # NumPy copies under a mask by whole stretches, which pays if a sample's are this long on average.
 _SAMPLE, _LONG_STRETCH = 4096, 32
@@ -25,7 +25,7 @@ def quicker_form(name: str, dtype: np.dtype[Any]) -> Callable[..., object] | Non
         return _where
     is_float = dtype in (np.float32, np.float64)
     is_quicker = (
-        (name in _COMPARISONS and (is_float or dtype.kind in "iu"))
+        (name in COMPARISONS and (is_float or dtype.kind in "iu"))
         or (name in _ON_FLOATS and is_float)
         or (name == "absolute" and dtype.kind == "c")
     )

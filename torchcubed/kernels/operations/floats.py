@@ -34,6 +34,19 @@ def negative(x: Tensor) -> Tensor:
     return -x if x.is_cpu else (_bits(x) ^ torch.iinfo(_bits(x).dtype).min).view(x.dtype)
 
 
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    """Inductor's C++ for this and the next two tests one element at a time."""
+    return torch.where((a >= b) | (b != b), a, b)
+
+
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a <= b) | (b != b), a, b)
+
+
+def isinf(x: Tensor) -> Tensor:
+    return x.abs() == math.inf
+
+
 def sqrt(x: Tensor) -> Tensor:
     """Correctly rounded. On the CPU torch calls MKL, which is one unit off even for two."""
     if not x.is_cpu:
@@ -105,7 +118,7 @@ def hyperbolic(function: Function, *, traced: bool) -> Function:
         if not (x.is_cpu and (traced or _may_hold_infinity(result))):
             return result
         root = torch.exp(x.abs() / 2)
-        return torch.where(result.isinf(), torch.copysign(root / 2 * root, result), result)
+        return torch.where(isinf(result), torch.copysign(root / 2 * root, result), result)
 
     return mended
 

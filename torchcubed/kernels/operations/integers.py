@@ -27,6 +27,16 @@ def unsigned_comparison(compare: Function) -> Function:
     return lambda a, b: compare(flip_order(a), flip_order(b))
 
 
+def as_int32(x: Tensor, *, is_unsigned: bool) -> Tensor:
+    """The value of an integer of one or two bytes."""
+    return x.to(torch.int32) & ((1 << _width(x)) - 1) if is_unsigned else x.to(torch.int32)
+
+
+def widened_comparison(compare: Function, *, is_unsigned: bool) -> Function:
+    """Inductor's C++ makes a mask of small integers into one of floats a lane at a time."""
+    return lambda *operands: compare(*(as_int32(x, is_unsigned=is_unsigned) for x in operands))
+
+
 def unsigned_choice(pick: Function) -> Function:
     return lambda *operands: flip_order(pick(*map(flip_order, operands)))
 

@@ -12,7 +12,7 @@ from torchcubed.devices.dtypes import STORAGE_DTYPES
 from torchcubed.kernels.node import Operation
 from torchcubed.kernels.operations import complexes, floats, integers
 from torchcubed.kernels.operations.complexes import by_parts
-from torchcubed.kernels.operations.cpu_tiles import quicker_form
+from torchcubed.kernels.operations.cpu_tiles import COMPARISONS, quicker_form
 from torchcubed.kernels.operations.families import Function, choose, families, unchanged
 from torchcubed.kernels.operations.integers import unsigned_choice, unsigned_comparison
 
@@ -158,6 +158,9 @@ _TRACED: dict[str, dict[str, Any]] = {
     "arctanh": dict(any=floats.arctanh),
     "cosh": dict(float=floats.hyperbolic(torch.cosh, traced=True)),
     "expm1": dict(any=floats.expm1),
+    "fmax": dict(float=floats.fmax),
+    "fmin": dict(float=floats.fmin),
+    "isinf": dict(float=floats.isinf),
     "logaddexp": dict(any=floats.logaddexp),
     "nan_to_highest": dict(any=lambda x: torch.where(x != x, math.inf, x)),
     "nan_to_lowest": dict(any=lambda x: torch.where(x != x, -math.inf, x)),
@@ -189,6 +192,8 @@ def pointwise_operation(name: str, *dtypes: np.dtype[Any]) -> Operation:
     if "half" in families(dtype) and name not in _EXACT:
         eager = floats.in_float32(eager, STORAGE_DTYPES[dtype], traced=False)
         traced = floats.in_float32(traced, STORAGE_DTYPES[dtype], traced=True)
+    if name in COMPARISONS and dtype.kind in "iu" and dtype.itemsize < 4:
+        traced = integers.widened_comparison(_EAGER[name]["any"], is_unsigned=dtype.kind == "u")
     takes_out = isinstance(eager, BuiltinFunctionType) or eager in _TAKE_OUT
     into: Any = quicker_form(name, dtype) or (eager if takes_out else None)
     return Operation(f"{name}[{dtype}]", eager, None if dtype.kind == "c" else traced, into=into)

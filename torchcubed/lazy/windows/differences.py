@@ -106,7 +106,8 @@ def _slope(x: Lazy, axis: int, spacing: np.ndarray, edge_order: int) -> Lazy:
     if not spacing.ndim:
         even = partial(_even_slope, dtype, spacing[()], size, edge_order)
         return windowed("gradient", even, x, reach, placed=True, **options)
-    weights = [along(each, axis, x.ndim) for each in _weights(spacing, edge_order)]
+    precision = "f4" if dtype == np.float32 else "f8"  # singles stay so, as in NumPy
+    weights = [along(each, axis, x.ndim) for each in _weights(spacing, edge_order, precision)]
     uneven = partial(_uneven_slope, dtype, axis)
     return windowed("gradient", uneven, x, reach, beside=weights, **options)
 
@@ -137,9 +138,9 @@ def _even_slope(
     return np.where(is_last, (after - here) - 4 * (before - here), rise) / (2 * spacing)
 
 
-def _weights(gaps: np.ndarray, edge_order: int) -> np.ndarray:
+def _weights(gaps: np.ndarray, edge_order: int, dtype: Any) -> np.ndarray:
     """The slope of the parabola through three points, as a weight for each of them."""
-    weights = np.empty((3, len(gaps) + 1), np.promote_types(gaps.dtype, "f8"))
+    weights = np.empty((3, len(gaps) + 1), np.promote_types(gaps.dtype, dtype))
     gaps = gaps.astype(weights.dtype)
     left, right = gaps[:-1], gaps[1:]
     with np.errstate(all="ignore"):
