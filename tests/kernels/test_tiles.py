@@ -90,6 +90,43 @@ def test_every_operation_is_the_same_in_tiles(monkeypatch, dtype):
         np.testing.assert_allclose(tiled, expected, rtol=1e-3 if dtype != "float32" else 1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("axis", [0, 2, (1, 2), None])
+@pytest.mark.parametrize("name", ["nansum", "nanmean", "nanvar", "nanmax", "nanmin", "mean"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_reductions_that_skip_nan_in_tiles(make_spec, monkeypatch, name, axis, dtype):
+    monkeypatch.setattr(tiles, "TILE_SIZE", 50)
+    values = random((8, 9, 30), dtype) + 280
+    values[:, 2], values[3, 5, ::4] = np.nan, np.nan
+    if axis in (0, 2):  # one tile's total is NaN, though it has no NaN
+        values[:2, 7, 0], values[0, 7, 1] = (np.inf, -np.inf), -np.inf
+    x = cubed.from_array(values, chunks=(4, 9, 30), spec=make_spec())
+    function = getattr(np, name)
+    expected = function(values.astype("f8"), axis=axis).astype(dtype)
+    np.testing.assert_allclose(function(x, axis=axis).compute(), expected, rtol=1e-6, strict=True)
+
+
+def test_singles_are_added_as_doubles_if_the_result_is_one(make_spec, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_SIZE", 50)
+    values = np.ones((10, 20), "f4")
+    values[:, 0] = 2**24
+    x = cubed.from_array(values, chunks=values.shape, spec=make_spec())
+    assert (np.nansum(x, axis=1, dtype="f8").compute() == 2**24 + 19).all()
+    assert not np.std(x[:, 1:] * np.float32(280.1), axis=1).compute().any()
+
+
+def test_a_loop_goes_on_through_a_dropped_leading_axis(monkeypatch):
+    loops, loop = [], tiles._Tiling._loop
+    monkeypatch.setattr(tiles, "TILE_SIZE", 10)
+    monkeypatch.setattr(tiles._Tiling, "_loop", lambda *a: loops.append(a[1]) or loop(*a))
+    a, b = random((1, 6, 6), "f8"), random((6, 1), "f8", seed=1)
+    with running(Task(CPU)):
+        x, y = xp.asarray(a), xp.asarray(b)
+        np.testing.assert_array_equal(xp.squeeze(x * x, 0) + y, (a * a)[0] + b, strict=True)
+        assert len(loops) == 1
+        np.testing.assert_array_equal(xp.squeeze(x * x, 0).T + y, (a * a)[0].T + b, strict=True)
+
+
 def test_views_of_one_array_count_once_toward_what_a_graph_may_hold():
     a = random((1000,), "f8")
     with running(Task(CPU, pending_limit=2 * a.nbytes)):

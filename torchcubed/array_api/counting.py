@@ -1,8 +1,9 @@
-"""Counting within a chunk, for means, quantiles and histograms. None waits for a device."""
+"""Counts and totals within a chunk, for means, quantiles and histograms. None awaits a device."""
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchcubed.array_api.array import Array, wrap
@@ -11,16 +12,26 @@ from torchcubed.array_api.operands import cast, computed, operand
 from torchcubed.array_api.reduce import finished
 from torchcubed.array_api.statistical import count_numbers
 from torchcubed.devices.driver import CPU
+from torchcubed.kernels import record
+from torchcubed.kernels.operations import SUM_OF_SINGLES
 
 # On the CPU a histogram takes this many values at a time, so that its temporaries stay in cache.
 PIECE = 1 << 16
 # Up to this many bins, single precision finds a value's bin or one next to it.
 _MOST_BINS_IN_FLOAT32 = 1 << 16
+_DOUBLE = np.dtype("float64")
 
 
 def numbers_along(x: Any, axes: tuple[int, ...], keepdims: bool) -> Array:
     """How many values are not NaN."""
     return finished(count_numbers(operand(x), axes), axes, keepdims)
+
+
+def total_in_doubles(x: Any, axes: tuple[int, ...], *, as_single: bool) -> Any:
+    """The sum, with its axes kept. With `as_single` it need be only as exact as a float32."""
+    if not (as_single and type(x) is Array and x.dtype == np.float32 and x.size):
+        return np.sum(x, axes, _DOUBLE, keepdims=True)
+    return wrap(record.reduce(SUM_OF_SINGLES, cast(operand(x), _DOUBLE), axes))
 
 
 def numbers_in_sorted(lanes: Any) -> Array:

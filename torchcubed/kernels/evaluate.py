@@ -84,13 +84,10 @@ def _back_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
 
 def _compute(outputs: list[Node], device: torch.device) -> None:
     order = pending_order(outputs)
-    # Keep what is being computed for the second time, or a loop that looks at its state in each
-    # round would start from the beginning in each.
-    fresh = [node for node in order if not node.computed_before]
-    again = (s for node in fresh for s in node.inputs if s.computed_before and s.tensor is None)
-    outputs = list(dict.fromkeys([*outputs, *(node for node in again if node.operation)]))
-    for node in fresh:
-        node.computed_before = True
+    again = (s for node in order if not node.times_computed for s in node.inputs)
+    outputs = list(dict.fromkeys([*outputs, *filter(_is_worth_keeping, again)]))
+    for node in order:
+        node.times_computed += 1
 
     call, positions = extract(order, outputs)
     take_threads()
@@ -100,6 +97,16 @@ def _compute(outputs: list[Node], device: torch.device) -> None:
     )
     for node, position in zip(outputs, positions, strict=True):
         node.settle(results[position])
+
+
+def _is_worth_keeping(node: Node) -> bool:
+    """Whether to store a value that is being computed again.
+
+    Otherwise a loop that looks at its state in each round would start from the beginning in each.
+    A single operation on stored values is repeated once more, which is quicker than storing it.
+    """
+    is_single = all(source.tensor is not None for source in node.inputs)
+    return node.operation is not None and node.times_computed > is_single
 
 
 def _unshared(call: Call) -> list[torch.Tensor]:

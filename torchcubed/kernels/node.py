@@ -50,7 +50,6 @@ class Node:
     __slots__ = (
         "__weakref__",
         "axes",
-        "computed_before",
         "constant",
         "device",
         "dtype",
@@ -61,6 +60,7 @@ class Node:
         "pending_count",
         "shape",
         "tensor",
+        "times_computed",
     )
 
     def __init__(
@@ -83,7 +83,7 @@ class Node:
         self.tensor: torch.Tensor | None = None
         # The value of a scalar that came from the host, readable without waiting for a device.
         self.constant: np.generic | None = None
-        self.computed_before = False
+        self.times_computed = 0
         # Upper bounds on the pending operations behind this node, and on the bytes of each tensor
         # that they hold. Those are known by their nodes' ids, so as not to keep them alive.
         self.pending_count = 0

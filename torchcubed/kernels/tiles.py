@@ -17,6 +17,7 @@ from torchcubed.devices.dtypes import STORAGE_DTYPES
 from torchcubed.kernels.node import Kind
 from torchcubed.kernels.operations.cpu_tiles import is_quicker_form
 from torchcubed.kernels.program import Call, Instruction, Program
+from torchcubed.kernels.tile_programs import aligned, fused, renumbered, with_shape
 
 # Elements in a tile, for each thread. Smaller tiles spend their time in Python.
 TILE_SIZE = 1 << 16
@@ -40,9 +41,10 @@ def run_tiled(call: Call) -> list[torch.Tensor]:
     tile_size = _cached_tile(size) if on_cpu else _fitting_tile(call.program)
     if size <= tile_size and not (on_cpu and _has_quicker_forms(call.program, size)):
         return call.program.run(call.inputs)
-    tiling = _Tiling(call, tile_size)
-    tiling.materialise(list(call.program.outputs))
-    return [tiling.values[slot] for slot in call.program.outputs]
+    tiling = _Tiling(looped := aligned(call), tile_size)
+    tiling.materialise(list(looped.program.outputs))
+    pairs = zip(looped.program.outputs, call.program.outputs, strict=True)
+    return [with_shape(tiling.values[slot], call.shapes[own]) for slot, own in pairs]
 
 
 def _cached_tile(size: int) -> int:
@@ -148,7 +150,7 @@ class _Tiling:
             _split(result, tuple(1 if axis in axes else n for axis, n in enumerate(tile)))
             for result, axes in zip(results, reduced, strict=True)
         ]
-        run = _tile_runner(program, on_cpu)
+        run = _tile_runner(fused(program) if on_cpu else program, on_cpu)
         tiles = zip(*input_tiles, strict=False), zip(*result_tiles, strict=True)
         for sources, targets in zip(*tiles, strict=False):
             run(sources, targets)
@@ -161,14 +163,9 @@ class _Tiling:
         return each.axes if each.kind is Kind.REDUCE else ()
 
     def _subprogram(self, body: list[int], operands: list[int], wanted: list[int]) -> Program:
-        position = {slot: index for index, slot in enumerate(operands + body)}
         old = self.instructions
-        leaves = [Instruction(Kind.LEAF, old[slot].dtype, old[slot].ndim) for slot in operands]
-        steps = [
-            old[slot]._replace(operands=tuple(position[used] for used in old[slot].operands))
-            for slot in body
-        ]
-        return Program((*leaves, *steps), tuple(position[slot] for slot in wanted))
+        leaves = {at: Instruction(Kind.LEAF, old[at].dtype, old[at].ndim) for at in operands}
+        return renumbered(leaves | {at: old[at] for at in body}, wanted)
 
 
 def _tile_runner(program: Program, on_cpu: bool) -> Callable[[Tensors, Tensors], None]:

@@ -1,7 +1,8 @@
 """Reductions, under the names of the pointwise operations that merge their results."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,12 @@ def _sum(x: Tensor, axes: Axes, out: Tensor | None = None) -> Tensor:
     return torch.sum(x, axes, keepdim=True, dtype=x.dtype, out=out)
 
 
-def _accurate_sum(x: Tensor, axes: Axes) -> Tensor:
+def _accurate_sum(x: Tensor, axes: Axes, out: Tensor | None = None) -> Tensor:
     """Along consecutive elements NumPy adds in pairs, which beats torch's single precision."""
     if x.device != CPU or not any(x.stride(a) == 1 and x.shape[a] > _SHORT_SUM for a in axes):
-        return _sum(x, axes)
-    return _sum(x.to(torch.promote_types(x.dtype, torch.float64)), axes).to(x.dtype)
+        return _sum(x, axes, out)
+    total = _sum(x.to(torch.promote_types(x.dtype, torch.float64)), axes)
+    return total.to(x.dtype) if out is None else out.copy_(total)
 
 
 def _prod(x: Tensor, axes: Axes) -> Tensor:
@@ -91,12 +93,13 @@ _LABELS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 @cache
 def reduction_operation(name: str, dtype: np.dtype[Any]) -> Operation:
     """The reduction of a non-empty array by "add", "multiply", "maximum" or "minimum"."""
+    takes_out = name == "add" and dtype in (np.float32, np.float64, np.int64, np.int32)
     return Operation(
         f"{_LABELS[name]}[{dtype}]",
         choose(_EAGER[name], dtype),
         None if dtype.kind == "c" else choose(_TRACED[name], dtype),
         pointwise_operation(name, dtype, dtype),
-        _sum if name == "add" and dtype in (np.float64, np.int64, np.int32) else None,
+        (_accurate_sum if dtype == np.float32 else _sum) if takes_out else None,
     )
 
 
@@ -105,3 +108,62 @@ def counting_operation(dtype: np.dtype[Any]) -> Operation:
     """A sum of floats that are zero or one. It is exact in any order, and so is not widened."""
     merge = pointwise_operation("add", dtype, dtype)
     return Operation(f"count[{dtype}]", _sum, _sum, merge, _sum)
+
+
+# A sum of singles that were cast to doubles, for a result that is rounded to a single in the end.
+# The CPU's tiles skip the cast, which takes longer than the sum, and widen each tile's total.
+SUM_OF_SINGLES = Operation(
+    "sum_of_singles[float64]", _sum, _sum, pointwise_operation("add", np.dtype("float64")), _sum
+)
+
+
+# Reductions of one of the CPU's tiles that also do the pointwise operation before them.
+
+
+def _widened_total(total: Function, x: Tensor, axes: Axes, out: Tensor) -> None:
+    out.copy_(total(x, axes, keepdim=True))
+
+
+def _sum_of_numbers(x: Tensor, axes: Axes, out: Tensor) -> None:
+    torch.nansum(x, axes, keepdim=True, out=out)
+
+
+def _count_of_numbers(x: Tensor, axes: Axes, out: Tensor) -> None:
+    """A sum shows that a tile has no NaN in a third of the time that counting takes."""
+    if math.isnan(x.sum()):
+        _sum(torch.eq(x, x, out=torch.empty_like(x)), axes, out)
+    else:
+        out.fill_(x.numel() // out.numel())
+
+
+def _extreme_of_numbers(ufunc: np.ufunc, loser: float, x: Tensor, axes: Axes, out: Tensor) -> None:
+    ufunc.reduce(x.numpy(), axes, out=out.numpy(), keepdims=True, initial=loser)
+
+
+_ABSORBING: dict[tuple[str, str], Callable[..., None]] = {
+    (SUM_OF_SINGLES.name, "astype[float32->float64]"): partial(_widened_total, torch.sum),
+    (f"{SUM_OF_SINGLES.name} of astype[float32->float64]", "nan_to_zero[float32]"): partial(
+        _widened_total, torch.nansum
+    ),
+    ("sum[float64]", "nan_to_zero[float64]"): _sum_of_numbers,
+} | {
+    (f"{outer}[{dtype}]", f"{inner}[{dtype}]"): both
+    for dtype in ("float32", "float64")
+    for outer, inner, both in (
+        ("count", "one_if_number", _count_of_numbers),
+        ("max", "nan_to_lowest", partial(_extreme_of_numbers, np.fmax, -math.inf)),
+        ("min", "nan_to_highest", partial(_extreme_of_numbers, np.fmin, math.inf)),
+    )
+}
+
+
+@cache
+def absorbing(reduction: Operation, inner: Operation | None) -> Operation | None:
+    """The reduction of what `inner` gives as one operation, if tiles have a form for that."""
+    if inner is None or not (both := _ABSORBING.get((reduction.name, inner.name))):
+        return None
+
+    def eager(x: Tensor, axes: Axes) -> Tensor:
+        return reduction.eager(inner.eager(x), axes)
+
+    return Operation(f"{reduction.name} of {inner.name}", eager, None, into=both)

@@ -91,25 +91,21 @@ def _lift(statistic: Statistic, wide: DType, has_offset: bool, x: Any) -> State:
 
 
 def _reduce(statistic: Statistic, narrow: DType, members: Members) -> State:
-    wide, x = widened(narrow), members.values
-    x = x if is_inexact(x.dtype) else cast(x, narrow)
+    wide, x = widened(narrow), cast(members.values, narrow)
 
     def total(terms: Any, dtype: DType) -> Any:
-        terms = only(members.mask, statistic.filled(terms, 0), 0)
-        return members.reduce(np.add, cast(terms, dtype), 0, dtype)
+        return members.reduce(np.add, only(members.mask, statistic.filled(terms, 0), 0), 0, dtype)
 
     count = members.count(statistic)
     divisor = np.maximum(count, 1)
-    average = total(x, wide) / divisor
-    centre = cast(average, narrow)
+    centre = cast(total(x, wide) / divisor, narrow)
     distances = x - members.spread(centre)
-    # With an infinite term the offset is NaN, as the variance then has to be.
-    offset = average - cast(centre, wide)
-    state = {"count": count, "mean": average}
-    if narrow == wide:
-        offset = state["offset"] = total(distances, wide) / divisor + offset
-    squares = total(_product(distances, distances), _real(narrow))
-    return state | {"squares": squares - count * _product(offset, offset)}
+    # The distances make good the rounding of the centre. With an infinite term the offset is NaN,
+    # as the variance then has to be.
+    offset = total(distances, wide) / divisor + (centre - centre)
+    squares = total(_product(distances, distances), _real(wide))
+    mean = {"mean": centre, "offset": offset} if narrow == wide else {"mean": centre + offset}
+    return mean | {"count": count, "squares": squares - count * _product(offset, offset)}
 
 
 def merged_mean(a: State, b: State, mean: str = "mean", offset: str = "offset") -> tuple[Any, ...]:

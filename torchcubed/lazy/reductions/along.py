@@ -121,6 +121,7 @@ def _start(
     statistic: Statistic, fold: Fold, along: ReducedAxes, chunk: Any, mask: Any = None, **where: Any
 ) -> Any:
     members = along.members(chunk, mask, **where)
+    members.is_single = statistic.dtype == np.float32
     # With one row to every chunk, the state is updated by pointwise work alone.
     is_row = all(along.steps[i] == chunk.shape[axis] == 1 for i, axis in enumerate(along.axes))
     if is_row and mask is None and torch_holds(chunk.dtype):

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.counting import total_in_doubles
 from torchcubed.lazy.aggregations.folds import State
+from torchcubed.lazy.aggregations.members import Along
 from torchcubed.lazy.aggregations.moments import merged_mean
+from torchcubed.lazy.aggregations.statistics import Statistic
 from torchcubed.lazy.blockwise import reduce
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.fitting import fit, lengths_of
@@ -63,15 +66,12 @@ def _start(
     a, b = _laid_out(a, dims_a, every), _laid_out(b, dims_b, every)
     narrow = _narrow(a.dtype, b.dtype)
     a, b = a.astype(narrow, copy=False), b.astype(narrow, copy=False)
-    # One for a pair and else zero. The CPU multiplies by this sooner than it chooses by a mask.
-    pairs = (a == a).astype(narrow) * (b == b).astype(narrow)
+    # These two are NaN wherever either was, in fewer passes than a mask and two choices take.
+    larger = np.maximum(a, b)
+    a, b = np.minimum(larger, a), np.minimum(larger, b)
 
-    def total(terms: Any, dtype: Any = np.float64) -> Any:
-        return np.sum(terms, axis=axes, keepdims=True, dtype=dtype).astype(np.float64, copy=False)
-
-    def paired(values: Any) -> Any:
-        values = values * pairs
-        return np.where(values != values, 0, values)
+    def total(terms: Any) -> Any:
+        return total_in_doubles(np.where(terms != terms, 0, terms), axes, as_single=True)
 
     ends = {}
     if with_ends:
@@ -79,20 +79,20 @@ def _start(
         for name, each in (("a", a), ("b", b)):
             ends[f"{name}_least"] = np.min(np.where(are_finite, each, np.inf), axis=axes)
             ends[f"{name}_most"] = np.max(np.where(are_finite, each, -np.inf), axis=axes)
-    count = total(pairs)
-    mean_a, mean_b = (total(paired(each)) / np.maximum(count, 1) for each in (a, b))
-    # Distances from a rounded mean need no double precision, and the rounding is made good below.
-    near_a, near_b = mean_a.astype(narrow), mean_b.astype(narrow)
-    a, b, off_a, off_b = paired(a - near_a), paired(b - near_b), mean_a - near_a, mean_b - near_b
-    offsets = {}
-    if narrow == np.float64:
-        off_a, off_b = (total(each) / np.maximum(count, 1) for each in (a, b))
-        offsets = dict(zip(_OFFSETS, (off_a, off_b), strict=True))
-    products = [
-        total(x * y, narrow) - count * off
-        for x, y, off in ((a, a, off_a * off_a), (a, b, off_a * off_b), (b, b, off_b * off_b))
-    ]
-    state = dict(zip(_SUMS, (count, mean_a, mean_b, *products), strict=True)) | offsets
+    count = Along(larger, axes).count(Statistic("count", narrow, narrow, size=larger.size))
+    count = count.astype(np.float64)
+    divisor, state, distances, offsets = np.maximum(count, 1), {"count": count}, {}, {}
+    for name, each in (("a", a), ("b", b)):
+        # Distances from a rounded mean need no double precision, and make good its rounding.
+        centre = (total(each) / divisor).astype(narrow)
+        distances[name] = each - centre
+        offset = offsets[name] = total(distances[name]) / divisor
+        if narrow == np.float64:
+            state |= {name: centre, f"{name}_offset": offset}
+        else:
+            state[name] = np.where(np.isfinite(centre), centre + offset, centre)
+    for x, y in ("aa", "ab", "bb"):
+        state[x + y] = total(distances[x] * distances[y]) - count * (offsets[x] * offsets[y])
     sums = {field: np.squeeze(each, axes) for field, each in state.items()}
     return sums | {field: each.astype(np.float64) for field, each in ends.items()}
 
