@@ -8,9 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.devices.dtypes import bfloat16
+
 
 def is_packed(dtype: np.dtype[Any]) -> bool:
     return any(dtype[name].shape or dtype[name].names for name in dtype.names or ())
+
+
+def is_kept_as_bytes(dtype: np.dtype[Any]) -> bool:
+    """Zarr has no bfloat16 either."""
+    return is_packed(dtype) or dtype == bfloat16
 
 
 def is_split(dtype: np.dtype[Any]) -> bool:

@@ -14,7 +14,7 @@ import zarr
 
 from torchcubed.chunks.inventory import is_blank, present_chunks
 from torchcubed.chunks.layout import stored_lengths
-from torchcubed.chunks.packed_records import is_packed
+from torchcubed.chunks.packed_records import is_kept_as_bytes
 from torchcubed.compat.internals import open_if_lazy_zarr_array
 from torchcubed.compat.stores import SlottedArray, address_of
 from torchcubed.kernels.cache_files import directory
@@ -59,7 +59,7 @@ def _finished_chunks(step: Step, name: str) -> Any:
 def stored_arrays(target: Any) -> list[zarr.Array] | None:
     """The array, or one for each of its fields. None unless they exist and are Zarr's."""
     dtype = np.dtype(target.dtype)
-    if dtype.kind == "O" or is_packed(dtype):  # stored as text or bytes, which Cubed cannot open
+    if dtype.kind == "O" or is_kept_as_bytes(dtype):  # Cubed cannot open it as text or bytes
         return None
     try:
         opened = open_if_lazy_zarr_array(target)

@@ -64,6 +64,7 @@ LINES = """
 """
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize("line", lines(LINES))
 def test_torchs_lines(line, x):
     check(line, x)
@@ -81,6 +82,13 @@ BFLOAT16_LINES = """
 @pytest.mark.parametrize("line", lines(BFLOAT16_LINES))
 def test_bfloat16(line, x):
     check(line, x.bfloat16(), VALUES.bfloat16(), 2e-2)
+
+
+def test_bfloat16_passes_through_the_work_directory(lazy_spec):
+    values = torch.arange(300 * 400).reshape(300, 400).bfloat16()
+    x = cubed.from_array(values, chunks=(10, 400), spec=lazy_spec(allowed_mem="100kB"))
+    columns = (x * 2).rechunk((300, 10))
+    torch.testing.assert_close(columns.compute().tensor, values * 2, rtol=0, atol=0)
 
 
 EINOPS_LINES = """

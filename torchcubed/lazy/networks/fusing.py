@@ -20,7 +20,6 @@ from torchcubed.lazy.build import (
     Lazy,
     Shape,
     Spans,
-    chunk_bytes,
     chunk_shape,
     fitted_chunks,
     operation,
@@ -31,7 +30,7 @@ from torchcubed.lazy.networks.layers import Layer, Region
 from torchcubed.lazy.networks.running import Network
 from torchcubed.lazy.networks.tiles import Graph, Tiling, longest
 from torchcubed.lazy.networks.traces import Trace, hidden, record, trace_of
-from torchcubed.lazy.operands import as_operand, shrunk, spec_of
+from torchcubed.lazy.operands import as_operand, lazy_of, shrunk, spec_of
 from torchcubed.lazy.source_copies import kept
 from torchcubed.lazy.write_through import snapshot
 from torchcubed.plan.declared import COSTLY, PURE
@@ -50,6 +49,11 @@ _MOST_COST_REPEATED = 4
 def is_weight(value: Any, x: Lazy) -> bool:
     """Whether each task that works on `x` can hold all of this array."""
     return bool(value.nbytes <= _ROOM_FOR_A_WEIGHT * task_memory(x))
+
+
+def held_or_lazy(value: Any, x: Lazy) -> Any:
+    """An operand of which each tile of `x` needs only a part."""
+    return value if is_weight(value, x) else lazy_of(value, x)
 
 
 def layered(layer: Layer, *inputs: Any) -> Lazy:
@@ -132,7 +136,7 @@ def _built(trace: Trace, graph: Graph, tiling: Tiling) -> Lazy:
     weights = [nn.Parameter(from_numpy(each), requires_grad=False) for each in graph.weights]
     computed = [layer for layer in graph.layers if layer.function]
     blocks = []
-    for x, part in zip(graph.sources, tiling.parts, strict=False):
+    for x, part in zip(graph.sources, graph.parts(tiling.steps), strict=False):
         spans = [
             Spans(root, start, stop) if np.ndim(start) else Spans(None, [start], [stop])
             for start, stop, root in part.wanted
@@ -158,9 +162,9 @@ def _built(trace: Trace, graph: Graph, tiling: Tiling) -> Lazy:
 def _readable(x: Lazy, block: Region, graph: Graph, tiling: Tiling) -> Lazy:
     """`x`, in smaller chunks if decoding its own would exceed a task's memory or its work."""
     own, lengths = chunk_shape(x), longest(block)
-    room = graph.room_to_decode // (1 + graph.copies.read)
+    room = math.ceil(math.prod(own) * graph.decoded_share)
     work = tiling.work * math.prod(tiling.steps) / math.prod(graph.shape)
     is_shared = any(np.ndim(span.start) for span in block)
-    if chunk_bytes(x) <= room and not (is_shared and math.prod(own) > 4 * work):
+    if math.prod(own) <= room and not (is_shared and math.prod(own) > 4 * work):
         return x
-    return rechunked(x, shrunk(list(map(min, own, lengths)), room // x.dtype.itemsize))
+    return rechunked(x, shrunk(list(map(min, own, lengths)), room))

@@ -1,7 +1,6 @@
 """Choosing the tiles of a network: within the memory bound, and large beside their halos."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,18 +15,20 @@ from torchcubed.lazy.build import (
     Lazy,
     Shape,
     chunk_bytes,
-    chunk_ranges,
     fitted_chunks,
     task_memory,
 )
 from torchcubed.lazy.fitting import Steps, fit
 from torchcubed.lazy.networks.layers import Layer, Part, Region, Slice, Span, parts_for
 from torchcubed.lazy.networks.traces import Trace
+from torchcubed.lazy.operands import default_chunks
 
 # Tiles grow until their halos add no more than this to the work.
 _SLIGHT_WASTE = 1.15
 # The share of a task's memory in which it decodes its inputs' chunks. Larger ones are cut first.
 _ROOM_TO_DECODE = 1 / 3
+# Tiles differ only at the ends and by the rounding of strides, so these many stand for an axis.
+_TILES_MEASURED = 48
 
 
 class Tiling(NamedTuple):
@@ -61,7 +62,9 @@ class Graph:
         self.inputs = [[places[_identity(each)] for each in trace.inputs] for trace in traces]
         self.shape, self.memory = last.layer.shape, task_memory(self.sources[0])
         self.copies = get_buffer_copies(self.sources[0].spec)
-        self.room_to_decode = int(_ROOM_TO_DECODE * self.memory / len(self.sources))
+        decoding = (1 + self.copies.read) * sum(map(chunk_bytes, self.sources))
+        # The share of each source's chunk that there is room to decode.
+        self.decoded_share = min(1, _ROOM_TO_DECODE * self.memory / decoding)
         # A convolution lays its weights out anew.
         sizes = [each.nbytes for each in self.weights]
         self.weight_bytes = sum(sizes) + max(sizes, default=0)
@@ -91,10 +94,22 @@ class Graph:
             if best is None or narrowest(best).nbytes > self.memory:
                 break
             steps = best
-        return self.tiling(self._cut(steps, whole, haloed))
+        # Chunks of the usual size leave room for the result's readers, and tasks for the cores.
+        (usual,) = default_chunks((1 << 60,), self.layers[-1].dtype, self.sources[0].spec)
+        smaller = self.tiling(self._cut(steps, whole, haloed, usual))
+        if math.prod(steps) <= usual or self.waste(smaller) <= _SLIGHT_WASTE:
+            return smaller
+        return self.tiling(self._cut(steps, whole, haloed, math.inf))
 
-    def _cut(self, steps: Shape, whole: set[int], haloed: set[int]) -> Shape:
+    def _cut(self, steps: Shape, whole: set[int], haloed: set[int], most: float) -> Shape:
+        """Tiles that fit in a task, and have at most so many elements."""
         last, axes = self.layers[-1], range(len(steps))
+
+        def needed(steps: Steps) -> float:
+            lengths = tuple(steps[axis] for axis in axes)
+            is_too_long = math.prod(lengths) > max(most, math.prod(self.shape[a] for a in whole))
+            return math.inf if is_too_long else self.tiling(lengths).nbytes
+
         # The fitter takes its lengths from an operand, so one of no bytes stands for the result.
         result: Lazy = source_array(
             last.label, VirtualEmptyArray(self.shape, np.dtype("V0"), steps), self.sources[0].spec
@@ -102,15 +117,12 @@ class Graph:
         found = fit(
             last.label,
             [(result, axes)],
-            held=[partial(self._bytes_for, axes)],
+            held=[needed],
             along=haloed,
             direction=0,
             new_axes={axis: self.shape[axis] for axis in whole},
         )
         return tuple(found[axis] for axis in axes)
-
-    def _bytes_for(self, axes: range, steps: Steps) -> int:
-        return self.tiling(tuple(steps[axis] for axis in axes)).nbytes
 
     def _axes(self) -> tuple[set[int], set[int]]:
         """The result's axes that some layer makes whole, and those along which one has a halo."""
@@ -125,12 +137,18 @@ class Graph:
         axes = set(range(len(self.shape)))
         return axes & whole, axes & haloed
 
+    def parts(self, steps: Shape, most: float = math.inf) -> list[Part]:
+        """For all tiles, or for at most so many along each axis, spread from end to end."""
+        tile = []
+        for axis, (n, step) in enumerate(zip(self.shape, steps, strict=True)):
+            count = -(-n // step)
+            starts = step * np.linspace(0, count - 1, int(min(count, most))).round().astype(int)
+            span = (starts, np.minimum(starts + step, n)) if count > 1 else (0, n)
+            tile.append(Span(*span, axis))
+        return parts_for(self.layers, self.inputs, tuple(tile))
+
     def _measured(self, steps: Shape) -> Tiling:
-        tile = tuple(
-            Span(*chunk_ranges(n, step), axis) if step < n else Span(0, n, axis)
-            for axis, (n, step) in enumerate(zip(self.shape, steps, strict=True))
-        )
-        parts = parts_for(self.layers, self.inputs, tile)
+        parts = self.parts(steps, _TILES_MEASURED)
         last_uses = {source: index for index, each in enumerate(self.inputs) for source in each}
         live: dict[int, int] = {}
         peak, work = 0.0, 0.0
@@ -146,7 +164,7 @@ class Graph:
         nbytes = (1 + self.copies.write) * math.prod(steps) * self.layers[-1].dtype.itemsize
         for x, part in zip(self.sources, parts, strict=False):
             nbytes += most_elements(part.made) * x.dtype.itemsize
-            nbytes += min((1 + self.copies.read) * chunk_bytes(x), self.room_to_decode)
+            nbytes += math.ceil((1 + self.copies.read) * chunk_bytes(x) * self.decoded_share)
         count = math.prod(-(-n // step) for n, step in zip(self.shape, steps, strict=True))
         activations = math.ceil(peak)
         return Tiling(

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from torchcubed import lazy
-from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, task_memory
 from torchcubed.lazy.dispatch.binding import Function
-from torchcubed.lazy.networks.fusing import is_weight
-from torchcubed.lazy.networks.layers import Window
+from torchcubed.lazy.networks.fusing import held_or_lazy, is_weight, layered
+from torchcubed.lazy.networks.layers import Layer, Window, broadcast_uses
 from torchcubed.lazy.operands import as_operand, lazy_of
 from torchcubed.lazy.torch_forms.functions import vector_norm, widened
 from torchcubed.lazy.torch_forms.kernels import on_tiles, torch_dtype, zeros
@@ -274,7 +273,9 @@ def _standardised(
     work = widened(x).dtype
     operands = [mean, 1 / lazy.sqrt(variance + eps), 1 if weight is None else weight]
     operands = [as_operand(each).astype(work) for each in (*operands, 0 if bias is None else bias)]
-    return pointwise(name, _scaled, x, *operands, dtype=x.dtype, scratch=2 * work.itemsize)
+    uses = [broadcast_uses(each.shape, x.ndim) for each in (x, *operands)]
+    layer = Layer(name, x.shape, x.dtype, _scaled, uses, scratch=(0, 2 * work.itemsize))
+    return layered(layer, x, *(held_or_lazy(each, x) for each in operands))
 
 
 def _scaled(x: Any, mean: Any, scale: Any, weight: Any, bias: Any) -> Any:

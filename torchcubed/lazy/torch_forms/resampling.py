@@ -14,9 +14,8 @@ import torch.nn.functional as F
 
 from torchcubed import lazy
 from torchcubed.lazy.build import Lazy, task_memory
-from torchcubed.lazy.networks.fusing import is_weight, layered
+from torchcubed.lazy.networks.fusing import held_or_lazy, layered
 from torchcubed.lazy.networks.layers import Layer, Lookup, Use, Window
-from torchcubed.lazy.operands import lazy_of
 from torchcubed.lazy.torch_forms.functions import widened
 from torchcubed.lazy.torch_forms.kernels import on_tiles, torch_dtype, zeros
 
@@ -160,7 +159,7 @@ def _tapped(name: str, x: Lazy, axis: int, taps: np.ndarray, weights: np.ndarray
         scratch=(x.dtype.itemsize, 4 * x.dtype.itemsize),
         cost=len(taps),
     )
-    return layered(layer, x, *(each if is_weight(each, x) else lazy_of(each, x) for each in tables))
+    return layered(layer, x, *(held_or_lazy(each, x) for each in tables))
 
 
 def _combined(

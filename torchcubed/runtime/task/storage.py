@@ -18,7 +18,7 @@ from zarr.errors import ContainsArrayError, UnstableSpecificationWarning
 from torchcubed.chunks import objects_as_text, values
 from torchcubed.chunks.encoding import Allocate
 from torchcubed.chunks.layout import SCRATCH, is_scratch
-from torchcubed.chunks.packed_records import bytes_dtype, from_bytes, is_packed, to_bytes
+from torchcubed.chunks.packed_records import bytes_dtype, from_bytes, is_kept_as_bytes, to_bytes
 from torchcubed.chunks.regions import shape_of
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.chunks.values import map_fields
@@ -129,31 +129,32 @@ class _Foreign:
 
 
 class _Encoded:
-    """An array of the work directory whose dtype Zarr lacks: Python objects, or packed records."""
+    """An array of the work directory whose dtype Zarr lacks: objects, packed records, bfloat16."""
 
     def __init__(self, target: LazyZarrArray) -> None:
         self._stored, self._dtype = Storage(_as_encoded(target)), np.dtype(target.dtype)
 
     def __getitem__(self, region: Region) -> np.ndarray:
         stored = self._stored.read(region)
-        if self._dtype.names:
+        if is_kept_as_bytes(self._dtype):
             return from_bytes(stored, self._dtype)
         return objects_as_text.from_text(stored)
 
     def __setitem__(self, region: Region, data: np.ndarray) -> None:
-        encode = to_bytes if self._dtype.names else objects_as_text.to_text
+        encode = to_bytes if is_kept_as_bytes(self._dtype) else objects_as_text.to_text
         self._stored.write(region, encode(data))
 
 
 def _is_encoded(target: Any) -> bool:
     if type(target) not in (LazyZarrArray, SlottedArray):
         return False
-    return np.dtype(target.dtype).kind == "O" or is_packed(np.dtype(target.dtype))
+    return np.dtype(target.dtype).kind == "O" or is_kept_as_bytes(np.dtype(target.dtype))
 
 
 def _as_encoded(target: LazyZarrArray) -> LazyZarrArray:
     twin = copy.copy(target)
-    twin.dtype = bytes_dtype(target.dtype) if np.dtype(target.dtype).names else objects_as_text.TEXT
+    dtype = np.dtype(target.dtype)
+    twin.dtype = bytes_dtype(dtype) if is_kept_as_bytes(dtype) else objects_as_text.TEXT
     return twin
 
 
