@@ -62,3 +62,14 @@ def test_xarrays_own_moves_are_left_out(make_spec):
     with torchcubed.Report() as report:
         anomaly.compute()
     assert "anomaly: chunk, mean, subtract (3 chunks)" in str(report)
+
+
+def test_an_explanation_numbers_its_steps_and_shows_no_internal_name(make_spec, tmp_path):
+    x = cubed.from_zarr(stored(tmp_path / "in.zarr", VALUES, (2, 8)), spec=make_spec())
+    anomaly = x - x.mean()
+    plan = torchcubed.explain(anomaly)
+    for text in (repr(plan), text_of(parsed(plan))):
+        assert "Step 1: partial mean" in text and "of mean (step 2)" in text
+        assert "Step 3: anomaly: subtract" in text
+        assert "op-" not in text and "array-" not in text
+    assert "<th>Chunks</th><td>3</td>" in x._repr_html_()

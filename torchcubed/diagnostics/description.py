@@ -31,7 +31,7 @@ class Write(NamedTuple):
 
 @dataclass
 class StepFacts:
-    name: str
+    number: int
     title: str
     operations: int
     tasks: int
@@ -74,7 +74,8 @@ def describe(arrays: tuple[Any, ...]) -> list[StepFacts]:
     schedule = plan_of("explain", arrays)
     names = Names(schedule)
     steps = {
-        name: _facts(step, names, schedule.owns_storage) for name, step in schedule.steps.items()
+        name: _facts(number, step, names, schedule.owns_storage)
+        for number, (name, step) in enumerate(schedule.steps.items(), 1)
     }
 
     def prepare(task: Task) -> None:
@@ -94,14 +95,14 @@ def describe(arrays: tuple[Any, ...]) -> list[StepFacts]:
     return list(steps.values())
 
 
-def _facts(step: Step, names: Names, owns_storage: bool) -> StepFacts:
+def _facts(number: int, step: Step, names: Names, owns_storage: bool) -> StepFacts:
     def written(name: str, nbytes: int) -> Write:
         stays = owns_storage and step.variables[name].role is Role.INTERMEDIATE
         return Write(names.of_array(name), nbytes, stays, step.reasons[name])
 
     return StepFacts(
-        step.name,
-        ", ".join(names.calls(step)),
+        number,
+        names.of_step(step),
         len(step.ops),
         step.num_tasks,
         tuple(map(len, step.tasks)),

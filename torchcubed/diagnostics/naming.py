@@ -22,6 +22,8 @@ class Names:
         self._producers = {
             name: op for step in schedule.steps.values() for name, op in step.producers.items()
         }
+        steps = enumerate(schedule.steps.values(), 1)
+        self._numbers = {name: number for number, step in steps for name in step.producers}
         stacks = [stack for _, stack in self._built.nodes(data="stack_summaries") if stack]
         self._given = extract_array_names_from_stack_summaries(stacks)
         self._given |= users_array_names()
@@ -45,7 +47,8 @@ class Names:
 
     def of_array(self, array: str) -> str:
         op = self._producers.get(array)
-        return self.given(array) or (f"{self.call(op)} ({array})" if op else array)
+        made = op and f"{self.call(op)} (step {self._numbers[array]})"
+        return self.given(array) or made or "an array in memory"
 
     def calls(self, step: Step) -> list[str]:
         """A step's calls, without the copies that a library adds, as xarray does to broadcast."""

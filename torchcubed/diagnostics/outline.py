@@ -19,7 +19,7 @@ def headline(steps: Sequence[StepFacts]) -> str:
 
 
 def title(step: StepFacts) -> str:
-    return f"Step {step.name}: {step.title}"
+    return f"Step {step.number}: {step.title}"
 
 
 def rows(step: StepFacts) -> Iterator[tuple[str, str]]:
