@@ -490,7 +490,7 @@ def test_data_arrays_are_matched_by_their_dimensions_names(lazy):
     values, coords = random((2, 2, 6, 8)), {"time": [5, 6], "y": np.arange(6)}
     x = xr.DataArray(lazy(values, 4), coords, ("time", "band", "y", "x"))
     sun = x.isel(band=0).transpose("x", "time", "y")
-    y = map_tiles(torch.sub, x, sun, tile=(3, 4), where=x.time + 0 * sun > 5, fill_value=9)
+    y = map_tiles(torch.sub, x, sun, tile=(3, 4), where=x.time > 5, fill_value=9)
     xr.testing.assert_allclose(y.compute(), (x - sun).where(x.time > 5, 9).compute())
     with pytest.raises(ValueError, match="different labels along 'y'"):
         map_tiles(torch.sub, x, sun.isel(y=slice(None, None, -1)), tile=(3, 4))
@@ -533,3 +533,24 @@ def test_only_a_plain_convolutional_network_gets_its_channels_last(make_spec, vi
     layouts.clear()
     assert_computes(y, on_whole(model, IMAGE, (1, 1)))
     assert set(layouts) == {views}
+
+
+@pytest.mark.parametrize("blend", [None, "linear"])
+def test_a_mask_of_rows_with_a_plain_spec(tmp_path, blend):
+    x = cubed.from_array(IMAGE, chunks=6, spec=cubed.Spec(str(tmp_path), allowed_mem="100MB"))
+    rows = np.arange(11)[:, None]
+    y = map_tiles(torch.sin, x, tile=(4, 4), halo=1, blend=blend, where=rows == 5, fill_value=-2)
+    np.testing.assert_allclose(y.compute(), np.where(rows // 4 == 1, np.sin(IMAGE), -2), 1e-5)
+
+
+def test_an_automatic_halo_that_is_deeper_than_the_tile(lazy):
+    values = random((2, 700))
+    model = seeded(*(nn.Conv1d(2, 2, 3, dilation=2**power) for power in range(9)))
+    y = map_tiles(model, lazy(values, 300), tile=(256,), halo="auto")
+    assert_computes(y, on_whole(model, values, (511,)))
+
+
+def test_a_deep_halo_for_a_function_that_pools_by_an_odd_number(lazy):
+    values, model = random((1, 28, 42)), nn.Sequential(nn.AvgPool2d(7), nn.Upsample(scale_factor=7))
+    y = map_tiles(model, lazy(values, 20), tile=(14, 14), halo=14)
+    assert_computes(y, directly(model, values[None])[0])

@@ -26,7 +26,8 @@ _STRIP_LENGTHS = {1: 8192, 2: 1024, 3: 256}
 # A period is one of these factors times the least that the resolution and `multiple_of` allow.
 _ODD_FACTORS = (1, 3, 5, 7)
 _FACTORS = [odd << power for odd in _ODD_FACTORS for power in range(8)]
-_BAND = 8
+_BAND = 8  # its least width
+_SAMPLED = 32  # about so many values at each position are compared after a shift
 _REDUCING_TO_INDICES = ("argmax", "argmin", "max", "min")
 _REPLACING_NAN = ("nan_to_num", "nan_to_num_", "sign", "sgn", "fmax", "fmin", "heaviside")
 
@@ -41,10 +42,17 @@ class Reach(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    """One output for a strip, with the strip's axis first and the others flattened."""
+    """One output, for each position along a strip."""
 
-    values: np.ndarray
-    is_touched: np.ndarray  # by the band, for each position
+    values: np.ndarray  # a sample of those without the band
+    is_touched: np.ndarray  # by the band
+
+    @classmethod
+    def of(cls, clean: torch.Tensor, marked: torch.Tensor, axis: int) -> "_Seen":
+        clean, marked = (y.movedim(axis, 0).reshape(y.shape[axis], -1) for y in (clean, marked))
+        differs = (clean != marked) & ~(clean.isnan() & marked.isnan())
+        sample = clean[:, :: clean.shape[1] // _SAMPLED | 1]
+        return cls(sample.to(torch.complex128).numpy(), differs.any(1).numpy())
 
 
 def measured_reach(trials: TileTrials, tile: Shape) -> tuple[Shape, Scales, list[Reach]]:
@@ -63,9 +71,10 @@ def measured_reach(trials: TileTrials, tile: Shape) -> tuple[Shape, Scales, list
 
 def _small_widths(trials: TileTrials, tile: Shape) -> Shape:
     """Strips are quicker the narrower they are, but a function may need a least size."""
-    sides = [(USUAL_MULTIPLE << power,) * len(tile) for power in range(5)]
+    longest = _STRIP_LENGTHS.get(len(tile), 0) // 2
+    sides = [(n,) * len(tile) for n in range(USUAL_MULTIPLE, longest + 1) if n.bit_count() == 1]
     *guesses, last = (tuple(map(rounded_up, each, trials.units)) for each in [*sides, tile])
-    for widths in [guesses[0], last, *guesses[1:]]:
+    for widths in [*guesses[:1], last, *guesses[1:]]:
         try:
             trials.sizes(widths)
         except ValueError:
@@ -184,16 +193,15 @@ class _Strip:
         else:
             reason = f"it fails on the NaN that measure its reach, with {failure!r}"
             raise _refusal(self._trials, reason) from failure
-        if any(np.isnan(each).all() for each in clean):
+        axis = self._axis - len(self._widths)
+        seen = [_Seen.of(*pair, axis) for pair in zip(clean, marked, strict=True)]
+        if any(np.isnan(each.values).all() for each in seen):
             raise _refusal(self._trials, "it returns only NaN for made-up values")
-        return [
-            _Seen(a, ((a != b) & ~(np.isnan(a) & np.isnan(b))).any(1))
-            for a, b in zip(clean, marked, strict=True)
-        ]
+        return seen
 
     def _results(
         self, rows: Sequence[Row], start: int, band: int, shift: int
-    ) -> Iterator[list[np.ndarray]]:
+    ) -> Iterator[list[torch.Tensor]]:
         """The outputs without the band, and then with it."""
         carrier, axis = _Carrier(), self._axis - len(self._widths)
         for is_marked in (False, True):
@@ -203,15 +211,7 @@ class _Strip:
                 x.narrow(axis, start + shift, band).fill_(math.nan if _holds_nan(x) else 0)
             watching = watching_operations(carrier.carry if is_marked else carrier.record)
             result = self._trials.batched.trial(self._model, batch, watching)
-            outputs = flattened(result, self._trials.name).values()
-            yield [
-                _as_floats(y).movedim(axis, 0).reshape(y.shape[axis], -1).numpy() for y in outputs
-            ]
-
-
-def _as_floats(x: torch.Tensor) -> torch.Tensor:
-    """A copy in a dtype that NumPy has, and in which no two values become equal."""
-    return x.to(torch.complex128 if x.is_complex() else torch.float64, copy=True)
+            yield [each.clone() for each in flattened(result, self._trials.name).values()]
 
 
 class _Carrier:

@@ -23,11 +23,11 @@ def aligned_by_name(
     main = _main(found)
     lead, space = main.dims[: -ndim - 1], main.dims[-ndim:]
 
-    def aligned(x: Any, has_channels: bool) -> Any:
-        if not is_labelled(x) or x is main:
+    def aligned(x: Any, is_mask: bool) -> Any:
+        if not is_labelled(x) or (x is main and not is_mask):
             return x
         channels = [dim for dim in x.dims if dim not in (*lead, *space)]
-        if len(channels) > 1 or not set(space) <= set(x.dims):
+        if len(channels) > 1 or not (is_mask or set(space) <= set(x.dims)):
             raise ValueError(
                 f"{name} was given an array with the dimensions {x.dims}. Beside one for channels, "
                 f"each must have {space}, and may have any of {lead}"
@@ -37,7 +37,7 @@ def aligned_by_name(
                 raise ValueError(
                     f"{name} was given arrays with different labels along {dim!r}: use xarray.align"
                 )
-        if not channels and (has_channels or set(lead) & set(x.dims)):
+        if not channels and (is_mask or set(lead) & set(x.dims)):
             channels = [_unused("channel", [x, main])]
         dims = [*(lead if channels else ()), *channels, *space]
         return x.expand_dims([dim for dim in dims if dim not in x.dims]).transpose(*dims)

@@ -39,10 +39,15 @@ def laid_out(
     trials: TileTrials, space: Shape, tile: Shape, halos: Shape | None, blend: str | None
 ) -> tuple[Tried, list[Tiling], list[Cut]]:
     """With None for `halos`, they are measured."""
-    axes, reaches = range(len(tile)), None
+    axes, reaches = range(len(tile)), list[Reach]()
     if halos is None:
         widths, scales, reaches = measured_reach(trials, tile)
         units, is_fixed = [each.period for each in reaches], False
+        # Such a function takes any multiple, so it gets no pixels that would be thrown away.
+        tile = tuple(
+            rounded_up(n, u) if n <= t else max(t // u, 1) * u
+            for n, t, u in zip(space, tile, units, strict=True)
+        )
     else:
         units = list(trials.units)
         tile = tuple(t if n <= t else max(t, u) for n, t, u in zip(space, tile, units, strict=True))
@@ -53,7 +58,7 @@ def laid_out(
     # Only a multiple of the stride shows the rim without the effect of rounding.
     widths = tuple(map(rounded_up, widths, units))
     outputs = [
-        [_axis(scale[a], widths[a], made[a], tile[a], halos and halos[a]) for a in axes]
+        [_axis(scale[a], widths[a], made[a], tile[a], halos[a] if halos else None) for a in axes]
         for scale, made in zip(scales, trials.sizes(widths), strict=True)
     ]
     tilings = []
@@ -78,9 +83,12 @@ def _scales(trials: TileTrials, widths: Shape, tile: Shape, halos: Shape) -> tup
     """The outputs' resolutions, and whether any was found without a second size to compare."""
     trials.on(widths, batches=True)
     made = trials.sizes(widths)
-    # A result of the input's size could be a finer one that has lost a quarter on each side.
-    unclear = [a for a, w in enumerate(widths) if w <= 4 * halos[a] or {w} != {m[a] for m in made}]
-    scales = trials.scales(widths, unclear, trials.units)
+    # A result of the input's size could be a finer one that has lost a quarter on each side. Its
+    # width is then the step to a second size, as that suits however the function pools.
+    is_same = [all(each[a] == w for each in made) for a, w in enumerate(widths)]
+    unclear = [a for a, w in enumerate(widths) if w <= 4 * halos[a] or not is_same[a]]
+    steps = [w if is_same[a] else trials.units[a] for a, w in enumerate(widths)]
+    scales = trials.scales(widths, unclear, steps)
 
     def of_one_size(index: int, axis: int) -> Fraction:
         width, size, halo = widths[axis], made[index][axis], halos[axis]

@@ -11,6 +11,7 @@ import numpy as np
 from torchcubed.compat.internals import get_buffer_copies
 from torchcubed.lazy.build import Chunk, Lazy, Shape, chunk_bytes, chunk_shape, operation
 from torchcubed.lazy.chunking import can_read_in, rechunked
+from torchcubed.lazy.elements.dtypes import astype
 from torchcubed.lazy.pytorch.arguments import as_lazy_arrays, batched_function, is_text, lengths
 from torchcubed.lazy.pytorch.batches import FEWEST_IN_A_BATCH
 from torchcubed.lazy.pytorch.tile_labels import aligned_by_name, labelled_image
@@ -25,6 +26,7 @@ from torchcubed.lazy.pytorch.tiling import (
     prefers_channels_last,
 )
 from torchcubed.lazy.pytorch.trials import Budget, Row
+from torchcubed.lazy.shapes.broadcasting import broadcast_to
 from torchcubed.lazy.shapes.finer_forms import with_finer_form
 from torchcubed.lazy.shapes.views import rearranged, viewed
 from torchcubed.lazy.windows.boundaries import RULES, Boundary, Extent
@@ -171,23 +173,28 @@ def _images_and_mask(
         )
     if not masks:
         return images, None, lead
-    mask = lazies[-1]
+    return images, _as_mask(name, lazies[-1], lead, space), lead
+
+
+def _as_mask(name: str, mask: Lazy, lead: Shape, space: Shape) -> Lazy:
+    """With the whole space, and an axis of channels before it."""
     if mask.dtype.kind not in "biu":
         raise TypeError(f"where= must be a mask, not {mask.dtype}: compare it, as in where=x > 0")
-    has_channels = not _fits(mask.shape[:-ndim], lead)
-    if (
-        mask.shape[-ndim:] != space
-        or not mask.size
-        or not _fits(mask.shape[: -ndim - has_channels], lead)
+    ndim = len(space)
+    before = mask.shape[:-ndim]
+    has_channels = not _fits(before, lead)
+    if not (
+        mask.size
+        and _fits(mask.shape[-ndim:], space)
+        and _fits(before[:-1] if has_channels else (), lead)
     ):
         raise ValueError(
-            f"where= has shape {mask.shape}, and {name} was given {given}. A mask has the shape "
-            f"{space}, and may have the arrays' other axes before that"
+            f"where= has shape {mask.shape}, but {name} needs one that broadcasts to {space}, "
+            "with or without the arrays' other axes before that"
         )
-    if not has_channels:
-        axes = range(mask.ndim)
-        mask = rearranged(name, mask, [*axes[:-ndim], None, *axes[-ndim:]])
-    return images, mask, lead
+    mask = broadcast_to(astype(mask, np.dtype(bool), copy=False), (*before, *space))
+    layout = [*range(len(before)), *[None] * (not has_channels), *range(len(before), mask.ndim)]
+    return rearranged(name, mask, layout)
 
 
 def _left_padded(shape: Shape, ndim: int) -> Shape:

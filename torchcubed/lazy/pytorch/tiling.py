@@ -148,10 +148,11 @@ def on_tiles(
 
 
 def _any_in_each_tile(mask: ChunkArray, tilings: Sequence[Tiling]) -> np.ndarray:
-    found = tensors.shared_tensor(mask, CPU).numpy().any(-len(tilings) - 1)
+    """The host decides which tiles run, so it reads back one byte for each from a device."""
+    found = tensors.shared_tensor(mask, tensors.home_of(mask)).any(-len(tilings) - 1)
     for axis, t in enumerate(tilings, -len(tilings)):
-        found = np.logical_or.reduceat(found, range(0, found.shape[axis], t.step), axis)
-    return found
+        found = torch.stack([each.any(axis) for each in found.split(t.step, axis)], axis)
+    return tensors.as_numpy(found)
 
 
 def _widened(lengths: Shape, margins: Shape) -> Shape:
