@@ -129,6 +129,15 @@ def test_an_append_whose_labels_are_there_is_not_made_again(tmp_path, spec, comp
     assert_identical(read(root), named)
 
 
+def test_text_labels_show_a_repeat_too(tmp_path, spec):
+    named = WHOLE.assign_coords(time=np.array(list("zyxabcmnop"), object))
+    named.isel(time=slice(3)).to_zarr(tmp_path / "a")
+    for compute in (False, True, True):
+        rest = lazy(named.isel(time=slice(3, None)), spec)
+        rest.to_zarr(tmp_path / "a", append_dim="time", compute=compute)
+    assert_identical(read(tmp_path / "a"), named)
+
+
 def test_labels_that_begin_again_are_appended(tmp_path, spec):
     root = begun(tmp_path / "a")
     for _ in range(2):

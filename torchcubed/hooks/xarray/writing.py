@@ -28,9 +28,10 @@ from torchcubed.lazy.build import (
 from torchcubed.lazy.chunking import block_room, rechunked
 from torchcubed.lazy.storing import assigning
 from torchcubed.lazy.storing.assigning import Delayed, nothing
+from torchcubed.lazy.storing.changes import Change
 from torchcubed.lazy.storing.fingerprints import fingerprint
 from torchcubed.lazy.storing.targets import place_of
-from torchcubed.lazy.storing.transactions import Change, compute_all, perform
+from torchcubed.lazy.storing.transactions import compute_all, perform
 
 Original = Callable[..., Any]
 

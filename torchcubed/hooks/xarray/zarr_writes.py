@@ -33,6 +33,7 @@ from torchcubed.hooks.xarray.writing import (
 )
 from torchcubed.lazy.build import chunk_shape, is_uneven
 from torchcubed.lazy.storing.appending import Append, in_place
+from torchcubed.lazy.storing.changes import Change, Part, destroy, without_values
 from torchcubed.lazy.storing.compatibility import region_in
 from torchcubed.lazy.storing.journal import (
     BEGUN,
@@ -45,14 +46,7 @@ from torchcubed.lazy.storing.journal import (
 )
 from torchcubed.lazy.storing.saving import write_to
 from torchcubed.lazy.storing.targets import place_of
-from torchcubed.lazy.storing.transactions import (
-    Change,
-    Part,
-    destroy,
-    refusal,
-    take_back,
-    without_values,
-)
+from torchcubed.lazy.storing.transactions import refusal, take_back
 from torchcubed.lazy.storing.writing import Write, written
 
 Original = Callable[..., Any]

@@ -25,8 +25,8 @@ from torchcubed.chunks.unfinished import contains, journals_of, names_in
 from torchcubed.compat.internals import Spec
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.operands import on_host
+from torchcubed.lazy.storing.changes import Change, Part
 from torchcubed.lazy.storing.journal import array_at, delete_record, put, text_at
-from torchcubed.lazy.storing.transactions import Change, Part
 from torchcubed.plan.grid import Region
 
 _log = logging.getLogger("torchcubed")
@@ -90,17 +90,14 @@ class Append:
         labels = grown.get(self._dim)
         if labels is None or labels.is_lazy or len(labels.region) != 1:
             return False, None
-        stored = np.asarray(labels.target[: labels.region[0].start]).tolist()
-        new = np.asarray(labels.source).astype(labels.target.dtype).tolist()
-        known = set(stored)
-        if not stored or len(known) < len(stored):
-            return False, None
-        start = stored.index(new[0]) if new[0] in known else 0
+        stored = np.asarray(labels.target[: labels.region[0].start])
+        new = np.asarray(labels.source).astype(stored.dtype)
+        start = int(np.argmax(stored == new[0])) if len(stored) else 0
         are_level = all(p.region[_axis_of(p)].start == len(stored) for p in grown.values())
         # Labels that the store begins with were not appended: they count from the start again.
-        if start and are_level and stored[start : start + len(new)] == new:
-            return True, start
-        return len(known.union(new)) == len(stored) + len(new), None
+        if start and are_level and np.array_equal(stored[start : start + len(new)], new):
+            return (True, start) if _are_unique(stored) else (False, None)
+        return bool(len(stored)) and _are_unique(np.concat([stored, new])), None
 
     def _by_receipt(self, own: Part, end: int) -> int | None:
         for name, start in self._receipts():
@@ -177,6 +174,10 @@ def in_place(root: StorePath, part: Part) -> Part:
         )
     target = placed(array, root / part.path, config_of(part.target))
     return replace(part, target=target, old_shape=array.shape)
+
+
+def _are_unique(labels: np.ndarray) -> bool:
+    return bool((labels[1:] > labels[:-1]).all()) or len(np.unique(labels)) == len(labels)
 
 
 def _axis_of(part: Part) -> int:

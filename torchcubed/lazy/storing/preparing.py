@@ -18,6 +18,7 @@ from torchcubed.compat.store_locations import ICECHUNK, Place
 from torchcubed.compat.stores import address_of
 from torchcubed.compat.writes import inputs_of, noted_writes, part_of
 from torchcubed.lazy.build import Lazy
+from torchcubed.lazy.storing.changes import Change, Part, destroy
 from torchcubed.lazy.storing.fingerprints import fingerprint
 from torchcubed.lazy.storing.journal import documents_in
 from torchcubed.lazy.storing.targets import (
@@ -32,7 +33,7 @@ from torchcubed.lazy.storing.targets import (
     place_of,
     stored_as,
 )
-from torchcubed.lazy.storing.transactions import Change, Part, destroy, perform
+from torchcubed.lazy.storing.transactions import perform
 from torchcubed.lazy.storing.writing import Write, written
 from torchcubed.plan.grid import Grid
 

@@ -9,27 +9,22 @@
 import importlib
 import itertools
 import logging
-import posixpath
 import random
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from zarr.storage import StorePath
 
-from torchcubed.chunks.draft_store import is_within
-from torchcubed.chunks.inventory import has_any_chunk
-from torchcubed.chunks.layout import config_of, directory_of, stored_lengths
-from torchcubed.chunks.unfinished import holds_journals, marks_of, needs_metadata_first, overlap
-from torchcubed.compat.internals import CoreArray, LazyZarrArray, Spec, cubed_compute, cubed_plan
-from torchcubed.compat.stores import StorageComparison
-from torchcubed.lazy.build import Lazy, Shape
+from torchcubed.chunks.unfinished import needs_metadata_first
+from torchcubed.compat.internals import Spec, cubed_compute, cubed_plan
+from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.storing import stages
+from torchcubed.lazy.storing.changes import Change, Part, destroy, entry_of, route_of
+from torchcubed.lazy.storing.collisions import collide, covers
 from torchcubed.lazy.storing.fingerprints import fingerprint
 from torchcubed.lazy.storing.journal import (
     APPLIED,
@@ -39,80 +34,22 @@ from torchcubed.lazy.storing.journal import (
     DIRECT,
     HIDDEN,
     MOVED,
-    RENAMED,
     Entry,
     Journal,
     Record,
     children_of,
     directory_at,
-    is_plain_directory,
     journals_above,
     journals_at,
     prune,
 )
-from torchcubed.lazy.storing.renaming import can_rename
 from torchcubed.lazy.storing.stages import Stage
-from torchcubed.lazy.storing.targets import arrays_in, place_of
+from torchcubed.lazy.storing.targets import place_of
 from torchcubed.lazy.storing.writing import Write, written
-from torchcubed.plan.grid import Grid, Region
-from torchcubed.runtime.resume import flagged, may_be_old
+from torchcubed.runtime.resume import flagged
 
 _log = logging.getLogger("torchcubed")
 _PATIENCE_SECONDS, _LONGEST_PAUSE_SECONDS, _QUIET_TRIES = 600, 1.0, 20
-
-
-@dataclass(eq=False)
-class Part:
-    """Values for a region of an array."""
-
-    source: Any  # a lazy array, values in memory, or None if the region is only made
-    target: Any  # with the metadata that it will have
-    region: Region
-    path: str  # below the root
-    old_shape: Shape | None  # None if the write makes the array
-
-    @property
-    def is_lazy(self) -> bool:
-        return isinstance(self.source, CoreArray)
-
-    @property
-    def is_new(self) -> bool:
-        return self.old_shape != tuple(self.target.shape)
-
-    @property
-    def grows(self) -> bool:
-        return self.is_new and self.old_shape is not None
-
-
-@dataclass(eq=False)
-class Change:
-    """All that one call does to an array, to a group, or to the files of a directory."""
-
-    root: StorePath
-    call: Callable[[], str]  # gives the call's fingerprint
-    parts: list[Part] = field(default_factory=list)
-    # For each file's name, what writes it, given the path to write to.
-    files: dict[str, Callable[[str], None]] = field(default_factory=dict)
-    documents: dict[str, str] = field(default_factory=dict)  # new metadata, by key below the root
-    before: dict[str, str | None] = field(default_factory=dict)  # what those keys held
-    replaces: bool = False  # data that is below the root
-    makes_root: bool = False
-    consolidates: int | None = None
-    is_shown: bool = False  # a delayed write has stored its metadata already
-    ended: Callable[[bool], None] = lambda is_finished: None  # called after its transaction
-
-    def overwritten(self) -> list[Any]:
-        """The arrays whose present values it may change."""
-        if self.replaces:
-            return [LazyZarrArray(self.root.store, (), "u1", (), self.root.path)]
-        return [part.target for part in self.parts if not part.is_new]
-
-
-def destroy(changes: Sequence[Change], inputs: Sequence[Any]) -> bool:
-    """Whether the changes may alter values that the computation reads."""
-    comparison = StorageComparison()
-    targets = [target for change in changes for target in change.overwritten()]
-    return any(comparison.may_share(each, target) for target in targets for each in inputs)
 
 
 def perform(
@@ -330,8 +267,8 @@ def _journals_for(
     journals, transaction = [], uuid.uuid4().hex
     for change in changes:
         work_dir = stages.work_dir_for(change.root, spec, updates=is_update and not change.replaces)
-        routes = [_route(change, part, work_dir, is_update, resume) for part in change.parts]
-        entries = [*map(_entry, change.parts, routes), *(Entry(n, MOVED) for n in change.files)]
+        routes = [route_of(change, part, work_dir, is_update, resume) for part in change.parts]
+        entries = [*map(entry_of, change.parts, routes), *(Entry(n, MOVED) for n in change.files)]
         is_first = needs_metadata_first(change.root.store) and not change.replaces
         record = Record(
             entries,
@@ -363,72 +300,6 @@ def _journals_for(
     return journals
 
 
-def _route(change: Change, part: Part, work_dir: str | None, is_update: bool, resume: bool) -> str:
-    if change.replaces:
-        return MOVED if is_plain_directory(change.root) or part.source is None else COPIED
-    if part.is_new:
-        return HIDDEN
-    if not is_update and not _needs_stage(change, part, resume):
-        return DIRECT
-    beside = directory_at(change.root) if work_dir is None and part.is_lazy else None
-    return RENAMED if can_rename(part.target, part.region, beside) else COPIED
-
-
-def _needs_stage(change: Change, part: Part, resume: bool) -> bool:
-    """Whether writing the part straight to its array could spoil values that are there."""
-    arrays, bounds = arrays_in(part.target), [(each.start, each.stop) for each in part.region]
-    if any(overlap(mark.bounds, bounds) for a in arrays for mark in marks_of(a.store_path)):
-        return True
-    if _reach(part) and holds_journals(change.root.store):
-        return True
-    if not part.is_lazy:  # xarray writes coordinates again with each new variable or append
-        return not _is_stored(part)
-    if any(each.grows for each in change.parts):
-        return True  # an append that fails is taken back whole
-    # An Icechunk session is a stage itself, and with `resume` the chunks are this write's own.
-    if not holds_journals(change.root.store) or (
-        resume and not may_be_old(part.target, part.region)
-    ):
-        return False
-    return any(has_any_chunk(array, part.region) for array in arrays)
-
-
-def _reach(part: Part) -> list[list[int]]:
-    """The bounds of the part's stored chunks, if it has only some of one that no lock can guard."""
-    array = arrays_in(part.target)[0]
-    if part.is_new or (part.is_lazy and directory_of(array)):  # a task takes a lock file
-        return []
-    grid, reach = Grid.of(stored_lengths(array), array.shape), []
-    for axis, (edges, each) in enumerate(zip(grid.edges, part.region, strict=True)):
-        chunks = grid.covering(axis, each.start, each.stop)
-        if not chunks:
-            return []
-        reach.append([int(edges[chunks.start]), int(edges[chunks.stop])])
-    return [] if reach == [[each.start, each.stop] for each in part.region] else reach
-
-
-def _is_stored(part: Part) -> bool:
-    try:
-        stored = part.target[part.region or ...]
-    except Exception:  # a damaged chunk, which this write mends. Each codec has errors of its own
-        return False
-    return np.array_equal(stored, part.source, equal_nan=np.asarray(stored).dtype.kind in "fc")
-
-
-def _entry(part: Part, route: str) -> Entry:
-    return Entry(
-        part.path,
-        route,
-        [[int(each.start), int(each.stop)] for each in part.region],
-        list(part.target.shape),
-        None if part.old_shape is None else list(part.old_shape),
-        list(part.target) if isinstance(part.target, dict) else [],
-        not part.is_lazy,
-        config_of(arrays_in(part.target)[0]).write_empty_chunks,
-        _reach(part),
-    )
-
-
 def _needs_journal(record: Record) -> bool:
     has_metadata = bool(record.documents or record.consolidates)
     return has_metadata or any(entry.route != DIRECT for entry in record.entries)
@@ -448,8 +319,8 @@ def _settle(journal: Journal, there: list[Journal], spec: Spec, *, resume: bool)
     others += [(other, "", path) for path in paths for other in journals_at(root / path)]
     abandoned, superseded = [], []
     for other, our_path, their_path in others:
-        is_covered = _covers(record, our_path, other, their_path)
-        if not (is_covered or _collide(record, our_path, other.record, their_path)):
+        is_covered = covers(record, our_path, other, their_path)
+        if not (is_covered or collide(record, our_path, other.record, their_path)):
             continue
         is_remade = (record.replaces or record.makes_root) and not our_path
         if other.record.state == BEGUN:
@@ -470,53 +341,6 @@ def _settle(journal: Journal, there: list[Journal], spec: Spec, *, resume: bool)
             ]
             entry.spared = resumed[0].spared if resumed else children_of(root / entry.path)
     return superseded
-
-
-def _collide(ours: Record, our_path: str, theirs: Record, their_path: str) -> bool:
-    """Whether two writes may change the same values. Both paths are below one folder."""
-    if ours.replaces and is_within(their_path, our_path):
-        return True
-    if theirs.replaces and is_within(our_path, their_path):
-        return True
-    return any(
-        (entry.meets(other) and not _may_overlap(ours, entry, theirs, other))
-        or (other.grows and theirs.state != BEGUN and bool(theirs.documents))
-        for other, entries in _by_array(ours, our_path, theirs, their_path)
-        for entry in entries
-    )
-
-
-def _may_overlap(ours: Record, entry: Entry, theirs: Record, other: Entry) -> bool:
-    """Jobs that run at once may write the same values, such as a coordinate that they share.
-
-    A committed write leaves out a region that another has written since, but not a part of one.
-    """
-    if ours.is_update or not (entry.overwrites and other.overwrites):
-        return False
-    return not theirs.is_update if theirs.state == BEGUN else entry.covers(other)
-
-
-def _covers(ours: Record, our_path: str, theirs: Journal, their_path: str) -> bool:
-    """Whether one write sets every value that the other does, as its repeat would."""
-    if theirs.record.extent not in ("", ours.extent):
-        return False
-    pairs = _by_array(ours, our_path, theirs.record, their_path)
-    if not pairs or not all(any(e.covers(other) for e in entries) for other, entries in pairs):
-        return False
-    return not theirs.appends and (not theirs.record.documents or theirs.is_published())
-
-
-def _by_array(
-    ours: Record, our_path: str, theirs: Record, their_path: str
-) -> list[tuple[Entry, list[Entry]]]:
-    """Each of their entries, with ours for the same array."""
-    by_path: dict[str, list[Entry]] = {}
-    for entry in ours.entries:
-        by_path.setdefault(posixpath.join(our_path, entry.path).strip("/"), []).append(entry)
-    return [
-        (other, by_path.get(posixpath.join(their_path, other.path).strip("/"), []))
-        for other in theirs.entries
-    ]
 
 
 def _store(
@@ -613,9 +437,3 @@ def _may_be_resumed(journal: Journal) -> bool:
     if journal.appends or record.replaces or needs_metadata_first(journal.root.store):
         return False
     return bool(record.before) or (record.makes_root and bool(children_of(journal.root)))
-
-
-def without_values(change: Change, parts: Sequence[Part]) -> Change:
-    """The change, with these of its parts only made, if they are new, and not written."""
-    kept = [replace(part, source=None) if part in parts else part for part in change.parts]
-    return replace(change, parts=[part for part in kept if part.is_new or part.source is not None])
