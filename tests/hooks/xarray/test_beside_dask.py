@@ -1,11 +1,14 @@
 """xarray objects of ours in Dask's calls, beside Dask's objects, and under the one switch."""
 
+from functools import partial
+
 import cubed
 import dask
 import dask.array as da
 import numba
 import numpy as np
 import pytest
+import scipy.stats
 import xarray as xr
 from numpy.testing import assert_allclose
 
@@ -217,10 +220,15 @@ def test_dasks_functions_take_a_data_array_for_its_values(switched):
 
 
 def test_a_function_may_return_nan_where_integers_were_declared(ours):
-    def sign(t):
-        return xr.apply_ufunc(np.sign, t.where(t > 0.5), dask="parallelized", output_dtypes=[int])
+    def ranks(t):
+        lowest = partial(scipy.stats.rankdata, method="min", axis=-1)
+        options = {"dask": "parallelized", "output_dtypes": [int]}
+        return xr.apply_ufunc(
+            lowest, t.where(t > 0.1), input_core_dims=[["x"]], output_core_dims=[["x"]], **options
+        )
 
-    xr.testing.assert_equal(sign(ours).compute(), sign(PLAIN))
+    assert 0 < ranks(PLAIN).isnull().sum() < PLAIN.size
+    xr.testing.assert_equal(ranks(ours).compute(), ranks(PLAIN))
     counts = xr.apply_ufunc(lambda v: v > 0.5, ours, dask="parallelized", output_dtypes=["int8"])
     assert counts.dtype == "int8"
 
@@ -242,3 +250,13 @@ def test_the_example_for_a_dtype_has_the_operands_in_memory_and_may_be_short(our
 
     for found, expected in zip(calls(ours), calls(PLAIN), strict=True):
         xr.testing.assert_allclose(found.compute(), expected)
+
+
+def test_dasks_functions_of_unknown_length_stay_lazy_under_the_switch(switched):
+    x = (PLAIN.chunk(time=2) * 4).astype(int).data
+    with cubed.raise_if_computes():
+        found = da.unique(x), da.bincount(x.ravel()), da.extract(x > 1, x)
+    whole = (VALUES * 4).astype(int)
+    expected = np.unique(whole), np.bincount(whole.ravel()), whole[whole > 1]
+    for pair in zip(dask.compute(*found), expected, strict=True):
+        assert_allclose(*pair)

@@ -251,3 +251,13 @@ def test_an_overlap_of_integers_takes_nan_as_its_boundary_as_on_dask(x):
     with pytest.warns(RuntimeWarning, match="invalid value"):
         doubled = x.astype(int).map_overlap(lambda chunk: chunk * 2.0, 1, boundary=np.nan)
     assert_array_equal(doubled, VALUES * 2)
+
+
+def test_dasks_masked_functions_keep_their_masks(x):
+    expected = np.ma.masked_inside(VALUES, 7, 20)
+    assert_allclose(da.ma.masked_inside(x, 7, 20).mean(axis=0), expected.mean(axis=0))
+    masked = lazy.from_array(expected, (3, 4), spec=x.spec)
+    assert_array_equal(da.ma.filled(masked, -1), expected.filled(-1))
+    assert_array_equal(da.ma.getmaskarray(masked > 30), expected.mask)
+    assert da.ma.count(da.ma.masked_where(x > 40, masked)).compute() == expected.count() - 7
+    assert_array_equal(dask.compute(masked)[0].mask, expected.mask)

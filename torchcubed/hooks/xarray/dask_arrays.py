@@ -1,6 +1,6 @@
 """xarray objects that hold our arrays are Dask's collections, yet xarray keeps to our manager."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from xarray.namedarray.core import NamedArray
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray import reading
 from torchcubed.hooks.xarray.recognising import arrays_in, is_ours
+from torchcubed.lazy.dask.methods import as_dask
 from torchcubed.lazy.dask.recognising import OPENERS, adopted, is_dasks
 from torchcubed.lazy.sparse_operands import is_sparse
 
@@ -49,8 +50,15 @@ def _is_dasks_dense(data: Any) -> bool:
 
 def on_dask(variable: Any) -> Any:
     """A variable of ours as one that holds a real Dask array."""
-    graphs = importlib.import_module("torchcubed.lazy.dask.graphs")
-    return variable._replace(data=graphs.as_dask(variable._data))
+    return variable._replace(data=as_dask(variable._data))
+
+
+@hook("xarray.convert:to_iris", "dataarray")
+def to_iris(original: Original, dataarray: Any) -> Any:
+    """A cube is lazy only with Dask's masked chunks."""
+    if is_ours(dataarray.variable._data) and importlib.util.find_spec("dask"):
+        dataarray = dataarray._replace(on_dask(dataarray.variable))
+    return original(dataarray)
 
 
 @hook("xarray.namedarray.utils:is_dask_collection", "x")

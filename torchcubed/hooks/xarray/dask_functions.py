@@ -19,7 +19,7 @@ from torchcubed.hooks.xarray.choosing import is_switched_on
 from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
 from torchcubed.lazy.dask import methods
 from torchcubed.lazy.dispatch.binding import Function, bound, lazy_function, translated
-from torchcubed.lazy.dispatch.results import delivered, lazies_in
+from torchcubed.lazy.dispatch.results import delivered, lazies_in, replaced
 
 Original = Callable[..., Any]
 
@@ -47,6 +47,10 @@ _ADAPTED: dict[str, Function] = {
     "svd": _svd,
     "where": lazy.where,
 }
+
+
+# The lengths of their results depend on the values, which `lazy`'s would compute at once.
+_LEFT_TO_DASK = ("argwhere", "bincount", "compress", "extract", "flatnonzero", "nonzero", "unique")
 
 
 def namesakes(dask_array: ModuleType) -> Iterator[tuple[ModuleType, str, Function]]:
@@ -77,7 +81,10 @@ def _route(name: str, ours: Function, original: Original, /, *args: Any, **kwarg
         args = _unlabelled(args)
     if not any(map(is_ours, lazies_in((args, kwargs)))):
         return original(*args, **kwargs)
-    if name in _ADAPTED:
+    if name in _LEFT_TO_DASK:
+        args, kwargs = replaced((args, kwargs), methods.as_dask)
+        call = None
+    elif name in _ADAPTED:
         # Dask still takes `map_overlap(x, func, depth)`, and passes that on in the present order.
         is_old_order = name == "map_overlap" and args and not callable(args[0])
         call = None if is_old_order else bound(ours, args, kwargs)

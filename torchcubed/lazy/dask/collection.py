@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from torchcubed.lazy.dask.recognising import dasks_array_class
+from torchcubed.lazy.write_through import is_masked
 
 # Arrays are numbered from one in each process, and several processes may share a cluster.
 _PROCESS = uuid.uuid4().hex
@@ -50,7 +51,7 @@ class DaskCollection:
 
     @property
     def _meta(self: Any) -> np.ndarray:
-        return np.zeros((0,) * self.ndim, self.dtype)
+        return (np.ma if is_masked(self) else np).zeros((0,) * self.ndim, self.dtype)
 
     @_meta.setter
     def _meta(self: Any, meta: Any) -> None:

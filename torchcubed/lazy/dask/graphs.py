@@ -22,16 +22,19 @@ from torchcubed import lazy
 from torchcubed._task import note_fallback
 from torchcubed.compat.internals import Spec, cubed_compute, storage_of
 from torchcubed.lazy.blockwise import pointwise
-from torchcubed.lazy.build import Lazy, evened
+from torchcubed.lazy.build import Lazy, cuts_of, evened
+from torchcubed.lazy.chunking import recut
+from torchcubed.lazy.dispatch.masked_calls import mask_of, unmasked
 from torchcubed.lazy.dispatch.results import as_numpy
 from torchcubed.lazy.grids import blocks_at
 from torchcubed.lazy.storing.persisting import persisted
-from torchcubed.lazy.write_through import snapshot
+from torchcubed.lazy.write_through import is_masked, snapshot
 from torchcubed.plan.declared import PURE
 
 __all__ = ["Array", "as_dask", "finalize", "graph_of", "rebuilt"]
 
 _COMPUTATION = "torchcubed"
+_MASK_OF = "mask of "
 Culled = tuple[Layer, dict[Any, set[Any]]]
 
 
@@ -43,7 +46,7 @@ def graph_of(x: Lazy) -> HighLevelGraph:
 
 def as_dask(x: Lazy) -> Array:
     """A real Dask array with the values of `x`."""
-    return Array(graph_of(x), x.name, x.chunks, x.dtype)
+    return Array(graph_of(x), x.name, x.chunks, meta=x._meta)
 
 
 def rebuilt(name: str, chunks: Any, meta: Any, spec: Spec, graph: Any, rename: Any = None) -> Lazy:
@@ -63,8 +66,13 @@ class _Request:
             edges = itertools.pairwise([0, *itertools.accumulate(lengths[i] for i in picked)])
             self._places.append(dict(zip(picked, itertools.starmap(slice, edges), strict=True)))
 
-    def selection(self) -> Lazy:
-        x = self.x
+    def selections(self) -> dict[str, Lazy]:
+        """The values by the request's key, and their mask if they have one."""
+        masks = {_MASK_OF + self.key: mask_of(self.x)} if is_masked(self.x) else {}
+        return {key: self._picked(x) for key, x in ({self.key: unmasked(self.x)} | masks).items()}
+
+    def _picked(self, x: Lazy) -> Lazy:
+        x = recut(x, cuts_of(self.x))
         for axis, picked in enumerate(self.picks):
             if len(picked) < x.numblocks[axis]:
                 x = blocks_at(x, (*[slice(None)] * axis, list(picked)))
@@ -152,7 +160,12 @@ class _Job:
         results, waiting = _Results(), self.requests
         while waiting:
             spec = waiting[0].x.spec
-            arrays = {each.key: each.selection() for each in waiting if each.x.spec == spec}
+            arrays = {
+                k: x
+                for each in waiting
+                if each.x.spec == spec
+                for k, x in each.selections().items()
+            }
             waiting = [each for each in waiting if each.key not in arrays]
             if self.goes_to_dask:
                 arrays = {key: _reported(x) for key, x in arrays.items()}
@@ -196,4 +209,6 @@ def _same(results: Any) -> Any:
 
 def _read(results: Mapping[str, Any], key: str, region: tuple[slice, ...]) -> Any:
     values = results[key]
+    if (mask := results.get(_MASK_OF + key)) is not None:
+        return np.ma.masked_array(values[region], mask[region])
     return values if values.dtype.kind == "O" and not region else values[region]

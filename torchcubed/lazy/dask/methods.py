@@ -27,18 +27,23 @@ def _for_the_function(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mapped(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of `lazy`'s function of this name, or of Dask's if only that can make it.
-
-    Only Dask has sparse chunks, and fills in arguments such as a `Delayed`.
-    """
-    if not (is_sparse(kwargs.get("meta")) or any(map(is_dasks_task, (*args, *kwargs.values())))):
+    """The result of `lazy`'s function of this name, or of Dask's if only that can make it."""
+    has_dask = importlib.util.find_spec("dask") is not None
+    if not (has_dask and _needs_dask(func, args, kwargs)):
         try:
             return getattr(lazy, name)(func, *args, **_for_the_function(kwargs))
         except SparseResult:
-            if not importlib.util.find_spec("dask"):
+            if not has_dask:
                 raise
-    args, kwargs = replaced((args, kwargs), _as_dask)
+    args, kwargs = replaced((args, kwargs), as_dask)
     return getattr(importlib.import_module("dask.array"), name)(func, *args, **kwargs)
+
+
+def _needs_dask(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    """Only Dask has sparse or masked chunks, and fills in arguments such as a `Delayed`."""
+    meta, module = kwargs.get("meta"), getattr(func, "__module__", None) or ""
+    is_for_masks = np.ma.isMaskedArray(meta) or module.split(".")[:2] == ["numpy", "ma"]
+    return is_for_masks or is_sparse(meta) or any(map(is_dasks_task, (*args, *kwargs.values())))
 
 
 def map_blocks(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lazy:
@@ -140,7 +145,7 @@ def _check_return_stored(return_stored: bool, compute: bool) -> None:
         raise ValueError("return_stored=True reads what was written, so it needs compute=True")
 
 
-def _as_dask(x: Any) -> Any:
+def as_dask(x: Any) -> Any:
     return importlib.import_module("torchcubed.lazy.dask.graphs").as_dask(x)
 
 
@@ -253,8 +258,8 @@ class DaskMethods:
     def to_delayed(self, optimize_graph: bool = True) -> np.ndarray:
         """A Dask `Delayed` for each chunk. Those that are computed together share their work."""
         # Optimising now would tie every chunk to one computation of the whole array.
-        return _as_dask(self).to_delayed(optimize_graph=False)
+        return as_dask(self).to_delayed(optimize_graph=False)
 
     def to_dask_dataframe(self, *args: Any, **kwargs: Any) -> Any:
         """Dask's dataframe of the values. What is done with it runs on Dask."""
-        return _as_dask(self).to_dask_dataframe(*args, **kwargs)
+        return as_dask(self).to_dask_dataframe(*args, **kwargs)

@@ -85,7 +85,7 @@ def apply_gufunc(
     knows_sizes = all(name in sizes for core in outs for name in core)
     if dtypes is None or not knows_sizes:
         whole = vectorized(func, dtypes) if vectorize else func
-        found = _tried(whole, arrays, ins, may_shorten=knows_sizes)
+        found = _tried(whole, _examples(arrays, ins), may_shorten=knows_sizes)
         if len(found) != len(outs):
             raise ValueError(f"the function returned {len(found)} results, not {len(outs)}")
         dtypes = dtypes or [each.dtype for each in found]
@@ -112,38 +112,38 @@ def apply_gufunc(
 
 
 def with_room_for_nan(func: Any, signature: str, arrays: Sequence[Any], dtypes: Any) -> Any:
-    """The declared dtypes, with floats for the integers that a function of floats doesn't return.
+    """The declared dtypes, with floats in place of the integers that NaN would make floats.
 
-    In memory and on Dask, xarray keeps what the function returns, and libraries rely on that to
-    pass NaN on. The function is tried on arrays with no elements, so it can do no real work.
+    In memory and on Dask, xarray keeps what a function returns whatever was declared. Libraries
+    rely on that, and declare ranks or indices as integers although they are NaN for missing data.
     """
     declared = list(map(np.dtype, dtypes if isinstance(dtypes, tuple | list) else [dtypes]))
-    arrays = [x if hasattr(x, "dtype") else np.asarray(x) for x in arrays]
-    if not any(each.kind in "biu" for each in declared) or all(x.dtype.kind != "f" for x in arrays):
+    floats = [isinstance(x, CoreArray) and x.dtype.kind == "f" for x in arrays]
+    if not (any(floats) and any(each.kind in "iu" for each in declared)):
         return dtypes
-    loops = [x.ndim - len(core) for x, core in zip(arrays, _parsed(signature)[0], strict=True)]
-    examples = [
-        np.empty((*[0] * max(loop, 1), *x.shape[loop:]), x.dtype)
-        for x, loop in zip(arrays, loops, strict=True)
-    ]
     with suppress(ValueError, SparseResult):
+        examples = _examples(list(map(as_operand, arrays)), _parsed(signature)[0])
+        for index in np.flatnonzero(floats):
+            examples[index] = np.full_like(examples[index], np.nan)
         found = [each.dtype for each in tried(func, examples, "output_dtypes")]
         pairs = zip(declared, found, strict=True)
-        return [own if own.kind == "f" and said.kind in "biu" else said for said, own in pairs]
+        return [own if own.kind == "f" and said.kind in "iu" else said for said, own in pairs]
     return dtypes
 
 
-def _tried(func: Any, arrays: list[Any], cores: list[Any], may_shorten: bool) -> list[Any]:
-    """The results for one core of each array, or failing that, as on Dask, for one element."""
-    examples = []
-    for x, core in zip(arrays, cores, strict=True):
-        loop = x.ndim - len(core)
-        is_own_example = isinstance(x, np.ndarray) and x.size  # such as the edges of bins
-        examples.append(
-            x[(*[slice(1)] * loop, ...)]
-            if is_own_example
-            else example_of(x, (*[1] * loop, *x.shape[loop:]))
-        )
+def _examples(arrays: list[Any], cores: list[Any]) -> list[np.ndarray]:
+    """One core of each array. An array in memory, such as the edges of bins, gives its own."""
+    loops = [x.ndim - len(core) for x, core in zip(arrays, cores, strict=True)]
+    return [
+        x[(*[slice(1)] * loop, ...)]
+        if isinstance(x, np.ndarray) and x.size
+        else example_of(x, (*[1] * loop, *x.shape[loop:]))
+        for x, loop in zip(arrays, loops, strict=True)
+    ]
+
+
+def _tried(func: Any, examples: list[np.ndarray], may_shorten: bool) -> list[Any]:
+    """The results for the examples, or failing that, as on Dask, for one element of each."""
     remedy = "output_dtypes and output_sizes"
     try:
         return tried(func, examples, remedy)
