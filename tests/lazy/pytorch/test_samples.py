@@ -89,6 +89,14 @@ def test_windows_and_subsets(on_disk, options, starts, chunks, allowed_mem, comp
         assert sorted(found) == sorted(starts) if shuffle else found == list(starts)
 
 
+def test_threads_share_the_reading_and_the_filling_of_batches(on_disk, monkeypatch):
+    monkeypatch.setattr("torchcubed.lazy.pytorch.pools.core_count", lambda: 3)
+    monkeypatch.setattr("torchcubed.lazy.pytorch.pools._WORTH_A_THREAD", 1)
+    x = on_disk(MAPS - 1, (1, 9, 13), allowed_mem="60kB", executor_name="threads")
+    dataset = ArrayDataset(x + 1, TIMES, window=4, batch_size=10, shuffle=True)
+    assert sorted(origins_of(dataset, 4)) == [(row, 0, 0) for row in range(57)]
+
+
 def test_windows_of_patches_and_of_text(on_disk):
     x = on_disk(MAPS, (4, 5, 6), allowed_mem="20kB")
     dataset = ArrayDataset(x, TIMES, window=3, patch=(4, 6), batch_size=7, shuffle=True)

@@ -1,9 +1,10 @@
 """One pass over a share of a dataset's samples: reading pools of pieces, and emptying them."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from torchcubed.lazy.pytorch.pieces import Field, Pieces
 from torchcubed.lazy.pytorch.sources import Reader
 
 _MOST_THREADS = 8
+# Copying fewer bytes of a batch takes little longer than handing them to another thread.
+_WORTH_A_THREAD = 4 << 20
 # What random numbers are for. Each purpose has streams of its own.
 _PIECES, _CROPS, _SPLIT_PIECE, _POOL = range(4)
 
@@ -45,11 +48,10 @@ class Pools:
         """The pools of these positions among all samples, less the first `skipped` of them."""
         if skipped >= len(share):
             return
-        pieces, in_worker = self._pieces, get_worker_info() is not None
-        with closing(Reader(pieces.sources, on_cpu=in_worker)) as reader:
-            cores = 1 if in_worker else core_count()
+        pieces, cores = self._pieces, _cores()
+        with closing(Reader(pieces.sources, on_cpu=get_worker_info() is not None)) as reader:
             least, room = max(pieces.reading_bytes, reader.task_bytes, 1), pieces.memory // 4
-            threads = max(1, min(cores, _MOST_THREADS, room // least) * reader.takes_threads)
+            threads = max(1, min(cores if reader.takes_threads else 1, room // least))
             spare = max(room // threads - reader.task_bytes, 0)
             read = partial(reader.read, spare_bytes=spare, cores=cores // threads)
             slots = pieces.in_a_pool if self._shuffle else min(pieces.in_a_pool, 2 * threads)
@@ -80,6 +82,7 @@ class Pools:
     def _filled(
         self, read: Any, threads: int, slots: int, first: int, number: int, parts: Any, skipped: int
     ) -> Pool:
+        """Read the pool of this `number`, in the share that begins at `first`."""
         pieces = self._pieces
         rows, *area = pieces.extent
         blocks = [field.empty(field.block((slots * rows, *area))) for field in pieces.fields]
@@ -90,8 +93,7 @@ class Pools:
             origins[:, 0] += slot * rows
             return origins
 
-        with ThreadPoolExecutor(threads, "torchcubed-dataset") as executor:
-            apply: Any = executor.map if threads > 1 else map
+        with _mapping(threads) as apply:
             found = apply(fill, range(slots), itertools.starmap(_Part, parts.tolist()))
             origins = np.concatenate(list(found))
         if self._shuffle:
@@ -135,14 +137,35 @@ def batches(
 ) -> Iterator[list[np.ndarray]]:
     """`left` samples in batches of `size`, each of which may draw on several pools."""
     batch, filled = list[np.ndarray](), 0
-    for blocks, origins in pools:
-        while len(origins):
-            if not filled:
-                batch = [np.empty((min(size, left), *each.shape), each.dtype) for each in fields]
-            taken, origins = origins[: size - filled], origins[size - filled :]
-            for n, field in enumerate(fields):
-                field.gather(blocks[n], taken, batch[n][filled : filled + len(taken)])
-            filled += len(taken)
-            if filled == len(batch[0]):
-                left, filled = left - filled, 0
-                yield batch
+    nbytes = size * sum(math.prod(each.shape) * each.dtype.itemsize for each in fields)
+    threads = max(1, min(_cores(), nbytes // _WORTH_A_THREAD))
+
+    def gather(blocks: list[np.ndarray], origins: np.ndarray, at: int) -> None:
+        for field, block, out in zip(fields, blocks, batch, strict=True):
+            field.gather(block, origins, out[at : at + len(origins)])
+
+    with _mapping(threads) as apply:
+        for blocks, origins in pools:
+            while len(origins):
+                if not filled:
+                    batch = [np.empty((min(size, left), *x.shape), x.dtype) for x in fields]
+                taken, origins = origins[: size - filled], origins[size - filled :]
+                firsts = range(0, len(taken), -(-len(taken) // threads))
+                shares = [taken[first : first + firsts.step] for first in firsts]
+                list(apply(partial(gather, blocks), shares, [filled + each for each in firsts]))
+                filled += len(taken)
+                if filled == len(batch[0]):
+                    left, filled = left - filled, 0
+                    yield batch
+
+
+def _cores() -> int:
+    """A `DataLoader`'s worker is one of several, each of which torch gives one thread."""
+    return 1 if get_worker_info() else min(core_count(), _MOST_THREADS)
+
+
+@contextmanager
+def _mapping(threads: int) -> Iterator[Any]:
+    """Gives a `map` that calls its function on so many threads."""
+    with ThreadPoolExecutor(threads, "torchcubed-dataset") as executor:
+        yield executor.map if threads > 1 else map
