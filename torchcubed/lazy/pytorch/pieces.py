@@ -45,7 +45,7 @@ class Field:
         """`patch` is empty for an array that is not cut, whose rows go with each patch."""
         self.window, self.patch = window, patch
         self.inner = x.shape[1 : x.ndim - len(patch)]
-        self.shape = (*[window] * bool(window), *self.inner, *patch)  # of a sample
+        self.shape = (*([window] if window else []), *self.inner, *patch)  # of a sample
         self.dtype = np.dtype(object) if is_text(x) else x.dtype.newbyteorder("=")
         self._itemsize = max(x.dtype.itemsize, _TEXT_BYTES if is_text(x) else 0)
 
@@ -248,7 +248,7 @@ class Pieces:
             origins, cells = self._drawn(stretch, draw)
             return origins[cells == cell]
         along = [self._starts_in(stretch)]
-        places = np.unravel_index(cell, self._cells) if self._cells else ()
+        places = map(int, np.unravel_index(cell, self._cells))
         for axis, step, place in zip(self._axes[1:], self.steps[1:], places, strict=True):
             along.append(np.arange(place * step, min((place + 1) * step, axis.length), axis.pitch))
         return np.stack(np.meshgrid(*along, indexing="ij"), -1).reshape(-1, len(along))
