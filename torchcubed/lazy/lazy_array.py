@@ -25,7 +25,12 @@ from torchcubed.lazy.dispatch.methods import METHODS, all_plain, is_foreign
 from torchcubed.lazy.dispatch.numpy_calls import call_function, is_plain
 from torchcubed.lazy.dispatch.publishing import result_of
 from torchcubed.lazy.dispatch.results import as_numpy, warn_if_large
-from torchcubed.lazy.dispatch.tensor_methods import SHARED, shared_method, tensor_method
+from torchcubed.lazy.dispatch.tensor_methods import (
+    SHARED,
+    is_tensors,
+    shared_method,
+    tensor_attribute,
+)
 from torchcubed.lazy.dispatch.torch_calls import call_torch
 from torchcubed.lazy.dispatch.ufunc_calls import call_ufunc
 from torchcubed.lazy.dispatch.view_calls import is_written_back
@@ -84,7 +89,9 @@ class LazyArray(DaskCollection, DaskMethods, CubedArray):
         """Find one of torch's methods, or a view's values, which a write to its base removes."""
         if is_stale(self):
             refresh(self)
-        return tensor_method(self, name) or object.__getattribute__(self, name)
+        if is_tensors(name) and not (name in vars(self) or hasattr(type(self), name)):
+            return tensor_attribute(self, name)
+        return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
         return state_of(self)

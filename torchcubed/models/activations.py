@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torchcubed.devices.torch_internals import tree_leaves, watching_operations
 
 # A margin for what allocators round up, and for kernels' scratch memory that is not listed below.
-_MARGIN = 1.25
+MARGIN = 1.25
 
 
 class Meter:
@@ -56,11 +56,11 @@ class Activations(NamedTuple):
         return cls(each, each)
 
     def bytes_for(self, rows: int) -> int:
-        return math.ceil(_MARGIN * (self.first + (rows - 1) * self.further).max())
+        return math.ceil(MARGIN * (self.first + (rows - 1) * self.further).max())
 
     def rows_within(self, nbytes: float) -> int:
         """The largest batch that fits, which may be empty."""
-        spare = nbytes / _MARGIN - self.first
+        spare = nbytes / MARGIN - self.first
         return max(0, 1 + int((spare // np.maximum(self.further, 1)).min()))
 
 

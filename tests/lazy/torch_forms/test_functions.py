@@ -9,6 +9,7 @@ import pytest
 import scipy.ndimage
 import torch
 import torch.nn.functional as F  # noqa: F401
+import zarr
 
 import torchcubed
 from torchcubed.lazy.lazy_array import LazyArray
@@ -60,6 +61,7 @@ LINES = """
     x.clamp(min=0).pow(2), x.masked_fill(x > 1, -1), x.where(x > 0, ROW), F.threshold(x, 0.1, 2.0)
     x.clone().clamp_(0, 1).add_(ROW), torch.relu_(x + 1), F.leaky_relu_(x * 2, 0.5)
     torch.view_as_real(torch.complex(x, -x)), torch.view_as_complex(x[..., :2].contiguous())
+    F.mse_loss(x, VALUES.flip(1)), F.l1_loss(x, x.flip(0), reduction="none")
     F.one_hot((x > 0).long(), 3), F.cosine_similarity(x, x.flip(0)), torch.tensordot(x, ROW, 1)
 """
 
@@ -82,6 +84,13 @@ BFLOAT16_LINES = """
 @pytest.mark.parametrize("line", lines(BFLOAT16_LINES))
 def test_bfloat16(line, x):
     check(line, x.bfloat16(), VALUES.bfloat16(), 2e-2)
+
+
+def test_bfloat16_is_persisted_as_it_is_and_stored_as_float32(x, tmp_path):
+    expected = VALUES.bfloat16()
+    torch.testing.assert_close(torchcubed.persist(x.bfloat16()).tensor, expected, rtol=0, atol=0)
+    cubed.to_zarr(x.bfloat16(), tmp_path / "x")
+    np.testing.assert_array_equal(zarr.open(tmp_path / "x")[:], expected.float(), strict=True)
 
 
 def test_bfloat16_passes_through_the_work_directory(lazy_spec):
@@ -120,7 +129,11 @@ def test_calls_that_numpy_could_mean_are_numpys(x):
     np.testing.assert_array_equal(x.repeat(2, 1), values.repeat(2, 1))
     np.testing.assert_array_equal(x[0].transpose(0, 1), values[0])
     np.testing.assert_array_equal(x.view("int32"), values.view("int32"))
-    assert not hasattr(x, "backward")
+
+
+def test_a_method_with_no_lazy_form_points_to_the_verbs_for_models(x):
+    with pytest.raises(AttributeError, match=r"'unfold'.*map_tiles.*map_batches"):
+        x.unfold(0, 2, 2)
 
 
 def test_size_is_still_pythons_number(x):

@@ -234,3 +234,9 @@ def test_autocast_is_taken_as_it_was_at_the_call(make_spec):
     with torch.autocast("cpu", torch.bfloat16):
         y, expected = model(cubed.from_array(values, chunks=5, spec=make_spec())), model(values)
     torch.testing.assert_close(y.compute().tensor, expected.detach())
+
+
+def test_a_batch_of_no_images(lazy_spec):
+    values = randn(0, 2, 9, 9)
+    model = prepared("Conv2d(2, 4, 3), BatchNorm2d(4), Upsample(5), MaxPool2d(2)")
+    check(model, values, cubed.from_array(values, chunks=5, spec=lazy_spec()))

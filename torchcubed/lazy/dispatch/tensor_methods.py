@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.dispatch.torch_calls import call_torch, has_lazy_form
+from torchcubed.lazy.dispatch.torch_calls import INSTEAD, call_torch, has_lazy_form
 
 Method = Callable[..., Any]
 
 _TORCHS_KEYWORDS = {"descending", "keepdim", "largest", "sorted", "unbiased"}
 _TORCHS_KEYWORDS |= {"dim", "dim0", "dim1", "dim2", "start_dim", "end_dim"}
+_NEVER_SO = ("is_nested", "requires_grad")
 _REDUCTIONS = "all any argmax argmin max mean min prod std sum var"
 
 
@@ -53,11 +54,19 @@ def _call(name: str, x: Lazy, /, *args: Any, **kwargs: Any) -> Any:
     return call_torch(function if is_function else getattr(torch.Tensor, name), (x, *args), kwargs)
 
 
-def tensor_method(x: Lazy, name: str) -> Method | None:
-    """The bound method, for a name that only tensors have, if it stays lazy."""
-    is_method = not name.startswith("_") and callable(getattr(torch.Tensor, name, None))
-    is_lazy = is_method and has_lazy_form(name.removesuffix("_"))
-    return functools.partial(_call, name, x) if is_lazy else None
+def is_tensors(name: str) -> bool:
+    return not name.startswith("_") and hasattr(torch.Tensor, name)
+
+
+def tensor_attribute(x: Lazy, name: str) -> Any:
+    """What `x.name` is, for a name that tensors have and NumPy's arrays lack."""
+    if name in _NEVER_SO:
+        return False
+    if callable(getattr(torch.Tensor, name)) and has_lazy_form(name.removesuffix("_")):
+        return functools.partial(_call, name, x)
+    raise AttributeError(
+        f"a lazy array has no attribute {name!r}. To give a model real tensors, use {INSTEAD}"
+    )
 
 
 def shared_method(name: str, numpys: Method) -> Method:

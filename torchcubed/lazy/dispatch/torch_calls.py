@@ -26,7 +26,7 @@ from torchcubed.lazy.torch_forms.shapes import SHAPES
 from torchcubed.lazy.write_through import write
 
 _FORMS = FUNCTIONS | SHAPES
-_INSTEAD = "torchcubed.map_tiles for an image or torchcubed.map_batches for rows"
+INSTEAD = "torchcubed.map_tiles for an image or torchcubed.map_batches for rows"
 _ARRAYS = (CoreArray, Array, torch.Tensor, np.ndarray)
 # `Tensor`'s operators, by the names under which they reach `__torch_function__`.
 _OPERATORS = {
@@ -70,7 +70,7 @@ def call_torch(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
                 return _written(name, args[0], result) if is_written else result
     if is_written or isinstance(out, CoreArray):
         raise TypeError(f"torch's {name} cannot write to a lazy array: use its result instead")
-    warn_if_large(f"torch's {name}", (args, kwargs), _INSTEAD)
+    warn_if_large(f"torch's {name}", (args, kwargs), INSTEAD)
     args, kwargs = computed((args, kwargs))
     return function(*args, **kwargs)
 

@@ -58,6 +58,8 @@ def held_or_lazy(value: Any, x: Lazy) -> Any:
 
 def layered(layer: Layer, *inputs: Any) -> Lazy:
     """The result of a layer, fused with those before it if that pays. The first input is lazy."""
+    if 0 in layer.shape:
+        return lazy_of(np.empty(layer.shape, layer.dtype), *inputs)
     if any(map(trace_of, inputs)) and (result := _fused(layer, inputs)) is not None:
         return result
     with hidden():

@@ -22,6 +22,7 @@ from torchcubed.lazy.fitting import Steps, fit
 from torchcubed.lazy.networks.layers import Layer, Part, Region, Slice, Span, parts_for
 from torchcubed.lazy.networks.traces import Trace
 from torchcubed.lazy.operands import default_chunks
+from torchcubed.models.activations import MARGIN
 
 # Tiles grow until their halos add no more than this to the work.
 _SLIGHT_WASTE = 1.15
@@ -166,7 +167,7 @@ class Graph:
             nbytes += most_elements(part.made) * x.dtype.itemsize
             nbytes += math.ceil((1 + self.copies.read) * chunk_bytes(x) * self.decoded_share)
         count = math.prod(-(-n // step) for n, step in zip(self.shape, steps, strict=True))
-        activations = math.ceil(peak)
+        activations = math.ceil(MARGIN * peak)
         return Tiling(
             steps, parts, activations, nbytes + activations + self.weight_bytes, work * count
         )

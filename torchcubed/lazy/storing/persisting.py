@@ -14,10 +14,11 @@ from torchcubed.chunks.packed_records import bytes_dtype, from_bytes, is_packed,
 from torchcubed.chunks.regions import whole
 from torchcubed.compat.internals import CoreArray, LazyZarrArray, cubed_compute, cubed_from_array
 from torchcubed.compat.stores import as_store, is_local
+from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.build import Lazy, chunk_shape, cuts_of, fitted_chunks, reblocked
 from torchcubed.lazy.storing.targets import Fields, name_of
-from torchcubed.lazy.storing.writing import Write, written
+from torchcubed.lazy.storing.writing import Write, for_zarr, written
 from torchcubed.plan.declared import PURE
 from torchcubed.runtime import work_dirs
 from torchcubed.runtime.event_loops import is_loop_running
@@ -70,14 +71,16 @@ def persisted(objects: Sequence[Any], **options: Any) -> tuple[Any, ...]:
 def _storable(x: Lazy) -> Lazy:
     if is_packed(x.dtype):
         return pointwise("persist", to_bytes, x, dtype=bytes_dtype(x.dtype), traits=PURE)
-    return pointwise("persist", to_text, x, dtype=TEXT, traits=PURE) if x.dtype.kind == "O" else x
+    if x.dtype.kind == "O":
+        return pointwise("persist", to_text, x, dtype=TEXT, traits=PURE)
+    return for_zarr(x)
 
 
 def _reader(target: Any, x: Lazy) -> Lazy:
     stored = cubed_from_array(target, target.chunks, spec=x.spec)
     stored = reblocked(stored, cuts_of(x))
     if not (is_packed(x.dtype) or x.dtype.kind == "O"):
-        return stored
+        return stored.astype(x.dtype) if x.dtype == bfloat16 else stored
     decode = partial(from_bytes, dtype=x.dtype) if is_packed(x.dtype) else from_text
     return pointwise("persist", decode, stored, dtype=x.dtype, traits=PURE)
 

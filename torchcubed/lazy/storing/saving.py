@@ -19,7 +19,7 @@ from torchcubed.lazy.storing.targets import (
     is_array,
     name_of,
 )
-from torchcubed.lazy.storing.writing import Write, written
+from torchcubed.lazy.storing.writing import Write, for_zarr, written
 from torchcubed.plan.options import options_of
 
 # Other libraries' arguments, which an executor would take and ignore.
@@ -88,7 +88,7 @@ def write_to(
     options: dict[str, Any] | None = None,
 ) -> Write:
     """Describe a write without changing the store. Raises ValueError if `x` doesn't fit."""
-    options = dict(options or {})
+    x, options = for_zarr(x), dict(options or {})
     if store is None:
         raise ValueError("Target store must be specified when setting a region, or saving an array")
     if isinstance(store, zarr.Group):

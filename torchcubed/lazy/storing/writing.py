@@ -13,6 +13,7 @@ import zarr
 from torchcubed.chunks.layout import stored_chunks
 from torchcubed.chunks.regions import whole
 from torchcubed.compat.writes import note_write, set_written_chunks
+from torchcubed.devices.dtypes import bfloat16
 from torchcubed.lazy.build import (
     Along,
     Block,
@@ -59,13 +60,18 @@ class _Tasks:
         return map(list, itertools.product(*self.ranges))
 
 
+def for_zarr(x: Lazy) -> Lazy:
+    """Zarr has no bfloat16, and float32 holds every one exactly."""
+    return x.astype(np.float32) if x.dtype == bfloat16 else x
+
+
 def written(x: Lazy, write: Write, **cubeds: Any) -> Lazy:
     """The target, as an array whose computing stores `x` in it.
 
     Where the region begins or ends inside a stored chunk, the one task that has that part updates
     the chunk. Doing so twice gives the same.
     """
-    target, region = write.target, write.region
+    x, target, region = for_zarr(x), write.target, write.region
     shape = tuple(target.shape)
     if not x.size and x.shape != shape:
         return x

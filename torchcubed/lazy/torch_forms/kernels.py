@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -77,8 +76,6 @@ def on_tiles(
             use = Use(axis, window._replace(extra=extra))
         uses.append(use)
     dtype = any_dtype(sample.dtype)
-    if not x.size:
-        return lazy_of(np.empty(shape, dtype), x)
     layer = Layer(
         name,
         tuple(shape),

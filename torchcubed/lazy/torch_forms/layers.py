@@ -380,6 +380,13 @@ def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Laz
     return lazy.sum(a * b, axis=dim)
 
 
+def _loss(name: str, input: Any, target: Any, reduction: str = "mean", **others: Any) -> Lazy:
+    if any(each is not None for each in others.values()):
+        return NotImplemented
+    errors = (torch.square if name == "mse_loss" else torch.abs)(torch.sub(input, target))
+    return {"mean": lazy.mean, "sum": lazy.sum, "none": lazy.asarray}[reduction](errors)
+
+
 def _one_hot(input: Lazy, num_classes: int = -1) -> Lazy:
     if num_classes < 0:
         return NotImplemented
@@ -404,6 +411,7 @@ LAYERS: dict[str, Function] = {
     **_for_each_rank(_dropout, "dropout"),
     **_named(_dropout, "dropout", "alpha_dropout", "feature_alpha_dropout"),
     **_named(_channel_norm, "batch_norm", "instance_norm"),
+    **_named(_loss, "l1_loss", "mse_loss"),
     **_named(_row_norm, "layer_norm", "rms_norm"),
     "channel_shuffle": lambda input, groups: on_tiles(
         "channel_shuffle", input, {1: None}, groups=groups

@@ -31,6 +31,8 @@ _RADII = {
 _LARGEST_RADIUS = 3
 # An adaptive pool with longer windows than this reduces each of them as an array.
 _MOST_TAPS = 64
+# What finding the taps takes for each position on an axis, and what it may take under any bound.
+_BYTES_TO_MEASURE, _ALWAYS_SPARE = 256, 16 << 20
 
 
 def interpolate(
@@ -77,7 +79,7 @@ def interpolate(
 
 
 def _has_room(x: Lazy, *lengths: int) -> bool:
-    return bool(16 * max(lengths) <= task_memory(x))
+    return bool(_BYTES_TO_MEASURE * max(lengths) <= max(task_memory(x), _ALWAYS_SPARE))
 
 
 def _resized(ndim: int, key: str, last: Any, options: Any, row: np.ndarray) -> np.ndarray:
