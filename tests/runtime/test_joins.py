@@ -19,14 +19,14 @@ CHUNKS = (4, 3)
 @pytest.fixture
 def joined(monkeypatch):
     """How many chunks each join that succeeded had."""
-    counts, original = [], Evaluation._joined
+    counts, original = [], Evaluation.joined
 
-    def counted(self, join):
-        results = original(self, join)
+    def counted(self, join, *more):
+        results = original(self, join, *more)
         counts.append(len(join.wanted[0].places))
         return results
 
-    monkeypatch.setattr(Evaluation, "_joined", counted)
+    monkeypatch.setattr(Evaluation, "joined", counted)
     return counts
 
 
@@ -60,6 +60,45 @@ def test_joined_chunks_give_numpys_values(open_both, joined, name, chunks):
     result = JOINED[name](xp, *open_both(chunks)).compute()
     np.testing.assert_allclose(result, JOINED[name](np, X, Y), rtol=1e-5, atol=1e-6)
     assert joined
+
+
+MAPS = random((150, 3, 10, 12), seed=3)
+MAPS[MAPS < 0.1] = np.nan
+ALONG_LANES = {
+    "box": lambda x: np.nanmean(np.hypot(x, 2)[:, 1, 2:7, 3:], axis=(1, 2)),
+    "stations": lambda x: x[:, 0][:, [1, 8, 3], [11, 0, 5]],
+    "strided": lambda x: x[:, ::-1, ::3, 1::2] + 1,
+    "transposed": lambda x: np.transpose(x, (3, 0, 2, 1)) * 2,
+    "deviation": lambda x: np.nanstd(x, axis=(1, 3)),
+    "position": lambda x: np.argmax(np.nan_to_num(x), axis=2),
+    "sorted": lambda x: np.sort(x, axis=-1),
+    "median": lambda x: np.nanmedian(x, axis=2),
+    "eddies": lambda x: x - np.nanmax(x, axis=3, keepdims=True),
+    "a box over time": lambda x: np.nanmean(x[:, 2, 1:4], axis=0),
+}
+
+
+@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize("name", ALONG_LANES)
+def test_any_operation_is_joined_along_its_lanes(tmp_path, make_spec, joined, name, length):
+    path = stored(tmp_path / "x", MAPS, (length, *MAPS.shape[1:]))
+    x = cubed.from_zarr(path, spec=make_spec(executor_options={"max_workers": 2}))
+    with torchcubed.Report() as report:
+        result = ALONG_LANES[name](x).compute()
+    np.testing.assert_allclose(result, ALONG_LANES[name](MAPS), rtol=1e-5, atol=1e-6)
+    assert joined
+    assert not report.fallbacks
+
+
+def test_precompiled_kernels_serve_joined_maps(tmp_path, make_spec, joined):
+    path = stored(tmp_path / "x", MAPS[:128], (1, *MAPS.shape[1:]))
+    x = cubed.from_zarr(path, spec=make_spec(compile=True, executor_options={"max_workers": 2}))
+    torchcubed.precompile(z := np.sum(x * x, axis=(1, 2, 3)))
+    joined.clear()
+    with torchcubed.Report() as report:
+        z.compute()
+    assert joined
+    assert not report.compilations
 
 
 def test_a_transposed_operand_keeps_its_own_chunks(make_spec):

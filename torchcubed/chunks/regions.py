@@ -85,6 +85,8 @@ def overlaps(region: Selection, chunks: Shape, shape: Shape) -> Iterator[Overlap
 def _along_axis(part: Any, chunk: int, length: int) -> list[tuple[int, Any, slice, bool]]:
     found = []
     if type(part) is not slice:
+        if (index := int(part[0]) // chunk) == part[-1] // chunk:  # the usual case, done quickly
+            return [(index, simplest(part - index * chunk), slice(0, len(part)), False)]
         indices, firsts = np.unique(part // chunk, return_index=True)
         places = itertools.pairwise([*firsts.tolist(), len(part)])
         for index, place in zip(indices.tolist(), itertools.starmap(slice, places), strict=True):

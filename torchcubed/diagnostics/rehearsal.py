@@ -15,6 +15,7 @@ from torchcubed.chunks.packed_records import is_split
 from torchcubed.chunks.values import Value
 from torchcubed.compat.internals import CoreArray, cubed_plan
 from torchcubed.devices.cpu import core_count, use_threads
+from torchcubed.devices.driver import CPU
 from torchcubed.devices.names import resolve_devices
 from torchcubed.devices.registry import driver
 from torchcubed.kernels import record
@@ -22,6 +23,7 @@ from torchcubed.kernels.node import Kind, Node
 from torchcubed.kernels.tiers import CompilationError
 from torchcubed.plan.grid import Coords
 from torchcubed.plan.steps import Op, Role, Step, Variable
+from torchcubed.runtime.batches import first_join
 from torchcubed.runtime.schedule import Schedule, schedule_of
 from torchcubed.runtime.task.entry import new_task
 from torchcubed.runtime.task.evaluation import Evaluation
@@ -133,6 +135,8 @@ def _first_chunks(
     for place in places:
         found = evaluation.outputs(place)
         results = found if place == task else results
+    if not brief and record.default_device() == CPU and (join := first_join(step, core_count())):
+        evaluation.joined_outputs(join)
     return results
 
 

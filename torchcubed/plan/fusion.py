@@ -11,7 +11,6 @@ else starts a step. Steps that read the same chunks are merged. For `y = x * 2; 
 import math
 from collections import defaultdict
 
-from torchcubed.plan import walks
 from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.draft import Draft
 from torchcubed.plan.footprint import rough_bytes, task_bytes
@@ -183,7 +182,7 @@ class Fusion:
 
     def _walkers(self, draft: Draft) -> int:
         """How many tasks the draft would have as a step."""
-        walk = walks.with_runs(draft.walk, draft.tasks, self.least_tasks)
+        walk = draft.walk_in_runs(self.least_tasks)
         return math.ceil(draft.num_tasks / walk.length)
 
     def _room(self, draft: Draft) -> int:

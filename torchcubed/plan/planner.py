@@ -28,8 +28,8 @@ from torchcubed.plan.walks import with_runs
 
 # The most small chunks that a task joins end to end, to call a function once for them all.
 _MOST_CHUNKS = 16
-# Beyond this, copying chunks together costs more than the calls that it saves.
-_MOST_BYTES = 8 << 20
+# For a larger chunk or a larger join, copying costs more than the calls that it saves.
+_LARGEST_CHUNK, _MOST_BYTES = 1 << 20, 8 << 20
 # Joined chunks come out of the quarter of the memory that the budget leaves free.
 _SHARE_OF_MEMORY = 1 / 16
 
@@ -40,10 +40,12 @@ class Planned(NamedTuple):
     overwrites: Overwrites
 
 
-def join_limit(task_bytes: int, allowed_bytes: int) -> int:
+def _join_limit(step: Step, allowed_bytes: int) -> int:
     """How many chunks a task may join."""
-    room = min(_MOST_BYTES, int(allowed_bytes * _SHARE_OF_MEMORY))
-    return max(1, min(_MOST_CHUNKS, room // max(task_bytes, 1)))
+    if step.chunk_bytes > _LARGEST_CHUNK:
+        return 1
+    fitting = int(allowed_bytes * _SHARE_OF_MEMORY) // max(step.task_bytes, 1)
+    return max(1, min(_MOST_CHUNKS, _MOST_BYTES // max(step.chunk_bytes, 1), fitting))
 
 
 def plan_steps(flow: Dataflow, options: Options, workers: int | None, devices: int = 1) -> Planned:
@@ -106,8 +108,7 @@ def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int)
         if op.is_looping:
             (need,) = draft.needs[op.outputs[0]]
             passes.setdefault(loop_scope(op, need), []).append(op)
-    needed = task_bytes(draft, fusion.order)
-    return Step(
+    step = Step(
         roots[-1].name,
         # A step runs where its last operation does. A loaded input follows it there.
         tuple(replace(op, devices=roots[-1].devices) if op.loads else op for op in ops),
@@ -115,7 +116,7 @@ def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int)
         {name: flow.variables[name] for name in draft.needs},
         options,
         draft.tasks,
-        needed,
+        task_bytes(draft, fusion.order),
         {
             name: draft.reads_per_chunk(name)
             for name in inputs
@@ -123,9 +124,9 @@ def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int)
         },
         {op.outputs[0]: tuple(sharing) for sharing in passes.values() for op in sharing},
         {name: fusion.reasons[name] for name in outputs},
-        1 if options.debug else join_limit(needed, host_bytes),
         walk=draft.walk_in_runs(fusion.least_tasks),
     )
+    return step if options.debug else replace(step, join_limit=_join_limit(step, host_bytes))
 
 
 def _lone_step(op: Op, flow: Dataflow, options: Options, workers: int) -> Step:

@@ -30,6 +30,13 @@ class Reduction:
     def closed(self, state: Any) -> State:
         return state if self.close is None else self.close(state)
 
+    def finished(self, state: Any) -> Any:
+        return self.closed(state) if self.finish is None else self.finish(self.closed(state))
+
+    def whole(self, *chunks: Any, **where: Any) -> Any:
+        """The result, where one chunk of each operand holds all that is reduced."""
+        return self.finished(self.start(*chunks, **where))
+
     def added(self, state: State | None, *chunks: Any, **where: Any) -> State:
         if state is None:
             return self.start(*chunks, **where)

@@ -269,6 +269,11 @@ class Step:
         return ("cpu",) if self.on_host else self.ops[-1].devices
 
     @cached_property
+    def chunk_bytes(self) -> int:
+        """The size of the largest chunk that one of its operations reads."""
+        return max((self.variables[x].chunk_bytes for op in self.ops for x in op.inputs), default=0)
+
+    @cached_property
     def only_copies(self) -> bool:
         return all(op.loads or op.traits.copies for op in self.ops)
 

@@ -13,13 +13,14 @@ from torchcubed.compat.functions import loaded_array
 from torchcubed.devices.driver import CPU
 from torchcubed.plan.grid import Coords
 from torchcubed.plan.steps import Role, Step
+from torchcubed.runtime.pools import Pool
 from torchcubed.runtime.task.entry import Assignment, run_task, run_tasks
 from torchcubed.runtime.task.exchange import is_lazy
 from torchcubed.runtime.task.function_calls import summary
 from torchcubed.runtime.task.joins import Join, join_of_tasks, stretches
 from torchcubed.runtime.task.read_ahead import in_order
 
-_SMALL_TASK_BYTES = 4 << 20
+_SMALL_TASK_BYTES, _SMALL_CHUNK_BYTES = 4 << 20, 512 << 10
 _BATCHES_FOR_EACH_WORKER = 8
 
 
@@ -37,7 +38,9 @@ class Handouts:
     def __init__(self, step: Step, workers: int, largest: int) -> None:
         self._tasks, self._workers = step.tasks, workers
         self._size = min(largest, step.num_tasks // (workers * _BATCHES_FOR_EACH_WORKER))
-        self.are_batches = self._size >= 4 and step.task_bytes <= _SMALL_TASK_BYTES
+        # A task that takes a small part of a large chunk needs more to decode it than to use it.
+        is_narrow = step.join_limit >= largest and step.chunk_bytes <= _SMALL_CHUNK_BYTES
+        self.are_batches = self._size >= 4 and (is_narrow or step.task_bytes <= _SMALL_TASK_BYTES)
 
     def __iter__(self) -> Iterator[list[Any]]:
         tasks, workers = in_order(self._tasks), self._workers
@@ -57,6 +60,15 @@ def run_batch(batch: Sequence[Coords], *, config: Assignment) -> list[Finished]:
         else:
             finished += [_alone(coords, config) for coords in places]
     return finished
+
+
+def first_join(step: Step, workers: int) -> Join | None:
+    """How the step's first tasks would be joined, on threads that read a local store."""
+    handouts = Handouts(step, workers, Pool.largest_batch)
+    if not handouts.are_batches or step.walk.axis is not None:
+        return None
+    places = next(_alike(next(iter(handouts)), step))
+    return join_of_tasks(step, places) if len(places) > 1 else None
 
 
 def _alike(batch: Sequence[Coords], step: Step) -> Iterator[Sequence[Coords]]:

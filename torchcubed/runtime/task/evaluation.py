@@ -20,7 +20,7 @@ from torchcubed.kernels.evaluate import evaluate
 from torchcubed.kernels.node import Node
 from torchcubed.kernels.record import concat, default_device
 from torchcubed.plan.declared import Source, assemble, positions_of
-from torchcubed.plan.grid import Coords, Grid
+from torchcubed.plan.grid import Coords, Grid, Region
 from torchcubed.plan.reads import Form, Read
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Carry
@@ -88,7 +88,10 @@ class Evaluation:
             found[key] = self._pull(key, {})
         for joined, (op, operands) in join.calls.items():
             with self._blaming(op):
-                result = function_calls.call(op, op.function, [found[each] for each in operands])
+                function = op.function.whole if isinstance(op.function, Reduction) else op.function
+                function = _at(op, function, next(positions_of(op.loops, joined.places[0])))
+                inputs = [_part_of(found[chunks], part) for chunks, part in operands]
+                result = function_calls.call(op, function, inputs)
                 result = function_calls.to_value(
                     result, op, self._step.variables[joined.name].dtype
                 )
@@ -255,7 +258,7 @@ class Evaluation:
         results = {}
         for op in ops:
             with self._blaming(op):
-                state = (op.function.finish or unchanged)(op.function.closed(states.pop(op)))
+                state = op.function.finished(states.pop(op))
                 dtype = self._step.variables[op.outputs[0]].dtype
                 results[op.outputs[0]] = function_calls.to_value(state, op, dtype)
         return results
@@ -278,6 +281,12 @@ def _at(op: Op, function: Callable[..., Any], position: Coords) -> Callable[...,
 
 def _nodes_in(state: Any) -> list[Node]:
     return [node_of(part) for part in tree_leaves(state) if isinstance(part, Array)]
+
+
+def _part_of(value: Any, region: Region | None) -> Any:
+    if region is None:
+        return value
+    return values.map_fields(lambda field: node_of(wrap(field)[region]), value)
 
 
 def _as_array(part: Any) -> Any:

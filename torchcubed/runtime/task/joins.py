@@ -1,4 +1,8 @@
-"""Joining small chunks end to end, so that a chain of functions is called once for all of them."""
+"""Joining small chunks end to end, so that a chain of functions is called once for all of them.
+
+A pointwise function can be given any chunks joined. Another must have a lane along the join: with
+one map to a chunk, `x[:, 40:60].mean((1, 2))` slices and reduces 16 maps at a time.
+"""
 
 import itertools
 import math
@@ -10,8 +14,9 @@ import numpy as np
 from torchcubed.chunks.regions import Shape
 from torchcubed.compat.internals import VirtualInMemoryArray
 from torchcubed.devices.dtypes import torch_holds
-from torchcubed.plan.grid import Coords
-from torchcubed.plan.reads import Form
+from torchcubed.plan.declared import positions_of
+from torchcubed.plan.grid import Coords, Grid, Region, relative_to
+from torchcubed.plan.reads import Form, Read
 from torchcubed.plan.steps import Key, Op, Role, Step
 
 T = TypeVar("T")
@@ -25,6 +30,11 @@ class Joined(NamedTuple):
     axis: int
 
 
+class Operand(NamedTuple):
+    chunks: Joined | Key
+    part: Region | None = None  # of them, if the function takes a block
+
+
 class Join(NamedTuple):
     """How to compute some joined chunks."""
 
@@ -34,7 +44,7 @@ class Join(NamedTuple):
     shapes: dict[Joined, Shape]
     sources: list[Joined]  # whose chunks are fetched one by one
     # Each after its operands.
-    calls: dict[Joined, tuple[Op, list[Joined | Key]]]
+    calls: dict[Joined, tuple[Op, list[Operand]]]
 
 
 def stretches(items: Sequence[T], limit: int) -> list[Sequence[T]]:
@@ -49,9 +59,10 @@ def join_of_tasks(step: Step, places: Sequence[Coords]) -> Join | None:
     if any(len(set(_shapes(step, name, places))) > 1 for name in step.outputs):
         return None
     shapes = [step.grid_of(name).shape(places[0]) for name in step.outputs]
-    for axis, lengths in enumerate(zip(*shapes, strict=False)):
-        # An axis of length one that grew would need another kernel than a lone task does.
-        if min(lengths) > 1 and (join := join_along(step, places, axis)):
+    lengths = [min(each) for each in zip(*shapes, strict=False)]
+    # An axis of length one comes last. Once it has grown, it needs another kernel than a lone task.
+    for axis in sorted(range(len(lengths)), key=lambda axis: lengths[axis] == 1):
+        if join := join_along(step, places, axis):
             return join
     return None
 
@@ -86,9 +97,12 @@ def _ignores_chunking(op: Op) -> bool:
 
 
 def _plan(step: Step, count: int, wanted: list[Joined | Key]) -> Join | None:
-    """The calls that make `wanted` from the step's inputs. None unless all are pointwise."""
+    """The calls that make `wanted` from the step's inputs. None unless all can be joined."""
     join = Join(count, wanted, set(), {}, [], {})
-    return join if all(_add(join, step, each) for each in wanted) else None
+    if not all(_add(join, step, each) for each in wanted):
+        return None
+    arrays = [each for each in (*wanted, *join.sources) if isinstance(each, Joined)]
+    return join if all(torch_holds(step.variables[x.name].dtype) for x in arrays) else None
 
 
 def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
@@ -101,7 +115,8 @@ def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
     variable, op = step.variables[name], step.producers.get(name)
     shapes = _shapes(step, name, places)
     across = {(shape[:axis], shape[axis + 1 :]) for shape in shapes}
-    if len(across) > 1 or not torch_holds(variable.dtype) or any(0 in each for each in shapes):
+    dtypes = [variable.dtype[field] for field in variable.dtype.names or ()] or [variable.dtype]
+    if len(across) > 1 or not all(map(torch_holds, dtypes)) or any(0 in each for each in shapes):
         return False
     ((before, after),) = across
     join.shapes[joined] = (*before, sum(shape[axis] for shape in shapes), *after)
@@ -109,12 +124,13 @@ def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
         join.sources.append(joined)
         has_data = isinstance(variable.target, VirtualInMemoryArray)
         return has_data or variable.role is not Role.VIRTUAL
-    is_joinable = op.traits.pointwise and len(op.outputs) == 1
-    operands = _operands(step, op, joined, shapes) if is_joinable else None
+    if op.opaque or len(op.outputs) > 1:
+        return False
+    operands = (_broadcast_operands if op.traits.pointwise else _lane_operands)(step, op, joined)
     if operands is None:
         return False
     for operand in operands:  # not `all`, which would deepen the stack
-        if not _add(join, step, operand):
+        if not _add(join, step, operand.chunks):
             return False
     join.calls[joined] = op, operands
     return True
@@ -126,12 +142,12 @@ def _only_picks(op: Op) -> bool:
     return op.traits.copies and bool(op.reads) and is_streamed and not op.loops
 
 
-def _operands(step: Step, op: Op, result: Joined, shapes: list[Shape]) -> list[Joined | Key] | None:
-    operands: list[Joined | Key] = []
-    first_shapes = []
+def _broadcast_operands(step: Step, op: Op, result: Joined) -> list[Operand] | None:
+    operands: list[Operand] = []
+    shapes, first_shapes = _shapes(step, result.name, result.places), []
     from_end = result.axis - len(shapes[0])  # broadcasting lines up the last axes
     lengths = [shape[from_end] for shape in shapes]
-    if op.opaque or op.takes_block_id or any(read.form is not Form.CHUNK for read in op.reads):
+    if op.takes_block_id or any(read.form is not Form.CHUNK for read in op.reads):
         return None
     for read in op.reads:
         name, places = read.name, tuple(next(read.chunks(place)) for place in result.places)
@@ -139,14 +155,55 @@ def _operands(step: Step, op: Op, result: Joined, shapes: list[Shape]) -> list[J
         first_shapes.append(found[0])
         axis = len(found[0]) + from_end
         if len(set(places)) == 1 and (axis < 0 or found[0][axis] == 1):
-            operands.append((name, places[0]))
+            operands.append(Operand((name, places[0])))
         elif axis >= 0 and [shape[axis] for shape in found] == lengths:
-            operands.append(Joined(name, places, axis))
+            operands.append(Operand(Joined(name, places, axis)))
         else:
             return None
     return operands if np.broadcast_shapes(*first_shapes) == shapes[0] else None
 
 
+def _lane_operands(step: Step, op: Op, result: Joined) -> list[Operand] | None:
+    """The operands of a function that treats each position along the join alone."""
+    axis = result.axis
+    is_in_line = len({(*at[:axis], *at[axis + 1 :]) for at in result.places}) == 1
+    if not op.traits.pure or op.scan or op.is_looping or (op.takes_block_id and not is_in_line):
+        return None
+    positions = [next(positions_of(op.loops, place)) for place in result.places]
+    lengths = [shape[axis] for shape in _shapes(step, result.name, result.places)]
+    operands = []
+    for read in op.reads:
+        if read.form is Form.STREAM or read.is_streamed:
+            return None
+        places = tuple(next(read.chunks(position)) for position in positions)
+        along = [inner for inner, lane in enumerate(read.lanes) if lane and lane.axis == axis]
+        if not along and read.form is Form.CHUNK and len(set(places)) == 1:
+            operands.append(Operand((read.name, places[0])))
+            continue
+        if len(along) != 1 or [x[along[0]] for x in _shapes(step, read.name, places)] != lengths:
+            return None
+        part = None
+        if read.form is Form.BLOCK and not (part := _common_part(step, read, positions, along[0])):
+            return None
+        operands.append(Operand(Joined(read.name, places, along[0]), part))
+    return operands if any(isinstance(each.chunks, Joined) for each in operands) else None
+
+
+def _common_part(step: Step, read: Read, positions: list[Coords], axis: int) -> Region | None:
+    """The part that a block takes of each chunk, if that is always the same and all of `axis`."""
+    grid, parts = _grid(step, read.name), []
+    for position in positions:
+        chunk, block = grid.region(next(read.chunks(position))), read.region(position, grid)
+        if block[axis] != chunk[axis]:
+            return None
+        part = relative_to(chunk, block)
+        parts.append((*part[:axis], slice(None), *part[axis + 1 :]))
+    return parts[0] if parts.count(parts[0]) == len(parts) else None
+
+
+def _grid(step: Step, name: str) -> Grid:
+    return step.grid_of(name) if name in step.producers else step.variables[name].grid
+
+
 def _shapes(step: Step, name: str, places: Sequence[Coords]) -> list[Shape]:
-    grid = step.grid_of(name) if name in step.producers else step.variables[name].grid
-    return list(map(grid.shape, places))
+    return list(map(_grid(step, name).shape, places))
