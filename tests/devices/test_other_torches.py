@@ -29,7 +29,7 @@ def test_without_a_numerical_setting_a_gpu_runs_eagerly_and_says_so(
         with torchcubed.Report() as report:
             np.testing.assert_array_equal(((a * a + a) / a).compute(), np.arange(2.0, 6))
     assert len(warned) == 1 and {chunk.mode for chunk in report.chunks} == {"eager"}
-    assert "install a torch from 2.11" in report.fallbacks[0].reason
+    assert "install a torch that was tested" in report.fallbacks[0].reason
 
 
 @pytest.mark.slow

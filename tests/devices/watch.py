@@ -25,7 +25,7 @@ def is_a_lack(reason, device):
     kind = device.partition(":")[0]
     if match := re.match(rf"{kind} devices lack (\w+), ", reason):
         return not driver(kind).holds(np.dtype(match[1]))
-    if reason.startswith("lazy labels decide shapes"):
+    if re.match("lazy (labels|indices) decide shapes", reason):
         return kind != "cpu"
     return isinstance(driver(kind), MpsDriver | XlaDriver) and reason.startswith(f"{kind} devices ")
 

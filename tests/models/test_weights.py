@@ -70,6 +70,8 @@ class Pipeline(Holder):
 
 
 def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with warnings.catch_warnings(action="ignore"):
         return torch.jit.script(model)
 

@@ -10,6 +10,7 @@ import torch
 from torchcubed._task import GraphNote, Task, current_task, note_fallback, note_mode, span
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
+from torchcubed.devices.torch_internals import REMEDY
 from torchcubed.kernels import build_queue, compiler, disk_cache
 from torchcubed.kernels.kernel_table import BuilderError, Entry, Kernel, entry_for
 from torchcubed.kernels.program import Call
@@ -171,7 +172,7 @@ def _cause(error: Exception, device: torch.device) -> str:
     if f"{kind}{summary}".startswith(_SIGNS_OF_ANOTHER_TORCH) and "triton" not in summary.lower():
         return (
             f"{kind}{summary}. The compiler of torch {torch.__version__} is not one that this "
-            "torchcubed knows: install a torch from 2.11 to 2.14, or a newer torchcubed"
+            f"torchcubed knows: {REMEDY}"
         )
     return (
         f"{kind}{summary}. Inductor needs {needs} and Python's headers: "

@@ -18,6 +18,7 @@ except ImportError:
     from torchcubed.devices.torch_internals.trees import tree_leaves, tree_map_only  # type: ignore
 
 __all__ = ["tree_leaves", "tree_map_only"]
+REMEDY = "install a torch that was tested (2.13, 2.14 or 2.16), or a newer torchcubed"
 _hook_handles: list[Any] = []
 
 
@@ -64,8 +65,7 @@ def watching_operations(seen: Callable[[str, Sequence[Any], Any], None]) -> Any:
         from torch.utils._python_dispatch import TorchDispatchMode
     except ImportError as error:
         raise UnsupportedTorch(
-            f"a model's memory cannot be measured with torch {torch.__version__}: install a torch "
-            "from 2.11 to 2.14, or a newer torchcubed"
+            f"a model's memory cannot be measured with torch {torch.__version__}: {REMEDY}"
         ) from error
 
     class Watcher(TorchDispatchMode):

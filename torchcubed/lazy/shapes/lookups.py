@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchcubed import array_api
-from torchcubed.array_api.array import Array, is_numpy, node_of
+from torchcubed._task import note_fallback
+from torchcubed.array_api.array import Array, device_of, is_numpy, node_of
+from torchcubed.array_api.interop.fallback import on_host
+from torchcubed.devices.driver import CPU
 from torchcubed.kernels.evaluate import evaluate
 from torchcubed.lazy.blockwise import aligned
 from torchcubed.lazy.build import Chunk, Lazy, Shape, Stream, chunk_shape, task_memory
@@ -167,8 +170,10 @@ def _by_chunk(
         owners = owners * count + key // each.step
     total = math.prod(counts)
     owners = owners.astype(np.int16 if total < 2**15 else np.int64)
-    sizes = np.bincount(owners, minlength=total).tolist()
-    return np.argsort(owners, kind="stable"), sizes
+    sizes = np.bincount(owners, minlength=total)
+    if isinstance(sizes, Array) and device_of(sizes) != CPU:
+        note_fallback("take", "lazy indices decide shapes here, so counts were read on the CPU")
+    return np.argsort(owners, kind="stable"), on_host(sizes).tolist()
 
 
 def evaluated(chunk: ChunkArray) -> Any:
