@@ -126,11 +126,13 @@ def test_a_model_runs_there_or_is_reported(mps, make_spec, name, how):
     assert bool(report.fallbacks) == falls_back
 
 
-def test_a_lazy_layer_with_a_shape_that_it_lacks(mps, make_spec):
-    pool, images = nn.AdaptiveAvgPool2d(4), random((4, 2, 6, 6))
+def test_a_lazy_layer_with_a_shape_that_it_lacks(mps, sim, make_spec):
+    error = RuntimeError("Output channels > 65536 not supported at the MPS device")
+    sim.fail(simulated.aten.convolution, lambda: error, times=1)
+    layer, images = nn.Conv2d(2, 3, 3).requires_grad_(False), random((4, 2, 6, 6))
     x = cubed.from_array(images, (2, 2, 6, 6), spec=make_spec(device="sim"))
-    found, report = reported(pool(x).compute)
-    np.testing.assert_allclose(found, pool(torch.from_numpy(images)), rtol=1e-6)
+    found, report = reported(layer(x).compute)
+    np.testing.assert_allclose(found, layer(torch.from_numpy(images)), atol=1e-6)
     assert report.fallbacks
 
 
