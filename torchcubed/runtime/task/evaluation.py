@@ -77,7 +77,7 @@ class Evaluation:
         if task := current_task():
             task.repeats_ahead = self._repeats_ahead / count
         sources = [source for source in join.sources if source not in read]
-        found: dict[Joined | Key, Any] = {**read, **{source: [] for source in sources}}
+        found: dict[Joined | Key, Any] = {source: read.get(source, []) for source in join.sources}
         for position in range(count):  # the order in which they are read ahead
             for source in sources:
                 found[source].append(self._pull((source.name, source.places[position]), {}))
