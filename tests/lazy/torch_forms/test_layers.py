@@ -1,5 +1,7 @@
 """A model on a lazy array gives what it gives in memory."""
 
+import warnings
+
 import cloudpickle
 import cubed
 import numpy as np
@@ -240,3 +242,11 @@ def test_a_batch_of_no_images(lazy_spec):
     values = randn(0, 2, 9, 9)
     model = prepared("Conv2d(2, 4, 3), BatchNorm2d(4), Upsample(5), MaxPool2d(2)")
     check(model, values, cubed.from_array(values, chunks=5, spec=lazy_spec()))
+
+
+def test_a_method_that_a_tensor_would_answer_otherwise_warns(lazy_spec):
+    y = nn.Linear(4, 3)(cubed.ones((6, 4), dtype="float32", chunks=2, spec=lazy_spec())).relu()
+    with pytest.warns(UserWarning, match=r"max of a layer's lazy result.*torch\.max"):
+        assert y.max(1).shape == (6,)
+    with warnings.catch_warnings(action="error"):
+        assert y.max(axis=1).shape == y.max(dim=1).values.shape == (6,)

@@ -5,14 +5,17 @@ Where NumPy or Dask has a method of the same name, a call is theirs unless only 
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchcubed.compat.frames import users_stacklevel
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.torch_calls import INSTEAD, call_torch, has_lazy_form
+from torchcubed.lazy.networks.traces import is_from_a_layer
 
 Method = Callable[..., Any]
 
@@ -43,13 +46,20 @@ SHARED: dict[str, Callable[..., bool]] = {
     "transpose": lambda x, *args: len(args) == 2 and x.ndim != 2,
     "view": lambda x, *args: bool(args) and all(map(_is_number, np.ravel(np.array(args[:1], "O")))),
 }
+# Whether both take these positional arguments, and give different results.
+_AMBIGUOUS: dict[str, Callable[..., bool]] = {
+    **dict.fromkeys(("max", "min", "repeat", "topk"), lambda *args: bool(args)),
+    **dict.fromkeys(("sort", "std", "var"), lambda *args: True),
+    "transpose": lambda *args: len(args) == 2 and args[0] % 2 == 0,
+}
+_TORCHS_NAMES = {"repeat": "tile"}
 
 
 def _call(name: str, x: Lazy, /, *args: Any, **kwargs: Any) -> Any:
     if name == "where":
-        return torch.where(args[0], x, *args[1:], **kwargs)
+        return call_torch(torch.where, (args[0], x, *args[1:]), kwargs)
     # torch's function promotes as torch does, where its method may stand for an operator.
-    function = getattr(torch, name, None)
+    function: Any = getattr(torch, name, None)
     is_function = callable(function) and not isinstance(function, type)
     return call_torch(function if is_function else getattr(torch.Tensor, name), (x, *args), kwargs)
 
@@ -72,8 +82,15 @@ def tensor_attribute(x: Lazy, name: str) -> Any:
 def shared_method(name: str, numpys: Method) -> Method:
     @functools.wraps(numpys)
     def method(self: Lazy, /, *args: Any, **kwargs: Any) -> Any:
-        if _TORCHS_KEYWORDS.isdisjoint(kwargs) and not SHARED[name](self, *args):
-            return numpys(self, *args, **kwargs)
-        return _call(name, self, *args, **kwargs)
+        if not _TORCHS_KEYWORDS.isdisjoint(kwargs) or SHARED[name](self, *args):
+            return _call(name, self, *args, **kwargs)
+        if name in _AMBIGUOUS and is_from_a_layer(self) and not kwargs and _AMBIGUOUS[name](*args):
+            warnings.warn(
+                f"With these arguments, {name} of a layer's lazy result is NumPy's or Dask's, and "
+                f"gives other values than a tensor's. Call torch.{_TORCHS_NAMES.get(name, name)} "
+                f"for torch's, or torchcubed.lazy.{name} for this one",
+                stacklevel=users_stacklevel(),
+            )
+        return numpys(self, *args, **kwargs)
 
     return method

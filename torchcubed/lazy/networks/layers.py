@@ -108,9 +108,10 @@ def parts_for(layers: Sequence[Layer], inputs: Sequence[Sequence[int]], tile: Re
             shape, block = layers[source].shape, []
             for (axis, reach), length in zip(uses, shape, strict=True):
                 span = Span(0, 1 if reach else length) if axis is None else region[axis]
-                block.append(Span(*reach.needed(*span[:2]), span.root) if reach else span)
+                low, high = reach.needed(span.start, span.stop) if reach else span[:2]
+                block.append(Span(low, high, span.root))
                 if axis is not None and isinstance(reach, Window):
-                    made[axis] = Span(*reach.made(*block[-1][:2]), span.root)
+                    made[axis] = Span(*reach.made(low, high), span.root)
                 elif axis is not None:
                     made[axis] = span
             blocks.append(tuple(block))
@@ -120,7 +121,7 @@ def parts_for(layers: Sequence[Layer], inputs: Sequence[Sequence[int]], tile: Re
 
 
 def _hull(a: Span, b: Span, length: int) -> Span:
-    if a is b:
+    if a.start is b.start and a.stop is b.stop and a.root == b.root:
         return a
     if a.root != b.root and None not in (a.root, b.root):  # as in x + x.T
         return Span(0, length)

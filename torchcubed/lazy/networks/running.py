@@ -1,7 +1,8 @@
 """The function of a network's operation: all its layers, for one tile."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +23,8 @@ from torchcubed.models.function import note_lacking
 from torchcubed.models.model import model_of
 
 
-class Network(NamedTuple):
+@dataclass(frozen=True)
+class Network:
     layers: Sequence[Layer]  # the lazy arrays, the weights, and then each layer after its inputs
     inputs: Sequence[Sequence[int]]
     weights: nn.ParameterList  # a module, so that it goes to each device once in a computation

@@ -145,7 +145,7 @@ class Graph:
             count = -(-n // step)
             starts = step * np.linspace(0, count - 1, int(min(count, most))).round().astype(int)
             span = (starts, np.minimum(starts + step, n)) if count > 1 else (0, n)
-            tile.append(Span(*span, axis))
+            tile.append(Span(span[0], span[1], axis))
         return parts_for(self.layers, self.inputs, tuple(tile))
 
     def _measured(self, steps: Shape) -> Tiling:

@@ -33,12 +33,17 @@ def record(x: Any, trace: Trace) -> None:
         _TRACES.setdefault(storage_of(x), trace)
 
 
+def is_from_a_layer(x: Any) -> bool:
+    if not (_TRACES and isinstance(x, CoreArray)):
+        return False
+    return isinstance(storage_of(x), LazyZarrArray) and storage_of(x) in _TRACES
+
+
 def trace_of(x: Any) -> Trace | None:
     """The layers that make `x`, if a later layer should repeat them rather than read `x`."""
-    if not (_TRACES and isinstance(x, CoreArray) and isinstance(storage_of(x), LazyZarrArray)):
+    if not is_from_a_layer(x) or _are_hidden.get():
         return None
-    trace = _TRACES.get(storage_of(x))
-    return None if trace is None or trace.is_spent or _are_hidden.get() else trace
+    return None if (trace := _TRACES[storage_of(x)]).is_spent else trace
 
 
 def spend(arrays: Iterable[Any]) -> None:

@@ -27,6 +27,11 @@ def _cast(x: Lazy, dtype: Any) -> Lazy:
     return x if dtype is None else lazy.astype(x, dtype, copy=False)
 
 
+def _named(name: str, results: Any) -> Any:
+    """The tuple with named fields that this function of torch's returns."""
+    return getattr(torch.return_types, name)(tuple(results))
+
+
 def _axes(dim: Any) -> Any:
     return (tuple(dim) or None) if isinstance(dim, list | tuple) else dim
 
@@ -73,7 +78,7 @@ def _extreme(name: str) -> Function:
         if dim is None:
             return getattr(lazy, name)(input)
         both = [_reduction(each)(input, dim, keepdim) for each in (name, f"arg{name}")]
-        return getattr(torch.return_types, name)(both)
+        return _named(name, both)
 
     return extreme
 
@@ -106,7 +111,7 @@ def _with_mean(name: str) -> Function:
 
 def _aminmax(input: Lazy, *, dim: Any = None, keepdim: bool = False) -> Any:
     both = [_reduction(name)(input, dim, keepdim) for name in ("min", "max")]
-    return torch.return_types.aminmax(both)
+    return _named("aminmax", both)
 
 
 def _logsumexp(input: Lazy, dim: Any, keepdim: bool = False) -> Lazy:
@@ -134,7 +139,7 @@ def _softmax(name: str) -> Function:
 
 def _sort(input: Lazy, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
     both = [each(input, dim, descending=descending) for each in (lazy.sort, lazy.argsort)]
-    return torch.return_types.sort(both)
+    return _named("sort", both)
 
 
 def _argsort(input: Lazy, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Lazy:
@@ -149,13 +154,13 @@ def _check_rank(name: str, x: Lazy, k: int, least: int, dim: int) -> None:
 def _topk(input: Lazy, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     _check_rank("topk", input, k, 0, dim)
     both = [each(input, k if largest else -k, dim) for each in (lazy.topk, lazy.argtopk)]
-    return torch.return_types.topk(both)
+    return _named("topk", both)
 
 
 def _kthvalue(input: Lazy, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     _check_rank("kthvalue", input, k, 1, dim)
     both = [lazy.take(x, [k - 1] if keepdim else k - 1, axis=dim) for x in _sort(input, dim)]
-    return torch.return_types.kthvalue(both)
+    return _named("kthvalue", both)
 
 
 def _median(input: Lazy, dim: int | None = None, keepdim: bool = False) -> Any:
@@ -166,7 +171,7 @@ def _median(input: Lazy, dim: int | None = None, keepdim: bool = False) -> Any:
     largest = _extreme("max")(input, dim, keepdim)
     is_nan = largest.values != largest.values
     both = [lazy.where(is_nan, *pair) for pair in zip(largest, middle, strict=True)]
-    return torch.return_types.median(both)
+    return _named("median", both)
 
 
 def _quantile(name: str) -> Function:
@@ -228,7 +233,7 @@ def _linalg(name: str, **options: Any) -> Function:
     def function(A: Lazy) -> Any:
         found = getattr(lazy.linalg, name)(A, **options)
         is_several = isinstance(found, tuple)
-        return getattr(torch.return_types, f"linalg_{name}")(tuple(found)) if is_several else found
+        return _named(f"linalg_{name}", found) if is_several else found
 
     return function
 

@@ -270,9 +270,10 @@ def _standardised(
     """The statistics and the weights broadcast against `x`."""
     if not torch_dtype(x).is_floating_point:
         raise RuntimeError(f"{name} takes floats, not {x.dtype}: cast the array, as with x.float()")
-    work = widened(x).dtype
-    operands = [mean, 1 / lazy.sqrt(variance + eps), 1 if weight is None else weight]
-    operands = [as_operand(each).astype(work) for each in (*operands, 0 if bias is None else bias)]
+    work = variance.dtype
+    affine = 1 if weight is None else weight, 0 if bias is None else bias
+    given = mean, 1 / lazy.sqrt(variance + eps), *affine
+    operands = [as_operand(each).astype(work) for each in given]
     uses = [broadcast_uses(each.shape, x.ndim) for each in (x, *operands)]
     layer = Layer(name, x.shape, x.dtype, _scaled, uses, scratch=(0, 2 * work.itemsize))
     return layered(layer, x, *(held_or_lazy(each, x) for each in operands))
@@ -368,7 +369,7 @@ def _prelu(input: Lazy, weight: Any) -> Lazy:
 
 def _glu(input: Lazy, dim: int = -1) -> Any:
     values, gates = lazy.split(input, 2, axis=dim)
-    return values * torch.sigmoid(gates)
+    return values * torch.sigmoid(gates)  # type: ignore[arg-type]
 
 
 def _normalize(input: Lazy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Lazy:

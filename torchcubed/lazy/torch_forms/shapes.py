@@ -92,7 +92,7 @@ def _split(tensor: Lazy, split_size_or_sections: Any, dim: int = 0) -> tuple[Laz
     sizes, length = split_size_or_sections, tensor.shape[dim]
     if np.iterable(sizes) and sum(sizes) != length:
         raise RuntimeError(f"split cannot cut an axis of length {length} into {list(sizes)}")
-    places = np.cumsum(sizes)[:-1] if np.iterable(sizes) else range(sizes, length, sizes)
+    places = np.cumsum([*sizes])[:-1] if np.iterable(sizes) else range(sizes, length, sizes)
     return tuple(lazy.split(tensor, list(places), axis=dim))
 
 
@@ -115,8 +115,8 @@ def _gather(input: Any, dim: int, index: Any) -> Lazy:
 
 
 def _view_as_complex(input: Lazy) -> Any:
-    real, imag = lazy.unstack(input, axis=-1)
-    return torch.complex(real, imag)
+    parts: Any = lazy.unstack(input, axis=-1)
+    return torch.complex(*parts)
 
 
 def _to(
