@@ -11,6 +11,7 @@ from torchcubed.array_api.operands import DType, computed, operand
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
 from torchcubed.kernels import record
+from torchcubed.kernels.node import Kind
 from torchcubed.kernels.operations.families import families
 from torchcubed.kernels.operations.integers import flip_order
 
@@ -47,6 +48,16 @@ def gathered(rows: Array, members: np.ndarray) -> Array:
         return first.as_strided(shape, (*steps, *tensor.stride()[1:]))
 
     return wrap(computed("getitem", strided, [node_of(rows)], rows.dtype, computes=False))
+
+
+def is_pending(x: Any) -> bool:
+    """Whether `x` is pointwise work that has yet to be done, and so can join a reduction."""
+    return type(x) is Array and node_of(x).kind is Kind.POINTWISE
+
+
+def pending_rows(x: Array, start: int, stop: int) -> Array:
+    """`x[start:stop]`, which unlike a view does not evaluate `x`."""
+    return wrap(record.part_of(node_of(x), (slice(start, stop), *[slice(None)] * (x.ndim - 1))))
 
 
 def is_innermost(x: Array, axis: int) -> bool:

@@ -112,7 +112,7 @@ def copy_part(x: Array, region: tuple[slice, ...], source: Array, part: tuple[sl
     if node.device != device_of(x) or node.dtype != x.dtype:
         x[region] = source[part]
     else:
-        values = record.tensor_of_part(node, part)
+        values = record.tensor_of(record.part_of(node, part))
         edit(x, lambda target: target[region].copy_(values))
 
 

@@ -22,6 +22,9 @@ MAX_PENDING = 160
 _ONLY_CPU = frozenset([CPU])
 _broadcast_shapes = lru_cache(1024)(np.broadcast_shapes)
 
+Shape = tuple[int, ...]
+Ranges = tuple[range, ...]
+
 
 def default_device() -> torch.device:
     task = current_task()
@@ -79,18 +82,29 @@ def tensor_of(node: Node) -> torch.Tensor:
     return node.tensor
 
 
-def tensor_of_part(node: Node, part: tuple[slice, ...]) -> torch.Tensor:
-    """Ascending slices of the storage tensor. Of pending pointwise work, only that part is done."""
-    order = pending_order([node])
-    sources = {s for each in order for s in each.inputs if s.tensor is not None and s.shape}
-    is_alike = all(each.shape == node.shape for each in (*order, *sources))
-    if not (sources and is_alike and all(each.kind is Kind.POINTWISE for each in order)):
-        return tensor_of(node)[part]
-    parts = {each: leaf(tensor_of(each)[part], each.dtype, view_of=each) for each in sources}
-    for each in order:
-        assert each.operation is not None
-        parts[each] = pointwise(each.operation, [parts.get(s, s) for s in each.inputs], each.dtype)
-    return tensor_of(parts[node])
+def part_of(node: Node, part: tuple[slice, ...]) -> Node:
+    """An ascending slice of each axis. Pending pointwise work stays so, for just that part."""
+    ranges = tuple(range(n)[each] for n, each in zip(node.shape, part, strict=True))
+    return _part(node, ranges, {})
+
+
+def _part(node: Node, ranges: Ranges, found: dict[tuple[Node, Ranges], Node]) -> Node:
+    if tuple(map(len, ranges)) == node.shape:
+        return node
+    if (node, ranges) not in found:
+        if (operation := node.operation) and node.kind is Kind.POINTWISE:
+            inputs = [_part(s, _ranges_in(s.shape, node.shape, ranges), found) for s in node.inputs]
+            found[node, ranges] = pointwise(operation, inputs, node.dtype)
+        else:
+            key = tuple(slice(r.start, r.stop, r.step) for r in ranges)
+            found[node, ranges] = leaf(tensor_of(node)[key], node.dtype, view_of=node)
+    return found[node, ranges]
+
+
+def _ranges_in(own: Shape, shape: Shape, ranges: Ranges) -> Ranges:
+    """What some ranges of a result take from an operand, which may be broadcast."""
+    axes = zip(own[::-1], shape[::-1], ranges[::-1], strict=False)
+    return tuple(taken if n == length else range(n) for n, length, taken in axes)[::-1]
 
 
 def to_device(node: Node, device: torch.device) -> Node:
@@ -154,6 +168,8 @@ def reduce(operation: Operation, node: Node, axes: tuple[int, ...]) -> Node:
 
 def rearrange(node: Node, axes: tuple[int | None, ...]) -> Node:
     """Permute, insert and drop axes, as `Kind.REARRANGE` says."""
+    if node.kind is Kind.REARRANGE and node.tensor is None:
+        node, axes = node.inputs[0], tuple(None if a is None else node.axes[a] for a in axes)
     if axes == tuple(range(len(node.shape))):
         return node
     shape = tuple(1 if axis is None else node.shape[axis] for axis in axes)
@@ -180,7 +196,7 @@ def concat(nodes: Sequence[Node], axis: int) -> Node:
     return _append(Node(Kind.CONCAT, shape, first.dtype, device, operands, axes=(axis,)))
 
 
-def concat_part(node: Node, ranges: tuple[range, ...]) -> Node | None:
+def concat_part(node: Node, ranges: Ranges) -> Node | None:
     """The input of a pending `concat` that these ranges select, if they select just one.
 
     Cubed merges two variances by joining them and taking them apart again.

@@ -9,6 +9,7 @@ from flox.aggregations import REDUCTIONS, SCANS
 
 import torchcubed
 from tests.lazy.algebra.cases import check, chunked, values
+from torchcubed.lazy.groups import members
 from torchcubed.lazy.groups.layout import HostLabels, lay_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -96,6 +97,25 @@ def test_a_group_that_is_missing_from_every_map_is_not_an_empty_one(lazy_spec, f
     options = {"func": func, "expected_groups": np.arange(5), "fill_value": -1, "min_count": 0}
     found, expected = (flox.groupby_reduce(each, labels, **options)[0] for each in (x, data))
     np.testing.assert_allclose(found.compute(), expected)
+
+
+@pytest.mark.parametrize("func", ["nanmean", "sum", "nanstd", "nanmax", "nanargmin", "nanlast"])
+def test_stretches_of_an_expression_are_reduced_without_writing_it(lazy_spec, monkeypatch, func):
+    made, stacked = [], members.Stacked
+    monkeypatch.setattr(members, "WIDE", 1)
+    monkeypatch.setattr(members, "_LARGE_GROUP", 1)
+    monkeypatch.setattr(members, "Stacked", lambda *a, **k: made.append(k) or stacked(*a, **k))
+    data, scale = np.random.default_rng(0).normal(size=(24, 5)), np.arange(1.0, 25)[:, None]
+    data[3, 1] = data[8:12, 2] = np.nan
+    labels = np.repeat([0, 1, -1, 2, 1], [7, 9, 1, 4, 3])
+    x = cubed.from_array(data, chunks=(6, 5), spec=lazy_spec())
+    keywords = {"finalize_kwargs": KEYWORDS[func]} if func in KEYWORDS else {}
+    found, _ = flox.groupby_reduce(
+        (x * scale + scale[:5, 0]).T, labels, func=func, expected_groups=np.arange(3), **keywords
+    )
+    expected = by_loops(func, (data * scale + scale[:5, 0]).T, labels, 3, np.nan)
+    np.testing.assert_allclose(found.compute(), expected)
+    assert made and all(each == {"is_pending": True} for each in made)
 
 
 def test_defaults_several_labels_and_bins(lazy_spec):

@@ -8,6 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,14 @@ _AS_NUMBERS: dict[np.ufunc, np.ufunc] = {np.logical_or: np.maximum, np.logical_a
 _SINGLE, _INDEX = np.dtype("float32"), np.dtype("int64")
 # Each length of group costs a few calls, which only lanes this wide repay.
 _FEW_LENGTHS, WIDE = 8, 1 << 14
+# A group of this many elements in a chunk repays a graph of its own.
+_LARGE_GROUP = 1 << 18
 
 
 class Grouped(Members):
     places: np.ndarray  # the members' `positions`
     axis: int  # of the members
+    is_pending = False  # whether the values are yet to be computed, so that looking costs a pass
 
     @abstractmethod
     def pick(self, terms: Any, at: Any) -> Any:
@@ -40,6 +44,8 @@ class Grouped(Members):
 
     def without_gaps(self, statistic: Statistic) -> "Grouped | None":
         """Members with the same statistic that are likely to have no NaN, if they are at hand."""
+        if self.is_pending:
+            return None
         # A map with gaps, such as land in an ocean field, shows in a chunk's first slice already.
         first = self.values[(slice(1),) * (max(self.axis, 0) + 1)]
         return self if grouping.is_known_to_lack_nan(first) else None
@@ -68,6 +74,7 @@ class Stacked(Grouped):
 
     values: Any
     places: np.ndarray
+    is_pending: bool = False
     axis = 1
 
     def reduce(self, ufunc: np.ufunc, terms: Any, identity: Any, dtype: DType) -> Any:
@@ -157,6 +164,9 @@ def members_of(
     The reduced axes are the last, and have the shape of `positions`. NumPy's labels, of int64, too.
     Labels on the device have all the chunk's axes, and broadcast to it.
     """
+    if is_numpy(labels) and (stretches := _pending_stretches(chunk, labels, positions, size)):
+        yield from stretches
+        return
     lanes = chunk.shape[: chunk.ndim - positions.ndim]
     values: Any = np.reshape(chunk, (*lanes, positions.size))
     axis = -1 if grouping.is_innermost(values, -1) else 0
@@ -179,6 +189,36 @@ def members_of(
     if len(present):
         where, labels = (np.moveaxis(x, -1, axis) for x in (positions.reshape(*spare, -1), labels))
         yield present, Scattered(values, where, labels, len(present), axis)
+
+
+def _pending_stretches(
+    chunk: Any, labels: np.ndarray, positions: np.ndarray, size: int
+) -> list[tuple[np.ndarray, Grouped]]:
+    """Each group apart, if a chunk that is yet to be computed holds a few long stretches of rows.
+
+    The monthly means of an expression then take one pass, and its values are never written out.
+    """
+    if positions.ndim != 1 or not grouping.is_pending(rows := np.moveaxis(chunk, -1, 0)):
+        return []
+    labels = labels.reshape(-1)
+    edges = [0, *(np.flatnonzero(np.diff(labels)) + 1).tolist(), len(labels)]
+    if (len(edges) - 1) * _LARGE_GROUP > rows.size or rows.size < WIDE * len(rows):
+        return []
+    spans = [(start, stop) for start, stop in pairwise(edges) if 0 <= labels[start] < size]
+    if len({labels[start] for start, _ in spans}) < len(spans):
+        return []
+    shape = (1, -1, *[1] * (rows.ndim - 1))
+    return [
+        (
+            labels[start : start + 1],
+            Stacked(
+                grouping.pending_rows(rows, start, stop)[None],
+                positions[start:stop].reshape(shape),
+                is_pending=True,
+            ),
+        )
+        for start, stop in spans
+    ]
 
 
 def indices_along(axis: int, like: Any) -> Any:

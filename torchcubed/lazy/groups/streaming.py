@@ -219,7 +219,10 @@ class _Adder:
                 state |= {"members": members.lengths(tally)} if "members" in state else {}
                 return state if "count" in state else state | {"count": numbers.lengths(tally)}
         assert self.fold.reduce is not None
-        return self.fold.reduce(members)
+        state = self.fold.reduce(members)
+        if members.is_pending:  # alone, so that one kernel serves every stretch
+            evaluate(map(node_of, state.values()))
+        return state
 
 
 def _put(state: State, rows: Any, found: State) -> None:
