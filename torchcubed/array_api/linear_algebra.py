@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from torchcubed.array_api import statistical
 from torchcubed.array_api.array import Array, node_of, wrap
@@ -23,12 +22,7 @@ from torchcubed.array_api.products import matrix_product
 from torchcubed.array_api.reduce import finished, working_dtype
 from torchcubed.array_api.rules.axes import paired_axes
 from torchcubed.array_api.ufuncs import ufunc
-from torchcubed.devices.buffers import empty_tensor
 from torchcubed.kernels import record
-from torchcubed.kernels.tiles import TILE_SIZE
-
-# The CPU reads ahead along a tile's rows only if they are about this long.
-_LONG_RUN = 1024
 
 
 @numpy_fallback
@@ -44,26 +38,6 @@ def matmul(x1: Any, x2: Any, /) -> Array:
     product = computed("matmul", matrix_product, [left, right], a.dtype)
     added = tuple(batch + side for side, x in enumerate((a, b)) if len(x.shape) == 1)
     return finished(product, added, keepdims=False)
-
-
-def widened_product(weights: Any, x: Any) -> Array:
-    """The product of two real matrices on the CPU in double precision, for a few rows of weights.
-
-    `x` is converted a tile at a time, and multiplied while that is in the cache.
-    """
-
-    def multiply(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        (length, width), left = right.shape, left.double()
-        step = min(width, max(_LONG_RUN, TILE_SIZE // length))
-        depth = min(length, max(1, TILE_SIZE // step))
-        scratch = left.new_empty(depth * step)
-        result = empty_tensor((len(left), width), left.dtype, right.device).zero_()
-        for columns, target in zip(right.split(step, 1), result.split(step, 1), strict=True):
-            for factors, tile in zip(left.split(depth, 1), columns.split(depth), strict=True):
-                target.addmm_(factors, scratch[: tile.numel()].view(tile.shape).copy_(tile))
-        return result
-
-    return wrap(computed("matmul", multiply, [operand(weights), operand(x)], np.dtype("float64")))
 
 
 @numpy_fallback

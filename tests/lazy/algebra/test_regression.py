@@ -3,14 +3,15 @@ import numpy as np
 import pytest
 
 from torchcubed import lazy
-from torchcubed.array_api import linear_algebra
+from torchcubed.lazy.algebra import regression
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("skipna", [True, False])
-def test_gaps_of_whole_lanes_and_of_single_values(lazy_spec, monkeypatch, dtype, skipna):
-    monkeypatch.setattr(linear_algebra, "TILE_SIZE", 8)
-    monkeypatch.setattr(linear_algebra, "_LONG_RUN", 4)
+@pytest.mark.parametrize("few", [0, 3])
+def test_gaps_of_whole_lanes_and_of_single_values(lazy_spec, monkeypatch, dtype, skipna, few):
+    monkeypatch.setattr(regression, "_FEW_FUNCTIONS", few)
+    monkeypatch.setattr(regression, "_TILE", 15)
     y = np.random.default_rng(0).normal(280, 1, (20, 7)).astype(dtype)
     y[:, 0] = y[:5, 1] = y[7, 2] = y[[10, 14], 3] = y[15, 4] = np.nan
     design = np.vander(np.arange(20.0), 3)

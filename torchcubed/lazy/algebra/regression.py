@@ -11,7 +11,7 @@ import numpy as np
 import torchcubed.lazy as lazy
 from torchcubed import array_api
 from torchcubed.array_api.grouping import is_known_to_lack_nan, missing_columns
-from torchcubed.array_api.linear_algebra import widened_product
+from torchcubed.array_api.running import is_plain
 from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.fitting import fit
@@ -21,6 +21,8 @@ from torchcubed.plan.reduction import Reduction
 
 # The elements that are in double precision at one time.
 _TILE = 1 << 19
+# Up to this many projections are sums in one graph, which converts no tile in memory.
+_FEW_FUNCTIONS = 4
 # Solving holds the sums as they were read, the solution, and six more arrays of that size.
 _STATE_COPIES = 10
 _EPSILON = float(np.finfo(np.float64).eps)
@@ -107,26 +109,33 @@ def _tiles(rows: int, *arrays: Any) -> Any:
 
 def _sums(dtype: np.dtype[Any], skipna: bool, chunk: ChunkArray, basis: Any) -> Any:
     """Each lane's projections, and over its values the products of the basis and their count."""
-    ones = np.ones_like(basis[:, :1])
-    pairs = np.reshape(basis[:, :, None] * basis[:, None, :], (len(basis), -1))
-    products, parts = np.concatenate([pairs, ones], axis=1).T, []
     lanes = np.reshape(chunk, (len(chunk), math.prod(chunk.shape[1:])))
+    sums = _sums_of_numbers(dtype, lanes, basis) if skipna else _projections(dtype, lanes, basis)
+    return np.reshape(sums, (len(sums), *chunk.shape[1:]))
+
+
+def _projections(dtype: np.dtype[Any], lanes: Any, basis: Any) -> Any:
+    if basis.shape[1] <= _FEW_FUNCTIONS and is_plain(lanes):
+        wide = lanes.astype(dtype, copy=False)
+        return np.stack([np.sum(wide * each[:, None], axis=0) for each in basis.T])
+    tiles = _tiles(len(lanes), lanes)
+    return np.concatenate([basis.T @ tile.astype(dtype) for (tile,) in tiles], axis=1)
+
+
+def _sums_of_numbers(dtype: np.dtype[Any], lanes: Any, basis: Any) -> Any:
+    pairs = np.reshape(basis[:, :, None] * basis[:, None, :], (len(basis), -1))
+    products, parts = np.concatenate([pairs, np.ones_like(basis[:, :1])], axis=1).T, []
     # Most lanes have all of their values or none, and then need no weights.
     if (gaps := missing_columns(lanes)) is not None:
-        sums = widened_product(basis.T, lanes)
-        if skipna:
-            gram = np.sum(products, axis=1, keepdims=True) * ~gaps
-            sums = np.concatenate([np.where(gaps, 0, sums), gram])
-        if not skipna or is_known_to_lack_nan(sums[: basis.shape[1]]):
-            return np.reshape(sums, (len(sums), *chunk.shape[1:]))
+        sums = np.where(gaps, 0, _projections(dtype, lanes, basis))
+        if is_known_to_lack_nan(sums):
+            return np.concatenate([sums, np.sum(products, axis=1, keepdims=True) * ~gaps])
         del sums
-    for (tile,) in _tiles(len(chunk), lanes):
+    for (tile,) in _tiles(len(lanes), lanes):
         is_present = tile == tile
-        part = basis.T @ (np.where(is_present, tile, 0) if skipna else tile).astype(dtype)
-        if skipna:
-            part = np.concatenate([part, products @ is_present.astype(np.float64)])
-        parts.append(part)
-    return np.reshape(np.concatenate(parts, axis=1), (len(parts[0]), *chunk.shape[1:]))
+        sums = basis.T @ np.where(is_present, tile, 0).astype(dtype)
+        parts.append(np.concatenate([sums, products @ is_present.astype(np.float64)]))
+    return np.concatenate(parts, axis=1)
 
 
 def _solved(values: np.ndarray, vh: np.ndarray, length: int, sums: Any) -> Any:
