@@ -98,6 +98,30 @@ def test_the_idioms_for_missing_values_need_no_mask(idiom, operation, dtype, mak
     assert operation in names and ("where" in names) == (operation == "where")
 
 
+def test_what_follows_a_complex_magnitude_is_a_graph_of_its_own(make_spec, graphs):
+    def power(x):
+        return abs(np.fft.fft(x[2:4])).sum(axis=0) ** 2 + x
+
+    spec = make_spec(compile="auto")
+    np.testing.assert_allclose(mapped(power, spec), power(VALUES), rtol=1e-4)
+    are_traced = [[each.traced is not None for each in graph.operations] for graph in graphs]
+    assert [False] in are_traced and are_traced[-1] == [True] * 3
+
+
+@pytest.mark.slow
+def test_small_integers_and_fmax_stay_in_vectors(make_spec):
+    def function(short, byte):
+        kept = np.where((short < 40000) & (byte != 200), short.astype("f4"), np.float32("nan"))
+        return np.fmax(kept, np.where(byte > 128, np.float32("nan"), byte.astype("f4")))
+
+    arrays = [np.arange(1 << 16).astype(dtype) for dtype in ("u2", "u1")]
+    spec = make_spec(compile=True)
+    y = cubed.map_blocks(function, *(cubed.from_array(a, spec=spec) for a in arrays), dtype="f4")
+    np.testing.assert_array_equal(y.compute(), function(*arrays))
+    source = str(torchcubed.explain(y))
+    assert "Vectorized<int16_t>" in source and "tmpbuf" not in source
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int16", "uint16"])
 def test_every_packed_value_is_unpacked_by_a_vectorised_kernel(dtype, make_spec):

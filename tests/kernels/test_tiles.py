@@ -115,6 +115,16 @@ def test_singles_are_added_as_doubles_if_the_result_is_one(make_spec, monkeypatc
     assert not np.std(x[:, 1:] * np.float32(280.1), axis=1).compute().any()
 
 
+@pytest.mark.parametrize("length", [255, 256, 700])
+def test_a_count_of_truths_does_not_wrap(monkeypatch, length):
+    monkeypatch.setattr(tiles, "TILE_SIZE", 300)
+    a = np.stack([np.ones(length), np.arange(length), np.zeros(length)])
+    with running(Task(CPU)):
+        for dtype in ("int64", "float64"):
+            found = np.asarray(np.sum(xp.asarray(a) > 0, axis=1, dtype=dtype))
+            np.testing.assert_array_equal(found, np.sum(a > 0, axis=1, dtype=dtype), strict=True)
+
+
 def test_a_loop_goes_on_through_a_dropped_leading_axis(monkeypatch):
     loops, loop = [], tiles._Tiling._loop
     monkeypatch.setattr(tiles, "TILE_SIZE", 10)

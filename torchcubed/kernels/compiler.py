@@ -20,6 +20,7 @@ from torchcubed.devices.torch_internals import inductor
 from torchcubed.kernels import masks
 from torchcubed.kernels.inductor_module import cpp_kernels
 from torchcubed.kernels.node import Kind
+from torchcubed.kernels.operations.cpu_tiles import COMPARISONS
 from torchcubed.kernels.program import Call, Program
 from torchcubed.kernels.signature import Signature, signature_of
 
@@ -103,13 +104,13 @@ def generate_from(recipe: Recipe) -> Build:
 
 
 def _only_widens_shorts(program: Program) -> bool:
-    """Whether the program's int16 values, if any, are inputs that it only casts, as to unpack."""
+    """Whether the program's int16 values, if any, are inputs that it only widens or compares."""
     steps = program.instructions
     is_short = [each.dtype in ("int16", "uint16") for each in steps]
     for each, gives_short in zip(steps, is_short, strict=True):
         if each.operation and (gives_short or any(is_short[slot] for slot in each.operands)):
-            is_widening = each.operation.name.startswith("astype") and each.dtype.itemsize > 2
-            if not is_widening:
+            name = each.operation.name.partition("[")[0]
+            if not (name in COMPARISONS or (name == "astype" and each.dtype.itemsize > 2)):
                 return False
     return any(is_short)
 

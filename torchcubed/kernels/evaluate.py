@@ -37,6 +37,8 @@ def evaluate(roots: Iterable[Node]) -> None:
     for node in order:
         if node.kind in _OUTSIDE_PROGRAMS and node in computed and node.tensor is None:
             evaluate([node])
+        elif node.operation and not node.operation.traced and _is_done_apart(node):
+            _compute([node], node.device)
     by_device: dict[torch.device, dict[Node, None]] = {}
     for node in wanted:
         if node in computed and node.tensor is None:
@@ -97,6 +99,13 @@ def _compute(outputs: list[Node], device: torch.device) -> None:
     )
     for node, position in zip(outputs, positions, strict=True):
         node.settle(results[position])
+
+
+def _is_done_apart(node: Node) -> bool:
+    """Whether to evaluate at once what leaves the complex numbers, so that the rest can compile."""
+    if node.dtype.kind == "c" or not (task := current_task()) or task.compile is False:
+        return False
+    return node.inputs[0].dtype.kind == "c" and 4 * node.nbytes <= task.pending_limit
 
 
 def _is_worth_keeping(node: Node) -> bool:

@@ -53,8 +53,8 @@ def _where(condition: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:
     sample, address = mask.reshape(-1)[:_SAMPLE], out.data_ptr()
     is_regular = np.count_nonzero(sample[1:] != sample[:-1]) * _LONG_STRETCH < sample.size
     if not is_regular or condition.data_ptr() == address:
-        # Integers that wrap around choose the same bits by arithmetic.
-        torch.addcmul(b, a - b, condition.view(torch.int8).to(out.dtype), out=out)
+        changes = np.bitwise_xor(a.numpy(), b.numpy(), np.empty_like(target := out.numpy()))
+        np.bitwise_xor(np.multiply(changes, mask, changes), b.numpy(), target)
         return
     if a.data_ptr() == address:
         a, mask = b, ~mask

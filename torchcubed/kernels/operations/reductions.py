@@ -26,11 +26,15 @@ def _sum(x: Tensor, axes: Axes, out: Tensor | None = None) -> Tensor:
 
 
 def _accurate_sum(x: Tensor, axes: Axes, out: Tensor | None = None) -> Tensor:
-    """Along consecutive elements NumPy adds in pairs, which beats torch's single precision."""
-    if x.device != CPU or not any(x.stride(a) == 1 and x.shape[a] > _SHORT_SUM for a in axes):
+    if not _is_long_run(x, axes):
         return _sum(x, axes, out)
     total = _sum(x.to(torch.promote_types(x.dtype, torch.float64)), axes)
     return total.to(x.dtype) if out is None else out.copy_(total)
+
+
+def _is_long_run(x: Tensor, axes: Axes) -> bool:
+    """Along consecutive elements NumPy adds in pairs, which beats torch's single precision."""
+    return x.device == CPU and any(x.stride(a) == 1 and x.shape[a] > _SHORT_SUM for a in axes)
 
 
 def _prod(x: Tensor, axes: Axes) -> Tensor:
@@ -125,7 +129,15 @@ def _widened_total(total: Function, x: Tensor, axes: Axes, out: Tensor) -> None:
 
 
 def _sum_of_numbers(x: Tensor, axes: Axes, out: Tensor) -> None:
-    torch.nansum(x, axes, keepdim=True, out=out)
+    if x.dtype == torch.float32 and _is_long_run(x, axes):
+        out.copy_(torch.nansum(x.double(), axes, keepdim=True))
+    else:
+        torch.nansum(x, axes, keepdim=True, out=out)
+
+
+def _count_of_truths(x: Tensor, axes: Axes, out: Tensor) -> None:
+    narrowest = np.min_scalar_type(x.numel() // out.numel())
+    out.numpy()[...] = np.add.reduce(x.numpy().view(np.uint8), axes, narrowest, keepdims=True)
 
 
 def _count_of_numbers(x: Tensor, axes: Axes, out: Tensor) -> None:
@@ -145,11 +157,16 @@ _ABSORBING: dict[tuple[str, str], Callable[..., None]] = {
     (f"{SUM_OF_SINGLES.name} of astype[float32->float64]", "nan_to_zero[float32]"): partial(
         _widened_total, torch.nansum
     ),
-    ("sum[float64]", "nan_to_zero[float64]"): _sum_of_numbers,
-} | {
+}
+_ABSORBING |= {
+    (f"sum[{dtype}]", f"astype[bool->{dtype}]"): _count_of_truths for dtype in ("int64", "float64")
+}
+_ABSORBING |= {
     (f"{outer}[{dtype}]", f"{inner}[{dtype}]"): both
     for dtype in ("float32", "float64")
     for outer, inner, both in (
+        ("sum", "nan_to_zero", _sum_of_numbers),
+        ("sum", "one_if_number", _count_of_numbers),
         ("count", "one_if_number", _count_of_numbers),
         ("max", "nan_to_lowest", partial(_extreme_of_numbers, np.fmax, -math.inf)),
         ("min", "nan_to_highest", partial(_extreme_of_numbers, np.fmin, math.inf)),
