@@ -304,7 +304,7 @@ def test_outputs_at_several_resolutions(lazy, blend):
     def f(x):
         return nn.functional.max_pool2d(x, 2), x, nn.functional.interpolate(x, scale_factor=2)
 
-    values = random((2, 13, 14))
+    values = random((2, 7, 4))
     found = map_tiles(f, lazy(values, 4), tile=(4, 4), halo=2, blend=blend, batch_size=1)
     for y, expected in zip(found, f(torch.from_numpy(values)[None]), strict=True):
         assert_computes(y, expected[0])

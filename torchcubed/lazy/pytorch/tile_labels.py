@@ -15,11 +15,11 @@ _LONGITUDES = ("lon", "longitude", "degrees_east")
 
 def aligned_by_name(
     name: str, arrays: Sequence[Any], where: Any, ndim: int
-) -> tuple[list[Any], Any]:
+) -> tuple[tuple[Any, ...], Any]:
     """The arrays and the mask, with each DataArray's axes in the order of the one that has most."""
     found = [x for x in arrays if is_labelled(x)]
     if not found or max(x.ndim for x in found) < ndim:
-        return list(arrays), where
+        return tuple(arrays), where
     main = _main(found)
     lead, space = main.dims[: -ndim - 1], main.dims[-ndim:]
 
@@ -42,7 +42,7 @@ def aligned_by_name(
         dims = [*(lead if channels else ()), *channels, *space]
         return x.expand_dims([dim for dim in dims if dim not in x.dims]).transpose(*dims)
 
-    return [aligned(x, False) for x in arrays], aligned(where, True)
+    return tuple(aligned(x, is_mask=False) for x in arrays), aligned(where, is_mask=True)
 
 
 def _main(arrays: Sequence[Any]) -> Any:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from numbers import Number
 from typing import Any, Literal
 
 import numpy as np
@@ -213,7 +212,7 @@ def _fill(fill_value: Any, path: Path, dtype: np.dtype[Any]) -> Any:
     for key in path:
         if isinstance(value, Mapping | tuple | list):
             value = dict(value if isinstance(value, Mapping) else enumerate(value)).get(key)
-    if not isinstance(value, Number | np.bool_):
+    if not isinstance(value, int | float | complex | np.number | np.bool_):
         raise TypeError(f"fill_value={fill_value!r} must give a number for the result{place(path)}")
     with np.errstate(all="ignore"):
         cast = np.array(value).astype(dtype)
@@ -301,7 +300,8 @@ def _haloed_blocks(
     name: str, x: Lazy, steps: Shape, tilings: Sequence[Tiling], modes: Sequence[Any]
 ) -> Lazy:
     """An array with a chunk for each task: all the channels of its tiles and their halos."""
-    rules = {**RULES, **dict.fromkeys(["constant", "empty"], filled_with(0, 0, x.dtype))}
+    rules: dict[Any, Boundary] = {mode: mode for mode in RULES}
+    rules |= dict.fromkeys(["constant", "empty"], filled_with(0, 0, x.dtype))
     # The values of any other mode depend on whole rows, or on the depth of the halo.
     for mode in dict.fromkeys(each for each in modes if each not in rules):
         depths = [t.halo * (each == mode) for t, each in zip(tilings, modes, strict=True)]
@@ -309,7 +309,7 @@ def _haloed_blocks(
     extents = []
     for t, mode, size in zip(tilings, modes, x.shape[-len(tilings) :], strict=True):
         before = t.halo if mode in rules else 0
-        boundary: Boundary = mode if mode in RULES else rules.get(mode, "edge")
+        boundary = rules.get(mode, "edge")
         after = t.width - t.step - before
         extents.append(Extent(size, t.block, t.count * t.step, before, after, boundary, 1))
     return _blocks(name, x, steps, extents)
