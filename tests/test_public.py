@@ -42,7 +42,8 @@ LAZY = """
     empty_like equal exp exp2 expand_dims expm1 extract eye fabs fft finfo finish_write
     fix flatnonzero flip
     fliplr flipud float16 float32 float64 float_power floor floor_divide fmax fmin fmod frexp
-    from_array from_dlpack from_zarr full full_like gcd get_item gradient greater greater_equal
+    from_array from_delayed
+    from_dlpack from_zarr full full_like gcd get_item gradient greater greater_equal
     heaviside histogram histogram2d histogram_bin_edges histogramdd hsplit hstack hypot iinfo
     imag inf inner insert int16 int32 int64 int8 interp interpolate invert isclose iscomplex
     isdtype isfinite isin isinf isnan isnat isneginf isposinf isreal kron lcm ldexp

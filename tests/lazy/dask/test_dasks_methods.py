@@ -1,5 +1,7 @@
 """The methods that lazy arrays share with Dask's give Dask's answers."""
 
+from types import SimpleNamespace
+
 import cubed
 import dask
 import dask.array as da
@@ -24,6 +26,13 @@ CALLS = {
     "map_blocks": lambda x: x.map_blocks(smoothed, name="smooth"),
     "map_blocks of two": lambda x: x.map_blocks(np.add, x * 2, dtype=float),
     "map_blocks dropping": lambda x: x.map_blocks(np.sum, axis=0, drop_axis=0),
+    "map_blocks with a list": lambda x: x.map_blocks(lambda c, s: c * s.index("b"), [None, "b"]),
+    "map_blocks with a grid": lambda x: x.map_blocks(
+        lambda c, grid: c * grid.step, SimpleNamespace(shape=(9, 9), step=3)
+    ),
+    "map_blocks with a table": lambda x: x[0, 0].map_blocks(
+        lambda c, table: c * table[1, 2], VALUES[0], dtype=float
+    ),
     "map_overlap": lambda x: x.map_overlap(smoothed, 1),
     "map_overlap reflecting": lambda x: x.map_overlap(smoothed, {0: 1, 1: 2}, "reflect"),
     "map_overlap on one axis": lambda x: x.map_overlap(smoothed, (1, 1, 0), {0: "periodic"}),
@@ -90,3 +99,8 @@ def test_scheduler_and_num_workers_choose_the_executor(x):
     assert workers == [3, 1]
     with pytest.raises(ValueError, match="neither a Dask Client"):
         x.compute(scheduler="thraeds")
+
+
+def test_chunks_of_unknown_length_are_left_to_dask(x):
+    large = x[:, 0, 0].map_blocks(lambda c: c[c > 0.5], chunks=(np.nan,), dtype=float)
+    assert_array_equal(large.compute(), VALUES[:, 0, 0][VALUES[:, 0, 0] > 0.5])

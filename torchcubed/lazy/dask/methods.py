@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 import zarr
 
 from torchcubed import lazy
-from torchcubed.lazy.dask.recognising import is_dasks_task
-from torchcubed.lazy.dispatch.results import replaced
+from torchcubed.lazy.dask.recognising import is_dasks, is_dasks_task
+from torchcubed.lazy.dispatch.results import lazies_in, replaced
+from torchcubed.lazy.mapping.blocks import AsItIs
 from torchcubed.lazy.operands import as_lazy, spec_of
 from torchcubed.lazy.protocol import Lazy
 from torchcubed.lazy.sparse_operands import SparseResult, is_sparse
@@ -30,8 +32,9 @@ def _mapped(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, An
     """The result of `lazy`'s function of this name, or of Dask's if only that can make it."""
     has_dask = importlib.util.find_spec("dask") is not None
     if not (has_dask and _needs_dask(func, args, kwargs)):
+        given = _with_plain_arguments(args) if name == "map_blocks" else args
         try:
-            return getattr(lazy, name)(func, *args, **_for_the_function(kwargs))
+            return getattr(lazy, name)(func, *given, **_for_the_function(kwargs))
         except SparseResult:
             if not has_dask:
                 raise
@@ -39,11 +42,30 @@ def _mapped(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, An
     return getattr(importlib.import_module("dask.array"), name)(func, *args, **kwargs)
 
 
+def _with_plain_arguments(args: Any) -> list[Any]:
+    """Dask passes on whatever is not its array, such as a list, a table or a grid with a shape.
+
+    Numbers that broadcast with the chunks remain operands, which are counted and reach the device.
+    """
+    ndim = max((x.ndim for x in lazies_in(args)), default=-1)
+
+    def is_operand(x: Any) -> bool:
+        is_numbers = isinstance(x, np.ndarray) and x.dtype.kind in "biufc"
+        if is_numbers or isinstance(x, torch.Tensor):
+            return bool(x.ndim <= ndim)
+        return is_dasks(x) or any(True for _ in lazies_in(x))
+
+    return [x if ndim < 0 or is_operand(x) else AsItIs(x) for x in args]
+
+
 def _needs_dask(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-    """Only Dask has sparse or masked chunks, and fills in arguments such as a `Delayed`."""
+    """Only Dask has sparse, masked or unsized chunks, and fills in a `Delayed` argument."""
     meta, module = kwargs.get("meta"), getattr(func, "__module__", None) or ""
     is_for_masks = np.ma.isMaskedArray(meta) or module.split(".")[:2] == ["numpy", "ma"]
-    return is_for_masks or is_sparse(meta) or any(map(is_dasks_task, (*args, *kwargs.values())))
+    chunks = kwargs.get("chunks")
+    is_unsized = np.iterable(chunks) and any(n != n for along in chunks for n in np.ravel(along))
+    has_tasks = any(map(is_dasks_task, (*args, *kwargs.values())))
+    return is_for_masks or is_sparse(meta) or is_unsized or has_tasks
 
 
 def map_blocks(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Lazy:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,13 @@ from torchcubed.plan.grid import Grid
 
 # Keywords that are for Cubed, and not for the function.
 _CUBEDS = ("extra_source_arrays", "fusable_with_predecessors", "fusable_with_successors")
+
+
+@dataclass(frozen=True, eq=False)
+class AsItIs:
+    """An argument of `map_blocks` that is for the function, although it looks like an array."""
+
+    value: Any
 
 
 def traits_of(function: Any) -> Traits:
@@ -167,7 +175,7 @@ def _is_literal(value: Any) -> bool:
 def _with_literals(function: Any, literals: dict[int, Any], /, *chunks: Any, **where: Any) -> Any:
     arguments = list(chunks)
     for position, value in literals.items():
-        arguments.insert(position, value)
+        arguments.insert(position, value.value if isinstance(value, AsItIs) else value)
     return function(*arguments, **where)
 
 
