@@ -76,6 +76,9 @@ def kernels_in(source: str) -> dict[str, str]:
         match statement:
             case ast.Assign(_, ast.Call(ast.Attribute(_, "triton"), [name, code])):
                 found[name.value] = code.value
+            case ast.FunctionDef(name, decorator_list=[ast.Call(), _]):  # as torch 2.16 has them
+                above = "\n".join(source.splitlines()[: statement.end_lineno])
+                found[name] = "import torch\n" + above[above.rindex("# kernel path") :]
     return found
 
 

@@ -46,11 +46,11 @@ def test_the_source_comes_last_without_boilerplate(make_spec, tmp_path):
     assert kinds(*maps(page)) == {"compiled on cpu": 4}
 
 
-def test_triton_source_loses_its_launch_settings():
+@pytest.mark.parametrize("form", ["{}", "k = async_compile.triton('k', '''{}''', device='cuda')"])
+def test_triton_source_loses_its_launch_settings(form):
+    code = "\n@triton_heuristics.pointwise(x=1)\n@triton.jit\ndef k(p):\n    tl.store(p, 1)\n"
     module = (
-        "import torch\n"
-        "k = async_compile.triton('k', '''\nimport triton\n@triton_heuristics.pointwise(x=1)\n"
-        "@triton.jit\ndef k(p):\n    tl.store(p, 1)\n''', device_str='cuda')\n"
+        f"import torch\n{form.format(code)}\n"
         "def call(args):\n    a, = args\n    args.clear()\n    k.run(a)\n    del a\n"
     )
     kernel, call = trimmed(module).split("\n\n")

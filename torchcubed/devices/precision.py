@@ -90,10 +90,12 @@ def _switch_off_cudnn(undo: ExitStack) -> None:
 
 
 def _put_back_old_switch(allowed: bool) -> None:
-    """A model that uses `cudnn.flags` leaves it as it read it."""
+    """A model that uses `cudnn.flags` leaves it as it read it, or at odds with the new switches."""
     with contextlib.suppress(RuntimeError):
-        if torch.backends.cudnn.allow_tf32 != allowed:
-            torch.backends.cudnn.allow_tf32 = allowed
+        if torch.backends.cudnn.allow_tf32 == allowed:
+            return
+    with contextlib.suppress(RuntimeError):  # the user has frozen torch's flags
+        torch.backends.cudnn.allow_tf32 = allowed
 
 
 def _keep_whole(switches: tuple[Any, ...]) -> None:

@@ -22,6 +22,10 @@ def trimmed(module: str) -> str:
 
 def _kernel(statement: ast.stmt) -> str | None:
     match statement:
+        # torch 2.16 defines Triton's kernels in the module itself, and earlier ones in strings.
+        case ast.FunctionDef(decorator_list=[*_, ast.Attribute(ast.Name("triton"), "jit")]):
+            del statement.decorator_list[:-1]
+            return ast.unparse(statement)
         case ast.Assign(
             [ast.Name(name)],
             ast.Call(
