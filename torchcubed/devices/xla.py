@@ -172,7 +172,7 @@ class _LabellingReads(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         leaves = torch_internals.tree_leaves((args, kwargs))
         kind = (func, *map(_kind_of, leaves))
-        on_xla = [each for each in leaves if isinstance(each, torch.Tensor) and each.is_xla]
+        on_xla = [each for each in leaves if getattr(each, "is_xla", False)]
         if kind in self._lazy_calls or not torch_internals.is_pending_on_xla(on_xla):
             return func(*args, **(kwargs or {}))
         torch_internals.run_xla_program(on_xla, wait=False)
@@ -185,7 +185,7 @@ class _LabellingReads(TorchFunctionMode):
 
 def _kind_of(argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
-        return argument.dtype, argument.is_xla
+        return argument.dtype, argument.device.type
     return argument if isinstance(argument, str | torch.device | torch.dtype) else type(argument)
 
 

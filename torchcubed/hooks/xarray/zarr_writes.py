@@ -82,8 +82,8 @@ def _to_zarr(original: Original, /, *args: Any, **given: Any) -> Any:
         change = append.placed(is_delayed=not compute)
     if unfinished and not (append and append.is_repeat):
         raise refusal(unfinished[0])
-    rest = (lambda: change) if compute else _put_off(change, transaction)
-    writes = transaction([partial(append.computed, rest) if append else rest])
+    remaining = (lambda: change) if compute else _put_off(change, transaction)
+    writes = transaction([partial(append.computed, remaining) if append else remaining])
     if not compute:
         return writes
     writes.compute()

@@ -4,11 +4,11 @@ The append's labels show where that room is, if the store's labels are unique. O
 append leaves a receipt until it has been computed. No journal is left in either case.
 """
 
+import json
 import logging
 import posixpath
-import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from torchcubed import lazy
 from torchcubed.chunks.draft_store import placed
 from torchcubed.chunks.inventory import has_any_chunk
 from torchcubed.chunks.layout import config_of
-from torchcubed.chunks.unfinished import contains, journals_of, names_in
+from torchcubed.chunks.unfinished import contains, journals_of
 from torchcubed.compat.internals import Spec
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.operands import on_host
@@ -30,7 +30,8 @@ from torchcubed.lazy.storing.journal import array_at, delete_record, put, text_a
 from torchcubed.plan.grid import Region
 
 _log = logging.getLogger("torchcubed")
-_RECEIPT = re.compile(r"room-([0-9a-f]+)-(\d+)")
+# One key has the state of all the receipts of an array, so that those of a queue go in one step.
+_RECEIPTS = "receipts.json"
 _WAITING, _BEGUN = "waiting", "begun"
 # Kernels and eager torch may round differently, by up to this many times a float's precision.
 _ROUNDING = 64
@@ -63,10 +64,10 @@ class Append:
         is_labelled, start = self._by_labels(grown)
         advice = "To replace them, pass region='auto' in place of append_dim"
         if start is None and (start := self._by_receipt(own, end)) is not None:
-            advice = f"If this append is another, delete {journals_of(self._place) / self._receipt}"
+            advice = f"If this append is another, delete {journals_of(self._place) / _RECEIPTS}"
         if start is None:
             if is_delayed and not is_labelled:
-                self._take(f"room-{change.call()}-{end}")
+                self._take(f"{change.call()}-{end}")
                 self._note(_WAITING)
             return change
         _log.warning("%s has had this append before, so it is not made longer", change.root)
@@ -76,8 +77,8 @@ class Append:
             f"but holds other values there, so none were written. {advice}"
         )
         parts = [self._moved(p, start, refusal) if p.grows else p for p in change.parts]
-        keys = [key for key in change.documents if posixpath.dirname(key) not in grown]
-        documents, before = ({k: d[k] for k in keys} for d in (change.documents, change.before))
+        documents = {k: v for k, v in change.documents.items() if posixpath.dirname(k) not in grown}
+        before = {key: change.before[key] for key in documents}
         return replace(change, parts=parts, documents=documents, before=before)
 
     def computed(self, rest: Callable[[], Change]) -> Change:
@@ -101,21 +102,21 @@ class Append:
 
     def _by_receipt(self, own: Part, end: int) -> int | None:
         for name, start in self._receipts():
-            is_begun = text_at(journals_of(self._place) / name) == _BEGUN
+            is_begun = self._states()[name] == _BEGUN
             region = _shifted(own, start)
             is_there = region[_axis_of(own)].stop <= end
             # Without its own values a room is a template, which others may have filled since.
             if is_there and (is_begun or self._is_unwritten(own.target, region)):
                 self._take(name)
                 return start
-            delete_record(self._place, name)
+            self._remove([name])
         return None
 
     def _receipts(self) -> list[tuple[str, int]]:
         """Those that other tries of this call have left, each with the start of its room."""
-        names = set(names_in(journals_of(self._place))) - _taken.get(str(self._place), set())
-        found = filter(None, map(_RECEIPT.fullmatch, names))
-        ours = [(each[0], int(each[2])) for each in found if each[1] == self._change.call()]
+        names = self._states().keys() - _taken.get(str(self._place), set())
+        found = ((name, *name.split("-")) for name in names)
+        ours = [(name, int(start)) for name, call, start in found if call == self._change.call()]
         return sorted(ours, key=lambda each: each[1])
 
     def _take(self, receipt: str | None) -> None:
@@ -126,7 +127,19 @@ class Append:
 
     def _note(self, state: str) -> None:
         if self._receipt is not None:
-            put(journals_of(self._place) / self._receipt, state)
+            self._save(self._states() | {self._receipt: state})
+
+    def _remove(self, names: Container[str]) -> None:
+        self._save({name: state for name, state in self._states().items() if name not in names})
+
+    def _states(self) -> dict[str, str]:
+        return json.loads(text_at(journals_of(self._place) / _RECEIPTS) or "{}")
+
+    def _save(self, states: dict[str, str]) -> None:
+        if states:
+            put(journals_of(self._place) / _RECEIPTS, json.dumps(states))
+        else:
+            delete_record(self._place, _RECEIPTS)
 
     def _ended(self, is_finished: bool) -> None:
         """A queue of appends is repeated whole, so their receipts stay until the last has ended."""
@@ -138,9 +151,8 @@ class Append:
         elif self._receipt is not None:
             _spent.setdefault(key, set()).add(self._receipt)
             if not any(str(each._place) == key for each in _waiting):
-                for name in _spent.pop(key):
-                    delete_record(self._place, name)
-                    _taken.get(key, set()).discard(name)
+                self._remove(spent := _spent.pop(key))
+                _taken.get(key, set()).difference_update(spent)
 
     def _moved(self, part: Part, start: int, refusal: str) -> Part:
         """The part in the earlier room, where it may replace only fill values and its own."""
