@@ -10,6 +10,9 @@ XLA_ENV := $(CURDIR)/.venv-xla
 XLA_INSTALLED := .venv-xla/installed
 NEWEST_ENV := $(CURDIR)/.venv-newest
 NEWEST_INSTALLED := .venv-newest/installed
+LIBRARIES_PYTHON := .venv-libraries/bin/python
+LIBRARIES_INSTALLED := .venv-libraries/installed
+PACKAGES_OF := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4
@@ -31,7 +34,7 @@ GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(OWN_PYT
 
 .PHONY: help setup demo test lint test-long test-cubed conformance conformance-lazy test-xla test-gpu \
 	test-slow test-newest test-compiled test-xarray test-devices bench bench-memory bench-gpu \
-	notebooks require-gpu test-dask
+	notebooks require-gpu test-dask test-libraries
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-16s %s\n", $$1, $$2}' Makefile
@@ -71,6 +74,10 @@ test-xarray: setup ## xarray's own tests, which must end alike with and without 
 
 test-dask: setup ## Dask's own array tests, with torchcubed.lazy in place of dask.array
 	$(BIN)/python -m tests.dask_suite.run $(ARGS)
+
+test-libraries: $(LIBRARIES_INSTALLED) ## real calls of xclim, xgcm and others: in memory, on Dask and here
+	$(LIBRARIES_PYTHON) -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile \
+		tests/libraries $(ARGS)
 
 conformance: setup ## the official Array API tests, from the checkout in ARRAY_API_TESTS_DIR
 	$(BIN)/python -m tests.conformance.run $(ARGS)
@@ -116,6 +123,13 @@ $(INSTALLED): pyproject.toml
 
 $(NOTEBOOKS_INSTALLED): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable '.[notebooks]'
+	touch $@
+
+# It also sees the packages of .venv, so only the libraries are installed, and .venv stays as it is.
+$(LIBRARIES_INSTALLED): $(INSTALLED) tests/libraries/requirements.txt
+	$(BIN)/python -m venv --clear --without-pip .venv-libraries
+	$(BIN)/python $(PACKAGES_OF) > "$$($(LIBRARIES_PYTHON) $(PACKAGES_OF))/project.pth"
+	$(LIBRARIES_PYTHON) -m pip install --quiet --requirement tests/libraries/requirements.txt
 	touch $@
 
 # torch-xla 2.9 needs torch 2.9 and a shared libpython, and declares neither.

@@ -6,8 +6,8 @@ import torch
 # No test may look for a cloud's metadata service or report usage, not even at exit.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", RAY_USAGE_STATS_ENABLED="0")
 
-# These need an environment or a machine of their own: see `make test-xla` and `make test-gpu`.
-collect_ignore = ["gpu", "xla"]
+# These need an environment or a machine of their own: each has its target in the Makefile.
+collect_ignore = ["gpu", "libraries", "xla"]
 
 
 @pytest.fixture(scope="session", autouse=True)
