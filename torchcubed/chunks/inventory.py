@@ -13,6 +13,7 @@ import zarr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
+from zarr.storage import FsspecStore, StorePath, WrapperStore
 
 from torchcubed.chunks.layout import codecs_of, directory_of, stored_lengths
 from torchcubed.chunks.regions import Region
@@ -35,6 +36,15 @@ def present_chunks(array: zarr.Array, wanted: Sequence[range]) -> np.ndarray:
     return sync(_present(array, wanted))
 
 
+def forget_listing(folder: StorePath) -> None:
+    """fsspec keeps what it has listed, and so would miss what other processes have done since."""
+    store = folder.store
+    while isinstance(store, WrapperStore):
+        store = store._store
+    if isinstance(store, FsspecStore):
+        store.fs.invalidate_cache(f"{store.path}/{folder.path}".rstrip("/"))
+
+
 def is_blank(array: zarr.Array) -> bool:
     """Whether its folder holds nothing that could be a chunk."""
 
@@ -44,6 +54,7 @@ def is_blank(array: zarr.Array) -> bool:
                 return False
         return True
 
+    forget_listing(array.store_path)
     return sync(look())
 
 

@@ -17,6 +17,7 @@ from zarr.core.sync import sync
 from zarr.storage import MemoryStore, StorePath
 
 from torchcubed.chunks.draft_store import JOURNALS
+from torchcubed.chunks.inventory import forget_listing
 from torchcubed.chunks.layout import root_directory
 
 Bounds = Sequence[Sequence[int]]  # a start and a stop on each axis
@@ -39,9 +40,10 @@ class Mark(NamedTuple):
         directory = root_directory(array.store)
         place = os.path.abspath(os.path.join(directory, array.path)) if directory else str(array)
         root = place.rstrip("/").rsplit("/", self.depth)[0]
+        root = repr(root) if directory else root  # other stores have no text to be opened by
         return ValueError(
             f"{place} holds a mixture of old and new values, because a write to it was interrupted "
-            f"or is still running. Repeat that call, or call torchcubed.lazy.finish_write({root!r})"
+            f"or is still running. Repeat that call, or call torchcubed.lazy.finish_write({root})"
         )
 
 
@@ -68,6 +70,7 @@ def names_in(folder: StorePath) -> list[str]:
     async def listed(names: AsyncIterator[str]) -> list[str]:
         return [name async for name in names]
 
+    forget_listing(folder)
     return sync(listed(folder.store.list_dir(folder.path)))
 
 
