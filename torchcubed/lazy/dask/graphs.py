@@ -44,7 +44,7 @@ def graph_of(x: Lazy) -> HighLevelGraph:
     return HighLevelGraph(layers, {_COMPUTATION: set(), x.name: {_COMPUTATION}})
 
 
-def as_dask(x: Lazy) -> Array:
+def as_dask(x: Any) -> Array:
     """A real Dask array with the values of `x`."""
     return Array(graph_of(x), x.name, x.chunks, meta=x._meta)
 

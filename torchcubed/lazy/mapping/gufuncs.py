@@ -135,11 +135,16 @@ def _examples(arrays: list[Any], cores: list[Any]) -> list[np.ndarray]:
     """One core of each array. An array in memory, such as the edges of bins, gives its own."""
     loops = [x.ndim - len(core) for x, core in zip(arrays, cores, strict=True)]
     return [
-        x[(*[slice(1)] * loop, ...)]
+        _firsts(x, loop)
         if isinstance(x, np.ndarray) and x.size
         else example_of(x, (*[1] * loop, *x.shape[loop:]))
         for x, loop in zip(arrays, loops, strict=True)
     ]
+
+
+def _firsts(x: Any, count: int) -> Any:
+    """The first position along so many leading axes."""
+    return x[(*[slice(1)] * count, ...)]
 
 
 def _tried(func: Any, examples: list[np.ndarray], may_shorten: bool) -> list[Any]:
@@ -150,7 +155,7 @@ def _tried(func: Any, examples: list[np.ndarray], may_shorten: bool) -> list[Any
     except ValueError:
         if may_shorten:
             with suppress(ValueError):
-                return tried(func, [x[(*[slice(1)] * x.ndim, ...)] for x in examples], remedy)
+                return tried(func, [_firsts(x, x.ndim) for x in examples], remedy)
         raise
 
 
