@@ -44,7 +44,7 @@ _COPIES_IN_A_TASK = 5
 # Handling a piece takes about as long as copying this many bytes.
 _SMALLEST_PIECE = 256 << 10
 # An array is stored in at most about this many pieces for each chunk that it had or will have.
-PIECES_FOR_A_CHUNK = 16
+PIECES_FOR_A_CHUNK, _MORE_PIECES_IN_MEMORY = 16, 4
 # Storing a copy and reading it back takes about as long as this many reads.
 _READS_FOR_A_COPY = 8
 # A chunk whose decoding takes more than this share of the memory leaves no room to work on a piece.
@@ -136,6 +136,8 @@ def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape
         return [(_whole_multiples(old, new, x.shape), new)]
     largest = block_room(x)
     count = PIECES_FOR_A_CHUNK * (grid_of(x).size + Grid.of(new, x.shape).size)
+    if x.nbytes <= task_memory(x):  # its pieces stay in memory, where their number matters less
+        count *= _MORE_PIECES_IN_MEMORY
     smallest = min(min_mem, x.nbytes) if min_mem else least_piece(x, count)
     some, more = grown_room(x), chunk_room(x)
     # A task that writes a single new chunk can pass it on to its reader, which saves a copy.
