@@ -27,6 +27,7 @@ from torchcubed.plan.reads import Table
 from torchcubed.plan.steps import Op, Role, Variable
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, slice, range, np.generic, np.dtype)
+_OWN_KEYS = {type(None), bool, int, type, np.ufunc}
 # A larger array that a function holds is taken to equal only itself.
 _LARGEST_COMPARED = 1 << 17
 
@@ -94,15 +95,19 @@ def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Any:
 
     Any array's name within the value is first replaced by its entry in `names`.
     """
-    if type(value) in (type(None), bool, int):
-        return type(value), value
-    is_plain = type(value) is FunctionType and not value.__closure__
+    if (kind := type(value)) in _OWN_KEYS:
+        return kind, value
+    if kind is str:
+        return names.get(value, value)
+    is_plain = kind is FunctionType and not value.__closure__
     if is_plain and "<" not in value.__qualname__:
         return value  # a module's own function is made only once
     if isinstance(value, CoreArray):
         value = value.name
     if isinstance(value, str):
         return names.get(value, value)
+    if isinstance(value, np.dtype) and value.isbuiltin == 1:  # its `repr` is slow
+        return kind, value.char
     if isinstance(value, _PLAIN):
         return type(value), repr(value), isinstance(value, np.generic) and value.tobytes()
     if isinstance(value, Grid | Table):
@@ -131,7 +136,7 @@ def _frozen(value: Any, names: dict[str, str], depth: int = 0) -> Any:
         return "object", id(value)
     if depth > 20:
         return object()
-    return type(value), tuple(_frozen(part, names, depth + 1) for part in parts)
+    return type(value), tuple([_frozen(part, names, depth + 1) for part in parts])
 
 
 def _contents(cell: Any) -> Any:

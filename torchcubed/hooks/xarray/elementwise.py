@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from cubed.core.array import CoreArray
 from xarray.core.dtypes import result_type
+from xarray.namedarray.core import NamedArray
 
 from torchcubed import lazy
 from torchcubed.array_api.array import Array
@@ -17,6 +18,12 @@ from torchcubed.lazy.blockwise import pointwise
 from torchcubed.plan.declared import PURE
 
 Original = Callable[..., Any]
+
+
+@hook("xarray.namedarray.core:from_array", "dims, data, attrs")
+def named(original: Original, dims: Any, data: Any, attrs: Any = None) -> Any:
+    """To check that it has an array, xarray gets `imag`, which would build an operation."""
+    return NamedArray(dims, data, attrs) if is_ours(data) else original(dims, data, attrs)
 
 
 @hook("xarray.core.duck_array_ops:where", "condition, x, y")
