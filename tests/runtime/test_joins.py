@@ -4,11 +4,13 @@ import cubed
 import cubed.array_api as xp
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import torchcubed
 from tests.support import random, stored
 from torchcubed.chunks.stored import StoredArray
+from torchcubed.runtime.schedule import schedule_of
 from torchcubed.runtime.task.evaluation import Evaluation
 
 # Ragged, and with enough chunks for batches on two workers.
@@ -192,3 +194,18 @@ def test_precompiled_kernels_serve_joined_chunks(open_both, joined):
     assert joined
     assert not report.compilations
     assert {chunk.mode for chunk in report.chunks} == {"compiled"}
+
+
+def test_a_groupby_reads_small_chunks_several_at_a_time(tmp_path, make_spec):
+    values = random((230, 100, 100))
+    x = cubed.from_zarr(
+        stored(tmp_path / "x", values, (23, 100, 100)), spec=make_spec(allowed_mem="2GB")
+    )
+    labels = {"group": ("time", np.arange(230) // 17 % 4)}
+    means, expected = (
+        xr.DataArray(each, labels, ("time", "y", "x")).groupby("group").mean()
+        for each in (x, values)
+    )
+    steps = schedule_of(cubed.plan(means.data)).steps.values()
+    assert 115 in {n for step in steps for op in step.ops for n in op.grids[0].largest}
+    np.testing.assert_allclose(means.values, expected.values, rtol=1e-5)

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import cubed
 import numpy as np
@@ -13,7 +14,9 @@ from zarr.storage import LocalStore, WrapperStore
 
 import torchcubed
 from tests.support import random
+from torchcubed.devices.driver import CPU
 from torchcubed.runtime.schedule import schedule_of
+from torchcubed.runtime.task.exchange import Exchange
 from torchcubed.runtime.task.walk_state import _marks
 
 ROWS = 96
@@ -170,3 +173,20 @@ def test_a_small_operand_that_every_chunk_needs_leaves_tasks_for_all_workers(ope
     assert last.walk.kept
     assert last.num_tasks >= 4
     np.testing.assert_allclose(anomalies[0].values, anomalies[1].values, atol=1e-6)
+
+
+@pytest.mark.parametrize(("rereads", "is_kept"), [(1.1, False), (2, True)])
+def test_decoded_chunks_are_kept_only_if_most_are_read_again(tmp_path, make_spec, rereads, is_kept):
+    zarr.create_array(tmp_path / "x", data=random((8, 8)), chunks=(2, 8))
+    x = cubed.from_zarr(tmp_path / "x", spec=make_spec())
+    (step,) = schedule_of(cubed.plan(x + 1)).steps.values()
+    step = replace(step, rereads={x.name: rereads})
+    exchange = Exchange({CPU: 1 << 20}, steps=(step,))
+    exchange.fetch(step, step.variables[x.name], (0, 0), CPU, None, lambda *_: None)
+    assert bool(exchange.table.locate(x.name, (0, 0))) == is_kept
+
+
+def test_an_array_that_fits_in_memory_is_transposed_in_one_stage(tmp_path, make_spec):
+    zarr.create_array(tmp_path / "x", shape=(1460, 181, 360), chunks=(48, 181, 360), dtype="f4")
+    x = cubed.from_zarr(tmp_path / "x", spec=make_spec(allowed_mem="2GB"))
+    assert len(schedule_of(cubed.plan(np.nanquantile(x, 0.9, axis=0))).steps) == 2

@@ -31,8 +31,10 @@ _MOST_READS = 4
 _FEWEST_ELEMENTS = 1 << 16
 # Whole groups are transposed through the work directory if that saves this many reads.
 _READS_WORTH_A_COPY = 32
-# Tiny chunks are joined up to this size, if so many go into each and so many chunks are left.
-_JOINED_BYTES, _LEAST_JOIN, _FEWEST_JOINED = 4 << 20, 8, 32
+# Small chunks are joined up to this size, if at least so many go into each.
+_SMALL_CHUNK, _JOINED_BYTES, _LEAST_JOIN = 3 << 19, 8 << 20, 4
+# An array that is smaller than one joined chunk is still left in this many.
+_FEWEST_JOINED = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,15 +152,16 @@ def lay_out(
 
 
 def _joined(x: Lazy) -> Shape:
-    """Chunks that each hold many of those of `x`, if it has a long row of tiny ones.
+    """Chunks that each hold several of those of `x`, if it has a row of small ones.
 
-    Sorting a chunk into its groups takes as long as decoding some hundreds of kB. Archives of
-    netCDF files often have one small map to a chunk.
+    Sorting a chunk into its groups takes as long as decoding a few MB. A single map needs no
+    sorting, so it must be smaller to gain. Archives of netCDF files often have such maps.
     """
     chunks, count = chunk_shape(x), grid_of(x).counts[-1]
+    is_small = chunk_bytes(x) <= (_SMALL_CHUNK if chunks[-1] > 1 else _SMALL_CHUNK // 2)
     times = min(_JOINED_BYTES, task_memory(x) // 64) // max(chunk_bytes(x), 1)
-    times = min(times, count // _FEWEST_JOINED)
-    if times < _LEAST_JOIN or fixes_chunks(x) or x.dtype.hasobject:
+    times = min(times, count // (2 if x.nbytes > _JOINED_BYTES else _FEWEST_JOINED))
+    if not is_small or times < _LEAST_JOIN or fixes_chunks(x) or x.dtype.hasobject:
         return chunks
     return (*chunks[:-1], chunks[-1] * times)
 
