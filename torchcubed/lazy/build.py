@@ -212,6 +212,11 @@ def is_uneven(x: Any) -> bool:
     return isinstance(x, CoreArray) and isinstance(storage_of(x), SlottedArray)
 
 
+def is_only_uneven(x: CoreArray) -> bool:
+    """Whether regular chunks of it would have to be copied together, as those of files would."""
+    return is_uneven(x) and storage_of(x) not in _EVEN_FORMS
+
+
 def fitted_grid(cuts: Sequence[Cut], shape: Sequence[int]) -> Grid:
     """The grid of these cuts, without any chunks that they list as empty."""
     return Grid.of(

@@ -11,6 +11,7 @@ import torchcubed
 from tests.lazy.algebra.cases import check, chunked, values
 from torchcubed.lazy.groups import members
 from torchcubed.lazy.groups.layout import HostLabels, lay_out
+from torchcubed.runtime.schedule import schedule_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -196,3 +197,16 @@ def test_a_transposed_input_is_not_stored_although_chunks_are_read_twice(lazy_sp
     x = cubed.ones((1460, 181, 360), dtype="f4", chunks=(48, 181, 360), spec=lazy_spec())
     result, _ = flox.groupby_reduce((x + x).T, np.arange(1460) // 2 % 365, func="nanmean")
     assert "T, groupby_reduce" in str(torchcubed.explain(result))
+
+
+@pytest.mark.parametrize("allowed_mem", ["200MB", "3MB"])  # the second cuts the lanes
+@pytest.mark.parametrize("func", ["nanmean", "nanvar", "nanargmax", "nanlast"])
+def test_groups_take_the_uneven_chunks_of_files_as_they_are(lazy_spec, allowed_mem, func):
+    data, spec = np.random.default_rng(0).random((40, 50, 100)), lazy_spec(allowed_mem=allowed_mem)
+    files = np.split(data, [30, 31, 62, 70], axis=-1)
+    x = np.concatenate([cubed.from_array(each, each.shape, spec=spec) for each in files], axis=-1)
+    for labels in (np.arange(100) // 9, np.arange(100) // 4 % 3):
+        found, _ = flox.groupby_reduce(x, labels, func=func)
+        np.testing.assert_allclose(found, flox.groupby_reduce(data, labels, func=func)[0])
+        steps = schedule_of(cubed.plan(found)).steps.values()
+        assert allowed_mem == "3MB" or all(op.label != "rechunk" for s in steps for op in s.ops)

@@ -20,6 +20,7 @@ from torchcubed.lazy.build import Lazy, Picks, Shape, Stream, chunk_shape, opera
 from torchcubed.lazy.fitting import ROOMY_RESULT, fit
 from torchcubed.lazy.groups.layout import HostLabels, lay_out
 from torchcubed.lazy.groups.members import indices_along
+from torchcubed.plan.grid import Grid
 from torchcubed.plan.reads import Table
 
 # From (member, *lanes), each member's label and the number of groups, to (*extra, group, *lanes).
@@ -104,9 +105,9 @@ def _of_stream(
 ) -> Any:
     index = block_id[axis]
     size = min(step, size - index * step)
-    parts, own = [], []
+    parts, own, grid = [], [], Grid.of(chunks, labels.shape)
     for coords in itertools.product(*(each.row(index % len(each.starts)) for each in reads)):
-        local = labels.of_chunk(coords, chunks).reshape(-1).astype(np.int64) - index * step
+        local = labels.within(grid.region(coords)).reshape(-1).astype(np.int64) - index * step
         wanted = np.flatnonzero((local >= 0) & (local < size))
         parts.append(_rows(next(stream), len(chunks))[wanted])
         own.append(local[wanted])

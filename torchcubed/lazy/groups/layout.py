@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchcubed.compat.internals import memory_repr
-from torchcubed.lazy.build import Lazy, Shape, chunk_bytes, chunk_shape, grid_of, task_memory
+from torchcubed.lazy.build import (
+    Cuts,
+    Lazy,
+    Shape,
+    chunk_bytes,
+    chunk_shape,
+    cuts_of,
+    grid_of,
+    task_memory,
+)
 from torchcubed.lazy.chunking import (
     PIECES_FOR_A_CHUNK,
     block_room,
@@ -22,6 +31,7 @@ from torchcubed.lazy.cutting import cut
 from torchcubed.lazy.fitting import fit, fixes_chunks
 from torchcubed.lazy.lineage import share_of, warm_up_of
 from torchcubed.lazy.separable import is_large
+from torchcubed.plan.grid import Grid, Region
 from torchcubed.plan.reads import Table
 
 # Chunks of groups grow until the input is read about once.
@@ -44,26 +54,22 @@ class HostLabels:
     labels: np.ndarray
     shape: Shape
 
-    def of_chunk(self, coords: Shape, chunks: Shape) -> np.ndarray:
-        return np.broadcast_to(self.labels, self.shape)[region_of(coords, chunks)]
+    def within(self, region: Region) -> np.ndarray:
+        return np.broadcast_to(self.labels, self.shape)[region]
 
     def lengths(self, size: int) -> np.ndarray:
         repeats = math.prod(self.shape) // max(self.labels.size, 1)
         return np.bincount(self.labels[self.labels >= 0], minlength=size) * repeats
 
-    def meetings(self, axis: int, chunk: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def meetings(self, axis: int, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         """Every group, paired with each index along an axis of a chunk in which it has members."""
-        count = -(-self.shape[axis] // chunk)
+        count = grid.counts[axis]
         labels = np.moveaxis(self.labels, axis, -1).astype(np.int64)
         if labels.shape[-1] == 1:
             keys = np.unique(labels)[:, None] * count + np.arange(count)
         else:
-            keys = labels * count + np.arange(labels.shape[-1]) // chunk
+            keys = labels * count + np.arange(count).repeat(np.diff(grid.edges_along(axis)))
         return np.divmod(np.unique(keys[keys >= 0]), count)
-
-
-def region_of(coords: Shape, chunks: Shape) -> tuple[slice, ...]:
-    return tuple(slice(i * n, (i + 1) * n) for i, n in zip(coords, chunks, strict=True))
 
 
 class Layout(NamedTuple):
@@ -166,16 +172,21 @@ def _joined(x: Lazy) -> Shape:
     return (*chunks[:-1], chunks[-1] * times)
 
 
+def reads_by_edges(x: Lazy, labels: HostLabels, size: int, step: int) -> list[Table]:
+    """`Layout.reads`, for an operation that takes the chunks of `x` as they are, however uneven."""
+    return _Calendar(x, labels, size, cuts_of(x)[-len(labels.shape) :]).reads(step)
+
+
 class _Calendar:
     """Which groups have members in which chunks of the last axes of `x`."""
 
-    def __init__(self, x: Lazy, labels: Any, size: int, chunks: Shape) -> None:
-        axes = range(x.ndim - len(chunks), x.ndim)
-        self.size = size
-        self.counts = [max(1, -(-x.shape[a] // n)) for a, n in zip(axes, chunks, strict=True)]
+    def __init__(self, x: Lazy, labels: Any, size: int, cuts: Cuts) -> None:
+        axes = range(x.ndim - len(cuts), x.ndim)
+        grid = Grid.of(cuts, x.shape[axes.start :])
+        self.size, self.counts, chunks = size, grid.counts, grid.largest
         self.warm_ups = [warm_up_of(x, a) / n for a, n in zip(axes, chunks, strict=True)]
         is_known = isinstance(labels, HostLabels)
-        self.meetings = [labels.meetings(i, n, size) for i, n in enumerate(chunks) if is_known]
+        self.meetings = [labels.meetings(i, grid) for i in range(len(cuts)) if is_known]
 
     def reads(self, step: int) -> list[Table]:
         """For each reduced axis, the chunks that each `step` groups have members in."""

@@ -17,13 +17,14 @@ from torchcubed.lazy.aggregations.statistics import Statistic
 from torchcubed.lazy.aggregations.table import fold_of
 from torchcubed.lazy.aggregations.values import cast
 from torchcubed.lazy.blockwise import blockwise
-from torchcubed.lazy.build import Chunk, Lazy, Picks, Shape, chunk_shape, cuts_of
+from torchcubed.lazy.build import Chunk, Lazy, Picks, Shape, chunk_shape, cuts_of, is_only_uneven
 from torchcubed.lazy.cutting import cut
-from torchcubed.lazy.groups.layout import HostLabels, lay_out, region_of
+from torchcubed.lazy.groups.layout import HostLabels, lay_out, reads_by_edges
 from torchcubed.lazy.groups.members import WIDE, Grouped, members_of
 from torchcubed.lazy.lineage import lanes_of
 from torchcubed.lazy.separable import separable
 from torchcubed.plan.declared import CHEAP
+from torchcubed.plan.grid import Grid
 from torchcubed.plan.reduction import Reduction
 
 # A total of so few chunks is accurate in the precision of its terms.
@@ -50,6 +51,8 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, statistic:
     x, step, reads = lay_out(
         label, x, count, labels, size, scratch + labelling + 2 * source.itemsize, held
     )
+    if by_edges := is_known and is_only_uneven(x):
+        reads = reads_by_edges(x, labels, size, step)
     is_single = source == statistic.dtype == np.float32 and statistic.name != "prod"
     if is_single and math.prod(each.longest for each in reads) <= _FEW_CHUNKS:
         statistic = statistic._replace(total=source)
@@ -66,7 +69,8 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, statistic:
             statistic._replace(skips=False, min_count=0), "members" in (fold.dtype.names or ())
         )
     known = labels if is_known else None
-    adder = _Adder(statistic, fold, plain, known, size, step, reduced, chunks[lanes:])
+    grid = Grid.of((cuts_of(x) if by_edges else chunks)[lanes:], reduced)
+    adder = _Adder(statistic, fold, plain, known, size, step, reduced, grid)
     reduction = Reduction(partial(adder.add, {}), fold.merge, add=adder.add)
     if is_known and _meets_few_groups(labels, chunks[lanes:], math.prod(chunks[:lanes])):
         add = adder.add_by_rows
@@ -80,6 +84,7 @@ def streamed(label: str, x: Lazy, count: int, labels: Any, size: int, statistic:
         chunks=(step, *cuts_of(x)[:lanes]) if is_known else state_chunks,
         dtype=fold.dtype,
         block_id=True,
+        by_edges=by_edges,
         lanes=range(1, lanes + 1),
         fixed_bytes=32 * math.prod(chunks[lanes:]),
         extra_bytes=int(scratch * math.prod(chunks))
@@ -132,7 +137,7 @@ class _Adder:
     size: int
     step: int
     shape: Shape  # of the reduced axes
-    chunks: Shape
+    grid: Grid  # of their chunks
 
     def add(self, state: State, chunk: Any, labels: Any = None, *, block_id: Shape) -> State:
         """Only the rows of the groups in this chunk are touched, and in place."""
@@ -186,15 +191,16 @@ class _Adder:
     def _states(self, chunk: Any, labels: Any, block_id: Shape) -> Iterator[tuple[Any, State]]:
         """Some groups of this task that the chunk holds, and their states, until all are given."""
         coords, size = block_id[-len(self.shape) :], self._size(block_id)
+        region = self.grid.region(coords)
         if self.labels is not None:
-            labels = self.labels.of_chunk(coords, self.chunks).astype(np.int64)
+            labels = self.labels.within(region).astype(np.int64)
         labels = labels - block_id[0] * self.step
-        if self.labels is not None and math.prod(self.chunks) == 1:
+        if self.labels is not None and math.prod(self.grid.largest) == 1:
             if 0 <= labels.item() < size:
                 yield labels.reshape(1), self._lifted(chunk, coords)
             return
         positions = np.zeros((), np.int64)
-        for length, part in zip(self.shape, region_of(coords, self.chunks), strict=True):
+        for length, part in zip(self.shape, region, strict=True):
             positions = positions[..., None] * length + np.arange(*part.indices(length))
         for groups, members in members_of(chunk, labels, positions, size):
             found = self._reduced(members)
