@@ -99,6 +99,7 @@ PLANES = """
     AdaptiveAvgPool2d((9, None)), AdaptiveMaxPool2d((5, 7))
     Upsample(scale_factor=2), Conv2d(4, 1, 3), Upsample(scale_factor=(1, 3), mode="bilinear")
     Upsample(scale_factor=2, mode="bilinear", align_corners=True), Upsample((20, 31))
+    Conv2d(4, 1, 1), Upsample(scale_factor=(2, 3), mode="bicubic")
     Upsample(scale_factor=1.3, mode="bicubic"), Upsample(scale_factor=0.7, mode="nearest-exact")
     Lambda(lambda x: F.interpolate(x, (7, 50), mode="bilinear", antialias=True))
     Conv2d(4, 4, 3), BatchNorm2d(4), Dropout2d(), residual(4), AdaptiveAvgPool2d(1), Flatten()
@@ -250,3 +251,9 @@ def test_a_method_that_a_tensor_would_answer_otherwise_warns(lazy_spec):
         assert y.max(1).shape == (6,)
     with warnings.catch_warnings(action="error"):
         assert y.max(axis=1).shape == y.max(dim=1).values.shape == (6,)
+
+
+def test_a_model_goes_on_after_a_layer_that_loads_its_input(make_spec):
+    values, model = randn(3, 5, 4), prepared("TransformerEncoderLayer(4, 2, 8, batch_first=True)")
+    found = model(cubed.from_array(values, chunks=2, spec=make_spec())).compute().tensor
+    torch.testing.assert_close(found, model(values).detach(), rtol=1e-4, atol=1e-4)

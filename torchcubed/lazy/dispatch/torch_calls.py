@@ -14,11 +14,12 @@ from torchcubed import array_api, lazy
 from torchcubed.array_api.array import Array
 from torchcubed.array_api.operands import any_dtype
 from torchcubed.compat.internals import CoreArray
+from torchcubed.devices.torch_internals import tree_map_only
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.binding import Function, bound
-from torchcubed.lazy.dispatch.results import computed, warn_if_large
+from torchcubed.lazy.dispatch.results import computed, lazies_in, warn_if_large
 from torchcubed.lazy.elements.applying import mapped
-from torchcubed.lazy.operands import as_operand
+from torchcubed.lazy.operands import as_lazy, as_operand, spec_of
 from torchcubed.lazy.torch_forms.functions import FUNCTIONS
 from torchcubed.lazy.torch_forms.kernels import torch_dtype, zeros
 from torchcubed.lazy.torch_forms.layers import LAYERS
@@ -71,8 +72,12 @@ def call_torch(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if is_written or isinstance(out, CoreArray):
         raise TypeError(f"torch's {name} cannot write to a lazy array: use its result instead")
     warn_if_large(f"torch's {name}", (args, kwargs), INSTEAD)
-    args, kwargs = computed((args, kwargs))
-    return function(*args, **kwargs)
+    values, keywords = computed((args, kwargs))
+    result = function(*values, **keywords)
+    if getattr(F, name, None) is not function:
+        return result
+    # The rest of a model needs torch's methods, such as `transpose(0, 1)`, which a result lacks.
+    return tree_map_only(Array, partial(as_lazy, spec=spec_of(*lazies_in((args, kwargs)))), result)
 
 
 def has_lazy_form(name: str) -> bool:

@@ -54,7 +54,12 @@ def interpolate(
         return adaptive_pool(f"adaptive_avg_pool{len(space)}d", x, sizes)
     has_scales = scale_factor is not None and not recompute_scale_factor
     scales = np.broadcast_to(scale_factor if has_scales else np.divide(sizes, space), len(space))
-    if not (align_corners or (scales % 1).any()):  # each tile is then enlarged as the image is
+    is_nearest = mode.startswith("nearest")
+    # torch resamples bytes in fixed point. And the taps of an axis are found in memory.
+    has_taps = (is_nearest or torch_dtype(x).is_floating_point) and _has_room(x, *space, *sizes)
+    # A whole factor enlarges each tile as it does the image. But XLA's bilinear kernel is wrong
+    # for some factors, such as 3.
+    if not (align_corners or (scales % 1).any() or (has_taps and mode == "bilinear")):
         halo = _RADII.get(mode, _LARGEST_RADIUS)
         axes = {
             axis: Window(x.shape[axis], halo, halo, up=int(scale))
@@ -62,9 +67,7 @@ def interpolate(
         }
         options["scale_factor"] = scales.astype(float).tolist()
         return on_tiles("interpolate", x, axes, scratch=(2, 2), **options)
-    is_nearest = mode.startswith("nearest")
-    # torch resamples bytes in fixed point. And the taps of an axis are found in memory.
-    if not (is_nearest or torch_dtype(x).is_floating_point) or not _has_room(x, *space, *sizes):
+    if not has_taps:
         return NotImplemented
     x = x if is_nearest else widened(x)
     for axis in reversed(range(2, x.ndim)):
