@@ -270,8 +270,12 @@ class Step:
 
     @cached_property
     def chunk_bytes(self) -> int:
-        """The size of the largest chunk that one of its operations reads."""
-        return max((self.variables[x].chunk_bytes for op in self.ops for x in op.inputs), default=0)
+        """The size of its largest chunk, other than the state of a reduction's loop."""
+        states = {op.outputs[0] for op in self.ops if op.is_looping}
+        return max(
+            (each.chunk_bytes for name, each in self.variables.items() if name not in states),
+            default=0,
+        )
 
     @cached_property
     def only_copies(self) -> bool:
