@@ -140,7 +140,8 @@ $(XLA_INSTALLED): pyproject.toml
 		--override-channels --channel conda-forge \
 		python=3.12 libpython 'pytorch=2.9.*=cpu_generic*' pip
 	"$(XLA_ENV)/bin/python" -m pip install --quiet torch-xla==2.9.0 --editable '.[xarray]' \
-		bottleneck cftime dask einops hypothesis icechunk netCDF4 pytest pytest-mock scipy sparse
+		bottleneck cftime dask einops hypothesis icechunk netCDF4 pytest pytest-mock scipy sparse \
+		torchdata
 	touch $@
 
 # conda-forge has CPU builds of the newest torch, where PyPI's come with gigabytes of CUDA.
