@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchcubed.array_api.array import Array, wrap
+from torchcubed.array_api.array import Array, device_of, wrap
 from torchcubed.array_api.keys import INDEX
-from torchcubed.array_api.operands import cast, computed, operand
+from torchcubed.array_api.operands import DType, cast, computed, operand
 from torchcubed.array_api.reduce import finished
 from torchcubed.array_api.statistical import count_numbers
 from torchcubed.devices.driver import CPU
@@ -27,10 +27,14 @@ def numbers_along(x: Any, axes: tuple[int, ...], keepdims: bool) -> Array:
     return finished(count_numbers(operand(x), axes), axes, keepdims)
 
 
-def total_in_doubles(x: Any, axes: tuple[int, ...], *, as_single: bool) -> Any:
-    """The sum, with its axes kept. With `as_single` it need be only as exact as a float32."""
-    if not (as_single and type(x) is Array and x.dtype == np.float32 and x.size):
-        return np.sum(x, axes, _DOUBLE, keepdims=True)
+def chunk_total(x: Any, axes: tuple[int, ...], dtype: DType, *, as_single: bool) -> Any:
+    """The sum in `dtype` or a wider one, with its axes kept.
+
+    With `as_single` it need be only as exact as a float32, which the CPU's tiles reach sooner.
+    """
+    is_on_cpu = type(x) is Array and device_of(x) == CPU
+    if not (as_single and is_on_cpu and x.dtype == np.float32 and x.size):
+        return np.sum(x, axes, dtype, keepdims=True)
     return wrap(record.reduce(SUM_OF_SINGLES, cast(operand(x), _DOUBLE), axes))
 
 

@@ -56,16 +56,16 @@ def accumulated(ufunc: np.ufunc, x: Array, axis: int, carry: Array | None = None
     return wrap(computed(f"{ufunc.__name__}.accumulate", run, nodes, x.dtype))
 
 
-def continued(x: Array, gaps: Array, axis: int, carry: Array | None, *, adds: bool) -> Array:
-    """Where `gaps` is true, the result of the row before replaces `x`, or with `adds` is added.
+def continued(x: Array, gappy: Array, axis: int, carry: Array | None, *, adds: bool) -> Array:
+    """Where `gappy` is NaN, the result of the row before replaces `x`, or with `adds` is added.
 
     The loop works on bits, as integers. A choice by a mask would be slow where gaps are irregular.
     """
     bits = np.dtype(f"i{x.dtype.itemsize}")
 
-    def run(tensor: torch.Tensor, mask: torch.Tensor, *carried: torch.Tensor) -> torch.Tensor:
+    def run(tensor: torch.Tensor, values: torch.Tensor, *carried: torch.Tensor) -> torch.Tensor:
         whole = host_array(x.shape, x.dtype)
-        result, is_gap = whole.view(bits).swapaxes(0, axis), mask.numpy().swapaxes(0, axis)
+        result, tested = whole.view(bits).swapaxes(0, axis), values.numpy().swapaxes(0, axis)
         rows, *before = (t.numpy().view(bits).swapaxes(0, axis) for t in (tensor, *carried))
         last = (before[0] if before else rows)[0]
         if adds and not before:
@@ -76,13 +76,14 @@ def continued(x: Array, gaps: Array, axis: int, carry: Array | None, *, adds: bo
             part = slice(start, start + step)
             targets = result[part]
             taken = scratch[: len(targets)]
-            np.copyto(taken, np.negative(is_gap[part].view(np.int8)))  # every bit is set in a gap
+            is_gap = np.isnan(tested[part])
+            np.copyto(taken, np.negative(is_gap.view(np.int8)))  # every bit is set in a gap
             np.bitwise_and(rows[part], -1 if adds else np.invert(taken, targets), targets)
             for kept, target in zip(taken, targets, strict=True):
                 last = merge(np.bitwise_and(kept, last, kept), target, target)
         return from_numpy(whole)
 
-    nodes = [node_of(x), node_of(gaps), *_carried(carry, x, axis)]
+    nodes = [node_of(x), node_of(gappy), *_carried(carry, x, axis)]
     return wrap(computed("fill", run, nodes, x.dtype))
 
 

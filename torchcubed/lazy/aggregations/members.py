@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchcubed import array_api
-from torchcubed.array_api.counting import numbers_along, total_in_doubles
+from torchcubed.array_api.counting import chunk_total, numbers_along
 from torchcubed.array_api.interop.reductions import count_true
 from torchcubed.lazy.aggregations.statistics import Statistic
 from torchcubed.lazy.aggregations.values import DType, cast
@@ -60,8 +60,8 @@ class Along(Members):
     is_single: bool = False  # whether the result will be rounded to float32
 
     def reduce(self, ufunc: np.ufunc, terms: Any, identity: Any, dtype: DType) -> Any:
-        if ufunc is np.add and dtype == np.float64:
-            return total_in_doubles(terms, self.axes, as_single=self.is_single)
+        if ufunc is np.add and dtype.kind == "f":
+            return chunk_total(terms, self.axes, dtype, as_single=self.is_single)
         if ufunc in (np.add, np.multiply):
             total: Any = np.sum if ufunc is np.add else np.prod
             return total(terms, self.axes, dtype if dtype.kind in "biufc" else None, keepdims=True)

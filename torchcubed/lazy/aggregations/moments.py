@@ -94,7 +94,8 @@ def _reduce(statistic: Statistic, narrow: DType, members: Members) -> State:
     wide, x = widened(narrow), cast(members.values, narrow)
 
     def total(terms: Any, dtype: DType) -> Any:
-        return members.reduce(np.add, only(members.mask, statistic.filled(terms, 0), 0), 0, dtype)
+        terms = only(members.mask, statistic.filled(terms, 0), 0)
+        return cast(members.reduce(np.add, terms, 0, dtype), widened(dtype))
 
     count = members.count(statistic)
     divisor = np.maximum(count, 1)
@@ -102,8 +103,8 @@ def _reduce(statistic: Statistic, narrow: DType, members: Members) -> State:
     distances = x - members.spread(centre)
     # The distances make good the rounding of the centre. With an infinite term the offset is NaN,
     # as the variance then has to be.
-    offset = total(distances, wide) / divisor + (centre - centre)
-    squares = total(_product(distances, distances), _real(wide))
+    offset = total(distances, narrow) / divisor + (centre - centre)
+    squares = total(_product(distances, distances), _real(narrow))
     mean = {"mean": centre, "offset": offset} if narrow == wide else {"mean": centre + offset}
     return mean | {"count": count, "squares": squares - count * _product(offset, offset)}
 

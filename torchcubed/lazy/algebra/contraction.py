@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed.array_api.counting import total_in_doubles
+from torchcubed.array_api.counting import chunk_total
 from torchcubed.array_api.operands import promoted
 from torchcubed.compat.internals import CoreArray
 from torchcubed.devices.dtypes import bfloat16
@@ -187,7 +187,7 @@ def _summed(chunk: ChunkArray, axes: Places, dtype: np.dtype[Any]) -> Any:
     if not axes:
         return chunk
     if (chunk.dtype, dtype) == (np.float32, np.float64):  # the result is a single, like its terms
-        return np.squeeze(total_in_doubles(chunk, axes, as_single=True), axes)
+        return np.squeeze(chunk_total(chunk, axes, dtype, as_single=True), axes)
     total = np.sum(chunk, axis=axes, dtype=None if dtype.kind == "m" else dtype, keepdims=True)
     return np.squeeze(total, axes)
 

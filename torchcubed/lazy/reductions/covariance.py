@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed.array_api.counting import total_in_doubles
+from torchcubed.array_api.counting import chunk_total
 from torchcubed.lazy.aggregations.folds import State
 from torchcubed.lazy.aggregations.members import Along
 from torchcubed.lazy.aggregations.moments import merged_mean
@@ -70,8 +70,11 @@ def _start(
     larger = np.maximum(a, b)
     a, b = np.minimum(larger, a), np.minimum(larger, b)
 
-    def total(terms: Any) -> Any:
-        return total_in_doubles(np.where(terms != terms, 0, terms), axes, as_single=True)
+    def total(terms: Any, dtype: Any = narrow) -> Any:
+        return chunk_total(terms, axes, dtype, as_single=True).astype(np.float64, copy=False)
+
+    def paired(values: Any) -> Any:
+        return np.where(values != values, 0, values)
 
     ends = {}
     if with_ends:
@@ -84,8 +87,8 @@ def _start(
     divisor, state, distances, offsets = np.maximum(count, 1), {"count": count}, {}, {}
     for name, each in (("a", a), ("b", b)):
         # Distances from a rounded mean need no double precision, and make good its rounding.
-        centre = (total(each) / divisor).astype(narrow)
-        distances[name] = each - centre
+        centre = (total(paired(each), np.float64) / divisor).astype(narrow)
+        distances[name] = paired(each - centre)
         offset = offsets[name] = total(distances[name]) / divisor
         if narrow == np.float64:
             state |= {name: centre, f"{name}_offset": offset}

@@ -73,9 +73,9 @@ def _merge(a: State, b: State) -> State:
 
 
 def _filled_by_rows(state: State, axis: int, carry: State | None) -> State:
-    is_gap = state["value"] != state["value"]
+    value = state["value"]
     return {
-        name: continued(each, is_gap, axis, carry[name] if carry else None, adds=name == "age")
+        name: continued(each, value, axis, carry[name] if carry else None, adds=name == "age")
         for name, each in state.items()
     }
 
