@@ -106,13 +106,14 @@ def test_reductions_that_skip_nan_in_tiles(make_spec, monkeypatch, name, axis, d
     np.testing.assert_allclose(function(x, axis=axis).compute(), expected, rtol=1e-6, strict=True)
 
 
-def test_singles_are_added_as_doubles_if_the_result_is_one(make_spec, monkeypatch):
+def test_tiles_add_singles_as_doubles_where_that_shows(make_spec, monkeypatch):
     monkeypatch.setattr(tiles, "TILE_SIZE", 50)
     values = np.ones((10, 20), "f4")
     values[:, 0] = 2**24
     x = cubed.from_array(values, chunks=values.shape, spec=make_spec())
     assert (np.nansum(x, axis=1, dtype="f8").compute() == 2**24 + 19).all()
     assert not np.std(x[:, 1:] * np.float32(280.1), axis=1).compute().any()
+    np.testing.assert_allclose(np.mean(x[:, 1:] * np.float32(1e38), axis=1).compute(), 1e38, 1e-6)
 
 
 @pytest.mark.parametrize("length", [255, 256, 700])

@@ -125,7 +125,9 @@ SUM_OF_SINGLES = Operation(
 
 
 def _widened_total(total: Function, x: Tensor, axes: Axes, out: Tensor) -> None:
-    out.copy_(total(x, axes, keepdim=True))
+    singles = total(x, axes, keepdim=True)
+    may_have_overflowed = np.isinf(singles.numpy()).any()
+    out.copy_(total(x.double(), axes, keepdim=True) if may_have_overflowed else singles)
 
 
 def _sum_of_numbers(x: Tensor, axes: Axes, out: Tensor) -> None:

@@ -127,7 +127,7 @@ def _sums_of_numbers(dtype: np.dtype[Any], lanes: Any, basis: Any) -> Any:
     products, parts = np.concatenate([pairs, np.ones_like(basis[:, :1])], axis=1).T, []
     # Most lanes have all of their values or none, and then need no weights.
     if (gaps := missing_columns(lanes)) is not None:
-        sums = np.where(gaps, 0, _projections(dtype, lanes, basis))
+        sums: Any = np.where(gaps, 0, _projections(dtype, lanes, basis))
         if is_known_to_lack_nan(sums):
             return np.concatenate([sums, np.sum(products, axis=1, keepdims=True) * ~gaps])
         del sums
