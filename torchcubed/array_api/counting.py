@@ -13,12 +13,14 @@ from torchcubed.array_api.reduce import finished
 from torchcubed.array_api.statistical import count_numbers
 from torchcubed.devices.driver import CPU
 from torchcubed.kernels import record
-from torchcubed.kernels.operations import SUM_OF_SINGLES
+from torchcubed.kernels.operations import SUM_OF_FEW, SUM_OF_SINGLES
 
 # On the CPU a histogram takes this many values at a time, so that its temporaries stay in cache.
 PIECE = 1 << 16
 # Up to this many bins, single precision finds a value's bin or one next to it.
 _MOST_BINS_IN_FLOAT32 = 1 << 16
+# So many singles may be added one after another. NumPy does that with any number of rows.
+_FEW_TERMS = 128
 _DOUBLE = np.dtype("float64")
 
 
@@ -30,11 +32,13 @@ def numbers_along(x: Any, axes: tuple[int, ...], keepdims: bool) -> Array:
 def chunk_total(x: Any, axes: tuple[int, ...], dtype: DType, *, as_single: bool) -> Any:
     """The sum in `dtype` or a wider one, with its axes kept.
 
-    With `as_single` it need be only as exact as a float32, which the CPU's tiles reach sooner.
+    With `as_single` it need be only as exact as a float32, which the CPU reaches sooner.
     """
     is_on_cpu = type(x) is Array and device_of(x) == CPU
     if not (as_single and is_on_cpu and x.dtype == np.float32 and x.size):
         return np.sum(x, axes, dtype, keepdims=True)
+    if dtype == np.float32 and math.prod(x.shape[axis] for axis in axes) <= _FEW_TERMS:
+        return wrap(record.reduce(SUM_OF_FEW, operand(x), axes))
     return wrap(record.reduce(SUM_OF_SINGLES, cast(operand(x), _DOUBLE), axes))
 
 

@@ -3,6 +3,7 @@
 from torchcubed.kernels.operations.casts import cast_operation
 from torchcubed.kernels.operations.pointwise import POINTWISE_NAMES, pointwise_operation
 from torchcubed.kernels.operations.reductions import (
+    SUM_OF_FEW,
     SUM_OF_SINGLES,
     counting_operation,
     reduction_operation,
@@ -10,6 +11,7 @@ from torchcubed.kernels.operations.reductions import (
 
 __all__ = [
     "POINTWISE_NAMES",
+    "SUM_OF_FEW",
     "SUM_OF_SINGLES",
     "cast_operation",
     "counting_operation",

@@ -119,6 +119,10 @@ def counting_operation(dtype: np.dtype[Any]) -> Operation:
 SUM_OF_SINGLES = Operation(
     "sum_of_singles[float64]", _sum, _sum, pointwise_operation("add", np.dtype("float64")), _sum
 )
+# A sum of so few singles that a kernel may add them in turn, with no conversion to doubles.
+SUM_OF_FEW = Operation(
+    "sum_of_few[float32]", _sum, _sum, pointwise_operation("add", np.dtype("float32")), _sum
+)
 
 
 # Reductions of one of the CPU's tiles that also do the pointwise operation before them.
@@ -155,6 +159,7 @@ def _extreme_of_numbers(ufunc: np.ufunc, loser: float, x: Tensor, axes: Axes, ou
 
 
 _ABSORBING: dict[tuple[str, str], Callable[..., None]] = {
+    (SUM_OF_FEW.name, "nan_to_zero[float32]"): _sum_of_numbers,
     (SUM_OF_SINGLES.name, "astype[float32->float64]"): partial(_widened_total, torch.sum),
     (f"{SUM_OF_SINGLES.name} of astype[float32->float64]", "nan_to_zero[float32]"): partial(
         _widened_total, torch.nansum
