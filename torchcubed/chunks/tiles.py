@@ -139,20 +139,19 @@ def unshuffle_into(chunks: Sequence[Any], itemsize: int, out: np.ndarray) -> Non
     chunks as blocks that did not compress. Only a lone chunk may be larger than a slab.
     """
     length, step = len(chunks[0]) // itemsize, SLAB_BYTES // itemsize
+    views = [memoryview(chunk) for chunk in chunks]
     for start in range(0, length, step):
         stop = min(start + step, length)
         block_bytes, pieces = (stop - start) * itemsize, list[Any]()
-        for chunk in map(memoryview, chunks):
+        for chunk in views:
             pieces.append(block_bytes.to_bytes(_OFFSET_BYTES, "little"))
             pieces += [chunk[at + start : at + stop] for at in range(0, len(chunk), length)]
         front, stride = _HEADER.size + _OFFSET_BYTES * len(chunks), _OFFSET_BYTES + block_bytes
         nbytes, size = block_bytes * len(chunks), front + stride * len(chunks)
         header = _VERSIONS, _IS_SHUFFLED | _IS_UNSPLIT, itemsize, nbytes, block_bytes, size
         places = range(front, size, stride)
-        frame = b"".join(
-            [struct.pack(f"{_HEADER.format}{len(places)}I", *header, *places), *pieces]
-        )
-        _BLOSC.decode(frame, out[start * itemsize :][:nbytes])
+        pieces.insert(0, struct.pack(f"{_HEADER.format}{len(places)}I", *header, *places))
+        _BLOSC.decode(b"".join(pieces), out[start * itemsize :][:nbytes])
 
 
 def copy_part(
@@ -176,7 +175,7 @@ def copy_part(
         range(each.start, each.stop) if type(each) is slice else each.tolist()
         for each in part[:axis]
     ]
-    in_out = itertools.product(*map(range, out.shape[:axis]))
+    in_out: Iterator[Any] = itertools.product(*map(range, out.shape[:axis]))
     for place, index in zip(in_out, itertools.product(*outer), strict=True):
         offset = sum(map(operator.mul, index, strides))
         for rows, chosen, places in runs:
