@@ -186,3 +186,11 @@ def test_sqrt_is_correctly_rounded(dtype):
     values[6:8] = np.nextafter(np.ones(2, dtype), np.array([0, 2], dtype))
     values[:6] = [2, 8, -0.0, np.inf, 0, np.finfo(dtype).max]
     assert np.asarray(xp.sqrt(xp.asarray(values))).tobytes() == np.sqrt(values).tobytes()
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_taking_from_a_slice_of_many_rows(axis):
+    values, at = np.arange(70 * 40 * 60.0).reshape(70, 40, 60), np.arange(-20, 20, 3) ** 3 % 37 - 5
+    for part in (np.s_[:, 1:, :-1], np.s_[::2, :, ::-1]):
+        found = xp.take(xp.asarray(values)[part], xp.asarray(at), axis=axis)
+        np.testing.assert_array_equal(found, values[part].take(at, axis), strict=True)

@@ -44,6 +44,9 @@ from torchcubed.devices.transfers import move
 from torchcubed.kernels import record
 from torchcubed.kernels.node import Node
 
+# NumPy copies a slice before it takes from it. A copy of this size stays in the cache.
+_SLAB_BYTES = 1 << 19
+
 
 def get_item(x: Array, key: Any) -> Array:
     return _selected(x, parse(index_items(key), x.shape))
@@ -59,7 +62,7 @@ def _selected(x: Array, selection: Selection) -> Array:
         return wrap(record.broadcast(_as_dtype(0, x), selection.result_shape))
 
     def gather(tensor: torch.Tensor, *positions: torch.Tensor) -> torch.Tensor:
-        if len(positions) == 1 and tensor.is_cpu and tensor.is_contiguous():
+        if len(positions) == 1 and _numpy_takes(tensor, selection.first, positions[0].numel()):
             taken = _taken(to_numpy(tensor, x.dtype), positions[0].reshape(-1), selection.first)
             return from_numpy(taken).reshape(selection.result_shape)
         # torch takes a 0-d position for an integer, and would give a view.
@@ -70,13 +73,27 @@ def _selected(x: Array, selection: Selection) -> Array:
     return wrap(computed("getitem", gather, nodes, x.dtype, computes=False))
 
 
+def _numpy_takes(tensor: torch.Tensor, axis: int, count: int) -> bool:
+    """Whether it needs no copy, or one of a few rows at a time from which much is then taken."""
+    if not tensor.is_cpu or tensor.is_contiguous():
+        return tensor.is_cpu
+    has_small_rows = tensor.nbytes <= _SLAB_BYTES * len(tensor)
+    return axis > 0 and has_small_rows and 4 * count >= tensor.shape[axis]
+
+
 def _taken(values: np.ndarray, positions: torch.Tensor, axis: int) -> np.ndarray:
     """NumPy copies whole stretches, where torch works out the place of each element.
 
     The result is in reused memory, as fresh pages cost more than the copy.
     """
     shape = (*values.shape[:axis], len(positions), *values.shape[axis + 1 :])
-    return values.take(positions.numpy(), axis, host_array(shape, values.dtype), "wrap")
+    result, at = host_array(shape, values.dtype), positions.numpy()
+    if values.flags.c_contiguous:
+        return values.take(at, axis, result, "wrap")
+    step = _SLAB_BYTES // values[0].nbytes
+    for start in range(0, len(values), step):
+        values[start : start + step].take(at, axis, result[start : start + step], "wrap")
+    return result
 
 
 def set_item(x: Array, key: Any, value: Any) -> None:
