@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from torchcubed.plan.dataflow import Dataflow
-from torchcubed.plan.grid import Grid
+from torchcubed.plan.grid import Grid, replaced
 from torchcubed.plan.reads import Axis, Form, Read, Table
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Carry, Scan
@@ -68,7 +68,7 @@ def _spacing(op: Op, scan: Scan, flow: Dataflow, workers: int) -> int | None:
 def _checkpointed(op: Op, scan: Scan, spacing: int, flow: Dataflow) -> list[Op]:
     assert scan.totals is not None and scan.carry_dtype is not None
     axis, grid, runs = scan.axis, op.grids[0], math.ceil(scan.count / spacing)
-    rows = Grid(_with(grid.edges, axis, Grid.of([1], [runs]).edges[0]))
+    rows = Grid(replaced(grid.edges, axis, Grid.of([1], [runs]).edges[0]))
     # Named by the spacing, so that a resumed computation never takes other checkpoints for these.
     suffix = f"-every-{spacing}"
     totals, checkpoints = (
@@ -95,7 +95,7 @@ def _checkpointed(op: Op, scan: Scan, spacing: int, flow: Dataflow) -> list[Op]:
         loops=(Axis(axis, Table.of_ranges(starts, np.minimum(starts + spacing, scan.count))),),
         outputs=(totals.name,),
         grids=(rows,),
-        tasks=_with(op.tasks, axis, needed),
+        tasks=replaced(op.tasks, axis, needed),
         task_bytes=op.task_bytes + scan.carry_bytes,
         fuses_with_readers=False,
         split_every=spacing if scan.carry_dtype.itemsize > _LARGE_CARRY else None,
@@ -121,7 +121,7 @@ def _checkpointed(op: Op, scan: Scan, spacing: int, flow: Dataflow) -> list[Op]:
     before = index // spacing - scan.direction
     used = (scan.warm_up(index) == 0) & (before >= 0) & (before < runs)
     table = Table.of_ranges(before * used, (before + 1) * used)
-    checkpoint = Read(checkpoints.name, _with(own, axis, Axis(axis, table)), Form.STREAM)
+    checkpoint = Read(checkpoints.name, replaced(own, axis, Axis(axis, table)), Form.STREAM)
     resumed = replace(
         op,
         function=scan,
@@ -129,10 +129,6 @@ def _checkpointed(op: Op, scan: Scan, spacing: int, flow: Dataflow) -> list[Op]:
         task_bytes=op.task_bytes + totals.chunk_bytes,
     )
     return [first_pass, accumulating, resumed]
-
-
-def _with(items: tuple[Any, ...], axis: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
 
 
 def _following_loop(read: Read, axis: int) -> Read:
@@ -143,7 +139,7 @@ def _following_loop(read: Read, axis: int) -> Read:
 
 
 def _at_loop(start: Any, axis: int, *chunks: Any, block_id: tuple[int, ...]) -> Carry:
-    return start(*chunks, block_id=_with(block_id[:-1], axis, block_id[-1]))
+    return start(*chunks, block_id=replaced(block_id[:-1], axis, block_id[-1]))
 
 
 def _swapped(merge: Any, a: Carry, b: Carry) -> Carry:

@@ -21,6 +21,11 @@ Cut = int | tuple[int, ...]
 _MOST_LISTED = 4096
 
 
+def replaced(items: Sequence[Any], axis: int, *new: Any, count: int = 1) -> tuple[Any, ...]:
+    """`items` with `new` in place of `count` of them, from `axis` on."""
+    return (*items[:axis], *new, *items[axis + count :])
+
+
 @dataclass(frozen=True)
 class _EvenEdges(Sequence[int]):
     """The edges of an axis of very many equal chunks, which would take too much memory to list."""

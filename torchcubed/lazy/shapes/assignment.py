@@ -40,10 +40,11 @@ from torchcubed.lazy.shapes.keys import (
 )
 from torchcubed.lazy.shapes.lookups import LOOKUP_BYTES, Indexed, chunked_for_lookup, within
 from torchcubed.lazy.shapes.masks import MASK_BYTES, flattened, recounted
-from torchcubed.lazy.shapes.moves import across, array_of, cast, lazy, moved, replaced
+from torchcubed.lazy.shapes.moves import across, array_of, cast, lazy, moved
 from torchcubed.lazy.shapes.reshaping import reshape
 from torchcubed.lazy.shapes.views import in_order, rearranged, viewed
 from torchcubed.plan.declared import PURE
+from torchcubed.plan.grid import replaced
 
 
 def set_item(x: Any, key: Any, value: Any) -> Lazy:

@@ -14,8 +14,9 @@ from torchcubed.lazy.shapes.broadcasting import broadcast_to
 from torchcubed.lazy.shapes.indexing import get_item
 from torchcubed.lazy.shapes.joining import concatenated
 from torchcubed.lazy.shapes.keys import from_zero
-from torchcubed.lazy.shapes.moves import INDEX, cast, in_memory, lazy, replaced
+from torchcubed.lazy.shapes.moves import INDEX, cast, in_memory, lazy
 from torchcubed.lazy.shapes.selecting import with_axis
+from torchcubed.plan.grid import replaced
 
 # Up to this many places are edited by joining slices, which needs no index as long as the axis.
 _MOST_CUTS = 32

@@ -25,7 +25,8 @@ from torchcubed.lazy.build import (
 )
 from torchcubed.lazy.chunking import chunk_room, grown_room, rechunked
 from torchcubed.lazy.recipes import snapshot, with_recipe
-from torchcubed.lazy.shapes.moves import ALL, across, moved, replaced
+from torchcubed.lazy.shapes.moves import ALL, across, moved
+from torchcubed.plan.grid import replaced
 from torchcubed.plan.picking import Picking
 from torchcubed.plan.reads import Read, Table
 

@@ -25,9 +25,10 @@ from torchcubed.lazy.shapes.keys import (
 )
 from torchcubed.lazy.shapes.lookups import looked_up
 from torchcubed.lazy.shapes.masks import masked, true_positions
-from torchcubed.lazy.shapes.moves import INDEX, is_lazy, lazy, replaced, without_elements
+from torchcubed.lazy.shapes.moves import INDEX, is_lazy, lazy, without_elements
 from torchcubed.lazy.shapes.reshaping import reshape
 from torchcubed.lazy.shapes.views import in_order, viewed
+from torchcubed.plan.grid import replaced
 
 # The positions of a mask take many times its own memory, so a larger one is used as it is.
 _LARGEST_LISTED_MASK = 1 << 20

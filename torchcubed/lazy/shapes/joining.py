@@ -30,14 +30,9 @@ from torchcubed.lazy.chunking import recut
 from torchcubed.lazy.grids import as_asked, common_cut
 from torchcubed.lazy.operands import as_lazy, default_chunks, shrunk, spec_of
 from torchcubed.lazy.recipes import snapshot
-from torchcubed.lazy.shapes.moves import (
-    array_of,
-    is_lazy,
-    moved,
-    replaced,
-)
+from torchcubed.lazy.shapes.moves import array_of, is_lazy, moved
 from torchcubed.lazy.shapes.rechunking import chunk_lengths
-from torchcubed.plan.grid import Cut
+from torchcubed.plan.grid import Cut, replaced
 from torchcubed.plan.options import options_of
 from torchcubed.plan.reads import Table
 

@@ -28,18 +28,10 @@ from torchcubed.lazy.build import (
 from torchcubed.lazy.chunking import recut
 from torchcubed.lazy.grids import cut_at, keeping
 from torchcubed.lazy.operands import as_lazy
-from torchcubed.lazy.shapes.moves import (
-    INDEX,
-    across,
-    in_memory,
-    is_lazy,
-    moved,
-    replaced,
-    without_elements,
-)
+from torchcubed.lazy.shapes.moves import INDEX, across, in_memory, is_lazy, moved, without_elements
 from torchcubed.lazy.shapes.reshaping import ravel, reshape
 from torchcubed.plan.declared import PURE
-from torchcubed.plan.grid import Cut, Grid
+from torchcubed.plan.grid import Cut, Grid, replaced
 from torchcubed.plan.options import options_of
 from torchcubed.plan.reads import Table
 

@@ -54,11 +54,6 @@ def without_elements(like: Lazy, shape: Sequence[int], dtype: Any = None) -> Laz
     return as_lazy(np.empty(shape, like.dtype if dtype is None else dtype), like.spec)
 
 
-def replaced(items: Sequence[Any], axis: int, *new: Any, count: int = 1) -> tuple[Any, ...]:
-    """`items` with `new` in place of `count` of them, from `axis` on."""
-    return (*items[:axis], *new, *items[axis + count :])
-
-
 def across(x: Lazy, *axes: int) -> int:
     """How many elements of a chunk share each position along `axes`."""
     return max(1, math.prod(n for axis, n in enumerate(chunk_shape(x)) if axis not in axes))

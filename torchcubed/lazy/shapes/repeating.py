@@ -25,11 +25,11 @@ from torchcubed.lazy.shapes.moves import (
     in_memory,
     lazy,
     moved,
-    replaced,
     without_elements,
 )
 from torchcubed.lazy.shapes.reshaping import ravel, reshape
 from torchcubed.lazy.shapes.selecting import with_axis
+from torchcubed.plan.grid import replaced
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Lazy:

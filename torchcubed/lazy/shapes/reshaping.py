@@ -18,16 +18,9 @@ from torchcubed.lazy.chunking import chunk_room, rechunked
 from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.shapes.axes import expand_dims, transpose
 from torchcubed.lazy.shapes.joining import concatenated
-from torchcubed.lazy.shapes.moves import (
-    across,
-    extent,
-    lazy,
-    moved,
-    replaced,
-    stand_in,
-    without_elements,
-)
+from torchcubed.lazy.shapes.moves import across, extent, lazy, moved, stand_in, without_elements
 from torchcubed.lazy.shapes.views import rearranged, viewed
+from torchcubed.plan.grid import replaced
 
 
 def reshape(a: Any, /, shape: Any, order: str | None = "C", *, copy: bool | None = None) -> Lazy:

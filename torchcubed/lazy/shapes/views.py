@@ -27,8 +27,8 @@ from torchcubed.lazy.networks.fusing import traced
 from torchcubed.lazy.networks.layers import Layer, Slice, Use
 from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.recipes import has_recipe, snapshot, with_recipe
-from torchcubed.lazy.shapes.moves import moved, replaced, without_elements
-from torchcubed.plan.grid import Cut
+from torchcubed.lazy.shapes.moves import moved, without_elements
+from torchcubed.plan.grid import Cut, replaced
 from torchcubed.plan.options import options_of
 from torchcubed.plan.picking import Picking
 from torchcubed.plan.reads import Read
