@@ -277,3 +277,15 @@ def test_ranks_and_their_workers_share_out_the_rows(tmp_path, ranks, context):
         assert even.shape == (ranks, 103 // (8 * ranks), 8)
         assert len(np.unique(even)) == even.size
     assert all(first == again != second for each in found for first, second, again in each)
+
+
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_the_tasks_of_a_dask_source_run_once(lazy_spec, is_centred):
+    da, calls = pytest.importorskip("dask.array"), []
+    d = da.from_array(VALUES, (3, 6)).map_blocks(lambda x: calls.append(1) or x, meta=VALUES[:0])
+    x = torchcubed.lazy.from_array(d - d.mean(0) if is_centred else d, spec=lazy_spec())
+    dataset = ArrayDataset(x * 2, batch_size=103)
+    assert len(calls) == d.npartitions * is_centred  # a source that shares nothing is not copied
+    [(found,)] = dataset
+    np.testing.assert_allclose(found, 2 * (VALUES - VALUES.mean(0) * is_centred), atol=1e-3)
+    assert len(calls) == d.npartitions

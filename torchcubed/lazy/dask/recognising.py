@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+_SOURCES = "torchcubed.lazy.dask.sources"
 # By the type of an array that Dask may wrap: what gives its lazy array, from chunks and a Spec.
 OPENERS: dict[type, Callable[..., Any]] = {}
 
@@ -50,10 +51,16 @@ def adopted(value: Any, spec: Any) -> Any:
     if isinstance(value, list | tuple):
         items = [adopted(each, spec) for each in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return importlib.import_module("torchcubed.lazy.dask.sources").from_dask(value, spec)
+    return importlib.import_module(_SOURCES).from_dask(value, spec)
+
+
+def source_repeats(op: Any) -> float:
+    """`sources.repeats`, which is one for any operation but a Dask source."""
+    sources = sys.modules.get(_SOURCES)
+    return sources.repeats(op) if sources else 1
 
 
 def staged_sources(ops: Any, spec: Any, in_process: bool) -> AbstractContextManager[None]:
     """`sources.staged`. A plan can have no Dask source unless that module has been imported."""
-    sources = sys.modules.get("torchcubed.lazy.dask.sources")
+    sources = sys.modules.get(_SOURCES)
     return sources.staged(ops, spec, in_process) if sources else nullcontext()

@@ -222,6 +222,15 @@ def _delete(files: Any, path: str) -> None:
         files.rm(path, recursive=True)
 
 
+def repeats(op: Op) -> float:
+    """About how often Dask's tasks would run, if each of the operation's chunks were made alone."""
+    if not isinstance(reader := innermost(op.function), _Reader):
+        return 1
+    d = reader.array
+    last = d.name, *(count - 1 for count in d.numblocks)
+    return float(d.npartitions * len(d.dask.cull({last})) / len(d.dask))
+
+
 @contextmanager
 def staged(ops: Iterable[Op], spec: Spec, in_process: bool) -> Iterator[None]:
     """Have Dask compute the chunks that these operations read, and keep those meanwhile."""

@@ -17,6 +17,7 @@ from torchcubed.compat.linked_plans import whole_dag
 from torchcubed.compat.stores import show_slotted_grid
 from torchcubed.devices.buffers import host_array
 from torchcubed.lazy.build import Lazy, Shape, chunk_shape, evened
+from torchcubed.lazy.dask.recognising import source_repeats
 from torchcubed.lazy.storing.persisting import persisted
 from torchcubed.plan.dataflow import Dataflow, array_devices, read_dataflow
 from torchcubed.plan.operations import function_of
@@ -105,7 +106,8 @@ def _shared(flow: Dataflow, names: set[str]) -> set[str]:
         # A reduction is kept in its finished form, not as the fields of its state.
         finishes = any(name in states for name in op.inputs)
         runs_far = op.scan and op.scan.reach is None and op.scan.count > 1
-        if op.is_looping or is_in_stages or finishes or runs_far or op.side_inputs:
+        reads_much = op.is_looping or op.side_inputs or source_repeats(op) > _MOST_READS
+        if reads_much or is_in_stages or finishes or runs_far:
             shared.update(op.outputs)
             continue
         needed.update(op.inputs)
