@@ -160,3 +160,7 @@ def test_a_call_that_loads_more_than_the_bound_warns(name, lazy_spec):
     with warnings.catch_warnings(action="error"):
         LOADS[name](large[:10, :10])
         assert np.asarray(large).sum() == large.tensor.sum() == 200 * 200
+
+
+def test_a_flag_or_an_array_in_place_of_the_axes_is_torchs(x):
+    check("x.var(False), x.std(True), x.max(x * 2), x.min(ROW)", x)

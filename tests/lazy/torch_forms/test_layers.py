@@ -247,10 +247,39 @@ def test_a_batch_of_no_images(lazy_spec):
 
 def test_a_method_that_a_tensor_would_answer_otherwise_warns(lazy_spec):
     y = nn.Linear(4, 3)(cubed.ones((6, 4), dtype="float32", chunks=2, spec=lazy_spec())).relu()
-    with pytest.warns(UserWarning, match=r"max of a layer's lazy result.*torch\.max"):
+    with pytest.warns(UserWarning, match=r"max is used with a model.*torch\.max"):
         assert y.max(1).shape == (6,)
     with warnings.catch_warnings(action="error"):
         assert y.max(axis=1).shape == y.max(dim=1).values.shape == (6,)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x, layer: layer(x / x.std(1)[:, None]),
+        lambda x, layer: layer(x) * x.var(1, keepdims=True),
+        lambda x, layer: layer(x - x.max(0)[0]),
+        lambda x, layer: layer(x).view(3, -1).var(1),
+    ],
+)
+def test_it_warns_too_before_a_layer_and_long_after_one(forward, lazy_spec):
+    x = cubed.from_array(randn(6, 4), chunks=2, spec=lazy_spec())
+    with warnings.catch_warnings(action="error"):
+        apart = x.std(1)
+        nn.Linear(4, 3)(x / x.std(axis=0) / x.std(dim=0))
+        assert apart.var().shape == ()
+    with pytest.warns(UserWarning, match="is used with a model's layers") as caught:
+        Lambda(forward, nn.Linear(4, 3))(x)
+    assert len(caught) == 1
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_scripted_model_loads_its_input(make_spec):
+    values, model = randn(1, 2, 5, 5), prepared("Conv2d(2, 3, 3), ReLU()")
+    with torch.no_grad():
+        found = torch.jit.trace(model, values)(cubed.from_array(values, chunks=3, spec=make_spec()))
+        np.testing.assert_allclose(found, model(values), atol=1e-5)
 
 
 def test_a_model_goes_on_after_a_layer_that_loads_its_input(make_spec):

@@ -5,17 +5,15 @@ Where NumPy or Dask has a method of the same name, a call is theirs unless only 
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchcubed.compat.frames import users_stacklevel
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.torch_calls import INSTEAD, call_torch, has_lazy_form
-from torchcubed.lazy.networks.traces import is_from_a_layer
+from torchcubed.lazy.networks.ambiguity import note_ambiguous
 
 Method = Callable[..., Any]
 
@@ -29,17 +27,17 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | np.integer)
 
 
-def _has_keepdim(x: Lazy, *args: Any) -> bool:
-    """NumPy takes no list of axes, and no flag after them."""
-    has_flag = any(isinstance(each, bool) for each in args[1:2])
-    return has_flag or any(isinstance(each, list) for each in args[:1])
+def _is_torchs_reduction(x: Lazy, *args: Any) -> bool:
+    """NumPy takes no flag, as in `x.var(False)`, and no list or array in place of the axes."""
+    has_flag = any(isinstance(each, bool) for each in args[:2])
+    return has_flag or any(isinstance(each, list) or getattr(each, "ndim", 0) for each in args[:1])
 
 
 # For each shared name: whether NumPy would refuse these positional arguments, which torch takes.
 SHARED: dict[str, Callable[..., bool]] = {
-    **dict.fromkeys(_REDUCTIONS.split(), _has_keepdim),
+    **dict.fromkeys(_REDUCTIONS.split(), _is_torchs_reduction),
     **dict.fromkeys(("cumprod", "cumsum", "diagonal", "squeeze"), lambda x, *args: False),
-    **dict.fromkeys(("argsort", "sort"), _has_keepdim),
+    **dict.fromkeys(("argsort", "sort"), _is_torchs_reduction),
     "flatten": lambda x, *args: any(map(_is_number, args)),
     "repeat": lambda x, *args: len(args) > 2,
     "topk": lambda x, *args: any(isinstance(each, bool) for each in args),
@@ -52,7 +50,6 @@ _AMBIGUOUS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(("sort", "std", "var"), lambda *args: True),
     "transpose": lambda *args: len(args) == 2 and args[0] % 2 == 0,
 }
-_TORCHS_NAMES = {"repeat": "tile"}
 
 
 def _call(name: str, x: Lazy, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,13 +81,9 @@ def shared_method(name: str, numpys: Method) -> Method:
     def method(self: Lazy, /, *args: Any, **kwargs: Any) -> Any:
         if not _TORCHS_KEYWORDS.isdisjoint(kwargs) or SHARED[name](self, *args):
             return _call(name, self, *args, **kwargs)
-        if name in _AMBIGUOUS and is_from_a_layer(self) and not kwargs and _AMBIGUOUS[name](*args):
-            warnings.warn(
-                f"With these arguments, {name} of a layer's lazy result is NumPy's or Dask's, and "
-                f"gives other values than a tensor's. Call torch.{_TORCHS_NAMES.get(name, name)} "
-                f"for torch's, or torchcubed.lazy.{name} for this one",
-                stacklevel=users_stacklevel(),
-            )
-        return numpys(self, *args, **kwargs)
+        result = numpys(self, *args, **kwargs)
+        if name in _AMBIGUOUS and kwargs.keys() <= {"keepdims"} and _AMBIGUOUS[name](*args):
+            note_ambiguous(name, self, result)
+        return result
 
     return method

@@ -71,7 +71,7 @@ def call_torch(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
                 return _written(name, args[0], result) if is_written else result
     if is_written or isinstance(out, CoreArray):
         raise TypeError(f"torch's {name} cannot write to a lazy array: use its result instead")
-    warn_if_large(f"torch's {name}", (args, kwargs), INSTEAD)
+    warn_if_large(f"torch's {name or type(function).__name__}", (args, kwargs), INSTEAD)
     values, keywords = computed((args, kwargs))
     result = function(*values, **keywords)
     if getattr(F, name, None) is not function:
@@ -90,7 +90,7 @@ def _out_of_place(name: str) -> Function | None:
 
 
 def _lazy_result(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = function.__name__
+    name = getattr(function, "__name__", "")  # a scripted method has none
     is_binary = name in ("max", "min") and len(args) == 2 and isinstance(args[1], _ARRAYS)
     # `torch.embedding` and others have a layer's name, and another order of arguments.
     form = LAYERS.get(name) if getattr(F, name, None) is function else None

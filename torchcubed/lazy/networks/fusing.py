@@ -26,6 +26,7 @@ from torchcubed.lazy.build import (
     task_memory,
 )
 from torchcubed.lazy.chunking import rechunked
+from torchcubed.lazy.networks.ambiguity import warn_if_ambiguous
 from torchcubed.lazy.networks.layers import Layer, Region
 from torchcubed.lazy.networks.running import Network
 from torchcubed.lazy.networks.tiles import Graph, Tiling, longest
@@ -102,6 +103,8 @@ def _trace(layer: Layer, inputs: Sequence[Any]) -> Trace:
     spec = spec_of(*inputs)
 
     def given(x: Any) -> Trace:
+        if isinstance(x, CoreArray):
+            warn_if_ambiguous(x)
         x = snapshot(x) if isinstance(x, CoreArray) else kept(x, spec, in_memory=True)
         return Trace(Layer("input", x.shape, native(x.dtype)), given=x)
 

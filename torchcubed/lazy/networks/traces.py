@@ -24,26 +24,21 @@ class Trace:
 
 
 # By the array's storage, because item assignment gives the array object other values.
-_TRACES: WeakKeyDictionary[Any, Trace] = WeakKeyDictionary()
+TRACES: WeakKeyDictionary[Any, Trace] = WeakKeyDictionary()
 _are_hidden: ContextVar[bool] = ContextVar("torchcubed_traces_hidden", default=False)
 
 
 def record(x: Any, trace: Trace) -> None:
     if isinstance(storage_of(x), LazyZarrArray):
-        _TRACES.setdefault(storage_of(x), trace)
-
-
-def is_from_a_layer(x: Any) -> bool:
-    if not (_TRACES and isinstance(x, CoreArray)):
-        return False
-    return isinstance(storage_of(x), LazyZarrArray) and storage_of(x) in _TRACES
+        TRACES.setdefault(storage_of(x), trace)
 
 
 def trace_of(x: Any) -> Trace | None:
     """The layers that make `x`, if a later layer should repeat them rather than read `x`."""
-    if not is_from_a_layer(x) or _are_hidden.get():
+    if not (TRACES and isinstance(x, CoreArray)) or _are_hidden.get():
         return None
-    return None if (trace := _TRACES[storage_of(x)]).is_spent else trace
+    trace = TRACES.get(storage_of(x)) if isinstance(storage_of(x), LazyZarrArray) else None
+    return None if trace is None or trace.is_spent else trace
 
 
 def spend(arrays: Iterable[Any]) -> None:
