@@ -9,6 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchcubed.devices.torch_internals import tree_leaves, watching_operations
+from torchcubed.models.strides import Strided, strided
 
 # A margin for what allocators round up, and for kernels' scratch memory that is not listed below.
 MARGIN = 1.25
@@ -25,6 +26,7 @@ class Meter:
         self.watching = watching_operations(self._seen)
         self.levels = [sum(each.nbytes for each in _dense(given))]
         self.operations: set[str] = set()
+        self.strided: list[Strided] = []
         self._live: dict[StorageWeakRef, int] = {}
 
     def _seen(self, name: str, args: Sequence[Any], result: Any) -> None:
@@ -34,6 +36,8 @@ class Meter:
             if (memory := StorageWeakRef(storage)) not in old:
                 self._live[memory] = storage.nbytes()
         self.operations.add(name)
+        if found := strided(name, args, result):
+            self.strided.append(found)
         held = self.levels[0] + sum(self._live.values())
         self.levels.append(held + _scratch_bytes(name, args, result))
         if self.levels[-1] > self._limit:

@@ -554,3 +554,23 @@ def test_a_deep_halo_for_a_function_that_pools_by_an_odd_number(lazy):
     values, model = random((1, 28, 42)), nn.Sequential(nn.AvgPool2d(7), nn.Upsample(scale_factor=7))
     y = map_tiles(model, lazy(values, 20), tile=(14, 14), halo=14)
     assert_computes(y, directly(model, values[None])[0])
+
+
+@pytest.mark.parametrize(
+    "down",
+    [
+        nn.MaxPool2d(4),
+        nn.Sequential(nn.Conv2d(2, 2, 3, 2, 1), nn.AvgPool2d(2)),
+        nn.Upsample(scale_factor=0.25),
+        nn.Sequential(nn.PixelUnshuffle(4), nn.Conv2d(32, 2, 1)),
+    ],
+)
+@pytest.mark.parametrize("tile", [(10, 14), (2, 6)])
+def test_tiles_keep_to_the_grid_of_a_model_that_pools_inside(lazy, down, tile):
+    def unet(x):
+        return x + nn.functional.interpolate(down(x), x.shape[-2:])
+
+    values = random((2, 22, 26))
+    padded = torch.from_numpy(np.pad(values, [(0, 0), (5, 5), (5, 5)], "reflect"))
+    y = map_tiles(unet, lazy(values, 11), tile=tile, halo=5)
+    assert_computes(y, unet(padded[None])[0, :, 5:-5, 5:-5].detach().numpy())

@@ -16,7 +16,8 @@ from torchcubed.lazy.build import Shape
 from torchcubed.lazy.pytorch.reach import Reach, measured_reach
 from torchcubed.lazy.pytorch.tile_trials import Scales, TileTrials, strides_of
 from torchcubed.lazy.pytorch.tiling import Cut, Tiling
-from torchcubed.lazy.pytorch.trials import Tried, rounded_up
+from torchcubed.lazy.pytorch.trials import TooLarge, Tried, rounded_up
+from torchcubed.models.strides import period_along
 
 _DEEPEN = (
     "Its last axes must be those that it was given, at any one resolution, less at most the halo "
@@ -49,9 +50,9 @@ def laid_out(
             for n, t, u in zip(space, tile, units, strict=True)
         )
     else:
-        units = list(trials.units)
+        units = list(trials.units) if blend else _with_periods(trials, space, tile, halos)
         tile = tuple(t if n <= t else max(t, u) for n, t, u in zip(space, tile, units, strict=True))
-        widths = tuple(rounded_up(tile[a] + 2 * halos[a], units[a]) for a in axes)
+        widths = _widths(tile, halos, units)
         scales, is_fixed = _scales(trials, widths, tile, halos)
     strides = strides_of(scales)
     units = list(map(math.lcm, units, strides))
@@ -77,6 +78,31 @@ def laid_out(
             c._replace(space=_whole(trials, i, outputs[i], tilings)) for i, c in enumerate(cuts)
         ]
     return found, tilings, cuts
+
+
+def _widths(tile: Shape, halos: Shape, units: Sequence[int]) -> Shape:
+    return tuple(rounded_up(t + 2 * h, u) for t, h, u in zip(tile, halos, units, strict=True))
+
+
+def _with_periods(trials: TileTrials, space: Shape, tile: Shape, halos: Shape) -> list[int]:
+    """`multiple_of`, raised to the strides within the function where tiles meet with a halo.
+
+    Without that, each tile of a U-Net would pool other pixels together than the whole image does.
+    """
+    units = list(trials.units)
+    widths = _widths(tile, halos, units)
+    operations = trials.on(widths, batches=True).meter.strided
+    periods = list(units)
+    for a in range(-len(tile), 0):
+        if halos[a] and space[a] > tile[a]:
+            periods[a] = math.lcm(units[a], period_along(a, widths[a], operations))
+    try:
+        trials.on(_widths(tuple(map(max, tile, periods)), halos, periods), batches=True)
+    except TooLarge:
+        raise
+    except ValueError:  # it takes only one size
+        return units
+    return periods
 
 
 def _scales(trials: TileTrials, widths: Shape, tile: Shape, halos: Shape) -> tuple[Scales, bool]:

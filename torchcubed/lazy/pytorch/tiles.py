@@ -86,8 +86,8 @@ def map_tiles(
     budget = Budget.of(batched, images[0])
     trials = TileTrials(batched, pixels, budget, units, batch_size or 2)
     found, tilings, cuts = laid_out(trials, space, tile, halos, blend)
-    batched, nesting, activations, operations = found
-    channels_last = ndim == 2 and prefers_channels_last(operations, [cut.dtype for cut in cuts])
+    batched, nesting, activations, meter = found
+    channels_last = ndim == 2 and prefers_channels_last(meter.operations, [c.dtype for c in cuts])
     if mask is not None:
         fills = [
             _fill(fill_value, y.path, cut.dtype)

@@ -98,7 +98,7 @@ class Tried(NamedTuple):
     batched: Batched  # with its outputs
     nesting: Any
     activations: Activations
-    operations: set[str]  # torch's names for those that it ran
+    meter: Meter  # of the last call, which has the operations that it ran
 
 
 class Wording(NamedTuple):
@@ -142,7 +142,7 @@ def tried(
     batched, nesting = like_example(batched, result, f"{batched.name}, given {given},")
     for result, count, given in reversed(results):
         checked(batched, flattened(result, batched.name), count, given)
-    return Tried(batched, nesting, Activations.of(*meters), meters[-1].operations)
+    return Tried(batched, nesting, Activations.of(*meters), meters[-1])
 
 
 def foreseen_bytes(batched: Batched, rows: Sequence[Row], room: int, units: Shape = ()) -> int:
