@@ -164,7 +164,9 @@ class DelayedCuda:
             self.synchronize(device)
             return operation(*args, **kwargs)
 
-        results = args[0] if operation._schema.is_mutable else operation(*args, **kwargs)
+        # This call only sizes the results, and positions that are still queued hold anything.
+        sizing = (*args[:2], args[2] * 0) if operation is aten.index_select.default else args
+        results = args[0] if operation._schema.is_mutable else operation(*sizing, **kwargs)
         args = tree_map_only(torch.Tensor, self._by_address, args)
         targets = [] if operation._schema.is_mutable else tree_leaves(results)
         for each in targets:

@@ -155,7 +155,7 @@ def test_automatic_chunks_fit_the_bound(lazy_spec):
         (lambda x: x.__setitem__(x > 3, np.ones(4)), ValueError),
         (lambda x: x.astype("i1").__setitem__(0, 300), OverflowError),
         (lambda x: x.reshape(7, -1), ValueError),
-        (lambda x: x.transpose(0, 1), ValueError),
+        (lambda x: x.transpose((0, 1)), ValueError),
         (lambda x: x.squeeze(0), ValueError),
         (lambda x: np.broadcast_to(x, (4, 5)), ValueError),
         (lambda x: np.concatenate([x, x[0]]), ValueError),

@@ -115,7 +115,7 @@ class _Strip:
         self._resize(length, unit)
         start = self._length // 2 // unit * unit
         rough = self._spread(self._seen(start, band), start, band)
-        furthest = math.ceil(max(*rough[0], *rough[1], 0))
+        furthest = max(0, *map(math.ceil, (*rough[0], *rough[1])))
         if self._length < 6 * furthest + 4 * band:
             self._resize(6 * furthest + 4 * band, unit)
             start = self._length // 2 // unit * unit

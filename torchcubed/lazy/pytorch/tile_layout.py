@@ -142,8 +142,9 @@ def _axis(scale: Fraction, width: int, made: int, tile: int, halo: int | None) -
     if stride == 1:
         return _Axis(scale, lost // 2 / scale)
     # Rounding hides the exact rim of a strided function, so any halo that makes up for it is one.
-    is_made_up_for = halo is not None and lost > 0 and abs(2 * halo * scale - lost) < 1
-    return _Axis(scale, Fraction(halo if is_made_up_for else lost / scale // 2))
+    if halo is not None and lost > 0 and abs(2 * halo * scale - lost) < 1:
+        return _Axis(scale, Fraction(halo))
+    return _Axis(scale, Fraction(lost / scale // 2))
 
 
 def _suits(axis: _Axis, halo: int) -> bool:
@@ -154,7 +155,8 @@ def _suits(axis: _Axis, halo: int) -> bool:
 def _depth(along: Sequence[_Axis], reach: Reach) -> int:
     """The shallowest halo that holds all that the outputs see of the input."""
     sides = zip(along, reach.earlier, reach.later, strict=True)
-    return math.ceil(max(max(0, a.rim, early - a.rim, late + a.rim) for a, early, late in sides))
+    depths = (each for a, early, late in sides for each in (a.rim, early - a.rim, late + a.rim))
+    return max(0, *map(math.ceil, depths))
 
 
 def _aligned_halo(name: str, along: Sequence[_Axis], least: int, period: int) -> int:
