@@ -35,15 +35,8 @@ from torchcubed.lazy.build import chunk_shape, is_uneven
 from torchcubed.lazy.storing.appending import Append, in_place
 from torchcubed.lazy.storing.changes import Change, Part, destroy, without_values
 from torchcubed.lazy.storing.compatibility import region_in
-from torchcubed.lazy.storing.journal import (
-    BEGUN,
-    Journal,
-    array_at,
-    documents_in,
-    journals_at,
-    leftovers,
-    text_at,
-)
+from torchcubed.lazy.storing.journal import BEGUN, Journal, journals_at, leftovers
+from torchcubed.lazy.storing.keys import array_at, documents_in, text_at
 from torchcubed.lazy.storing.saving import write_to
 from torchcubed.lazy.storing.targets import place_of
 from torchcubed.lazy.storing.transactions import refusal, take_back

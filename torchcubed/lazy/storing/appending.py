@@ -26,7 +26,8 @@ from torchcubed.compat.internals import Spec
 from torchcubed.lazy.blockwise import pointwise
 from torchcubed.lazy.operands import on_host
 from torchcubed.lazy.storing.changes import Change, Part
-from torchcubed.lazy.storing.journal import array_at, delete_record, put, text_at
+from torchcubed.lazy.storing.journal import delete_record
+from torchcubed.lazy.storing.keys import array_at, put, text_at
 from torchcubed.plan.grid import Region
 
 _log = logging.getLogger("torchcubed")

@@ -13,16 +13,8 @@ from torchcubed.chunks.unfinished import holds_journals, marks_of, overlap
 from torchcubed.compat.internals import CoreArray, LazyZarrArray
 from torchcubed.compat.stores import StorageComparison
 from torchcubed.lazy.build import Shape
-from torchcubed.lazy.storing.journal import (
-    COPIED,
-    DIRECT,
-    HIDDEN,
-    MOVED,
-    RENAMED,
-    Entry,
-    directory_at,
-    is_plain_directory,
-)
+from torchcubed.lazy.storing.journal import COPIED, DIRECT, HIDDEN, MOVED, RENAMED, Entry
+from torchcubed.lazy.storing.keys import directory_at, is_plain_directory
 from torchcubed.lazy.storing.renaming import can_rename
 from torchcubed.lazy.storing.targets import arrays_in
 from torchcubed.plan.grid import Grid, Region

@@ -3,12 +3,7 @@
 import posixpath
 
 from torchcubed.chunks.draft_store import is_within
-from torchcubed.lazy.storing.journal import (
-    BEGUN,
-    Entry,
-    Journal,
-    Record,
-)
+from torchcubed.lazy.storing.journal import BEGUN, Entry, Journal, Record
 
 
 def collide(ours: Record, our_path: str, theirs: Record, their_path: str) -> bool:

@@ -12,17 +12,15 @@ import re
 import shutil
 import uuid
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import zarr
-from zarr.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import LocalStore, StorePath
 
-from torchcubed.chunks.draft_store import JOURNALS, DraftStore, is_within
+from torchcubed.chunks.draft_store import JOURNALS, DraftStore
 from torchcubed.chunks.layout import stored_lengths
 from torchcubed.chunks.unfinished import (
     Mark,
@@ -34,7 +32,18 @@ from torchcubed.chunks.unfinished import (
     needs_metadata_first,
     overlap,
 )
-from torchcubed.compat.store_locations import FILES, places_of
+from torchcubed.lazy.storing.keys import (
+    NODES,
+    array_at,
+    children_of,
+    delete,
+    directory_at,
+    has_node,
+    is_plain_directory,
+    prune,
+    put,
+    text_at,
+)
 from torchcubed.plan.grid import Grid
 
 # A journal's states, in order. It is CLEARED once what it replaces is out of the way.
@@ -46,7 +55,6 @@ COPIED = "copied"  # from the stage, by a second computation
 RENAMED = "renamed"  # from the stage, by renaming the file of each chunk
 MOVED = "moved"  # from the stage, by renaming a whole array or file
 
-NODES = ("zarr.json", ".zarray", ".zgroup")  # the keys that make a folder an array or a group
 # The names in an array's folder: chunks, with the suffixes of temporary files, and metadata.
 _ARRAYS_OWN = re.compile(r"(c|\d+)(\.\d+)*(\..*(partial|lock))?|zarr\.json|\.zarray|\.zattrs")
 
@@ -254,7 +262,7 @@ class Journal:
                 for name in children_of(place) if holds_journals(place.store) else [""]:
                     is_ours = not name or name in entry.fields or _ARRAYS_OWN.fullmatch(name)
                     if is_ours and name not in entry.spared:
-                        _delete(place / name)
+                        delete(place / name)
                 prune(place)
             elif array is not None and (restores or list(array.shape) == entry.old_shape):
                 _empty(array, entry)
@@ -310,72 +318,10 @@ def leftovers(root: StorePath) -> list[str]:
     return [place.path for entry in new if not has_node(place := root / entry.path)]
 
 
-def directory_at(place: StorePath) -> str | None:
-    places = places_of(place.store, place.path, likeliest=True)
-    if places and places[0].realm == FILES and holds_journals(place.store):
-        return os.path.join(*places[0].parts)
-    return None
-
-
-def is_plain_directory(place: StorePath) -> bool:
-    return type(place.store) is LocalStore
-
-
-def children_of(place: StorePath) -> list[str]:
-    return [name for name in names_in(place) if name != JOURNALS]
-
-
-def has_node(place: StorePath) -> bool:
-    keys = NODES[:1] if needs_metadata_first(place.store) else NODES  # Icechunk has only format 3
-    return any(text_at(place / key) is not None for key in keys)
-
-
-def array_at(place: StorePath) -> zarr.Array | None:
-    node = zarr.open(place.store, path=place.path, mode="r+") if has_node(place) else None
-    return node if isinstance(node, zarr.Array) else None
-
-
-def text_at(key: StorePath) -> str | None:
-    value = sync(key.get(default_buffer_prototype()))
-    return None if value is None else value.to_bytes().decode()
-
-
-def buffer_of(text: str) -> Any:
-    return default_buffer_prototype().buffer.from_bytes(text.encode())
-
-
-def documents_in(draft: DraftStore, root: StorePath) -> dict[str, str]:
-    """The metadata that was set at or below `root`, by key from there."""
-    return {
-        key.removeprefix(root.path).lstrip("/"): value.to_bytes().decode()
-        for key, value in draft.changes.items()
-        if is_within(key, root.path)
-    }
-
-
-def put(key: StorePath, text: str) -> None:
-    try:
-        sync(key.set(buffer_of(text)))
-    except (FileNotFoundError, FileExistsError):  # another write has just removed the empty folder
-        sync(key.set(buffer_of(text)))
-
-
 def delete_record(root: StorePath, name: str) -> None:
     """Delete a key among the journals of `root`, and their folder if it was the last."""
     sync((journals_of(root) / name).delete())
     prune(journals_of(root))
-
-
-def _delete(place: StorePath) -> None:
-    is_key = holds_journals(place.store) and sync(place.exists())
-    sync(place.delete() if is_key else place.delete_dir())
-
-
-def prune(place: StorePath) -> None:
-    """zarr warns of a folder in a group that is not an array, even an empty one."""
-    if directory := directory_at(place):
-        with suppress(OSError):
-            os.rmdir(directory)
 
 
 def _empty(array: zarr.Array, entry: Entry) -> None:

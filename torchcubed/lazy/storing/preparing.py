@@ -20,7 +20,7 @@ from torchcubed.compat.writes import inputs_of, noted_writes, part_of
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.storing.changes import Change, Part, destroy
 from torchcubed.lazy.storing.fingerprints import fingerprint
-from torchcubed.lazy.storing.journal import documents_in
+from torchcubed.lazy.storing.keys import documents_in
 from torchcubed.lazy.storing.targets import (
     REPLACE,
     NewArray,

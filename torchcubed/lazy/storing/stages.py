@@ -27,9 +27,8 @@ from torchcubed.lazy.storing.journal import (
     RENAMED,
     Entry,
     Journal,
-    buffer_of,
-    directory_at,
 )
+from torchcubed.lazy.storing.keys import buffer_of, directory_at
 from torchcubed.lazy.storing.renaming import ChunkFiles
 from torchcubed.lazy.storing.targets import Fields, arrays_in, place_of
 from torchcubed.lazy.storing.writing import Write, written

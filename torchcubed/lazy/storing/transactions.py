@@ -37,12 +37,10 @@ from torchcubed.lazy.storing.journal import (
     Entry,
     Journal,
     Record,
-    children_of,
-    directory_at,
     journals_above,
     journals_at,
-    prune,
 )
+from torchcubed.lazy.storing.keys import children_of, directory_at, prune
 from torchcubed.lazy.storing.stages import Stage
 from torchcubed.lazy.storing.targets import place_of
 from torchcubed.lazy.storing.writing import Write, written
