@@ -229,3 +229,12 @@ def test_bad_arguments(weather):
     ]:
         with pytest.raises(error, match=message):
             ArrayDataset(given, **options)
+
+
+def test_patches_of_transposed_variables_are_refused():
+    a = xr.DataArray(np.ones((3, 4, 4)), dims=("t", "y", "x"))
+    ds = xr.Dataset({"a": a, "mask": a[0].T})
+    assert len(ArrayDataset(ds)) == 3
+    with pytest.raises(ValueError, match=r"different orders.*transpose"):
+        ArrayDataset(ds, patch=(2, 2))
+    assert len(ArrayDataset(ds.transpose("t", "y", "x"), patch=(2, 2))) == 12

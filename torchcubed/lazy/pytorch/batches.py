@@ -11,14 +11,8 @@ import torch
 from torchcubed.compat.internals import get_buffer_copies, memory_repr
 from torchcubed.lazy.build import Chunk, Lazy, chunk_bytes, chunk_shape, operation
 from torchcubed.lazy.chunking import chunk_room, rechunked
-from torchcubed.lazy.pytorch.arguments import (
-    batched_function,
-    is_labelled,
-    is_text,
-    labelled,
-    lazy_arrays,
-    origins_by_length,
-)
+from torchcubed.lazy.pytorch.arguments import batched_function, is_text, lazy_arrays
+from torchcubed.lazy.pytorch.labels import labelled_rows
 from torchcubed.lazy.pytorch.trials import Budget, Row, Wording, foreseen_bytes, like_example, tried
 from torchcubed.lazy.shapes.views import rearranged
 from torchcubed.models import tensors
@@ -96,13 +90,7 @@ def map_batches(
         reserved = activations.bytes_for(min(size, step))
 
     made = _mapped(batched, lazies, step, size, reserved)
-    shape = next((x.shape for x in arrays if is_labelled(x)), lazies[0].shape)
-
-    def result(path: Path) -> Any:
-        origins = origins_by_length(shape, made[path].shape)
-        return labelled(made[path], arrays, origins, path, "dim_{}")
-
-    return nested(nesting, result)
+    return nested(nesting, lambda path: labelled_rows(made[path], arrays, path))
 
 
 def _rows_that_fit(budget: Budget, activations: Activations, row_bytes: int, size: int) -> int:

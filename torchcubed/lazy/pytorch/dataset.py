@@ -75,7 +75,7 @@ class ArrayDataset(IterableDataset[Any]):
         shape = () if patch is None else lengths("patch", patch, 1)
         if crops and not shape:
             raise TypeError(f"crops={crops} needs the shape of each crop: pass patch= too")
-        lazies, self._structure = arrays_of(arrays), Structure(arrays)
+        lazies, self._structure = arrays_of(arrays, len(shape)), Structure(arrays)
         starts = starts_of(lazies[0].shape[0], rows, window or 1, stride)
         self._pieces = Pieces(
             lazies, starts, window=window, patch=shape, crops=crops, shuffle=self._shuffle

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from torchcubed.lazy.build import Lazy, chunk_shape
-from torchcubed.lazy.pytorch.arguments import as_lazy_arrays, is_labelled, lazy_arrays
+from torchcubed.lazy.pytorch.arguments import as_lazy_arrays, lazy_arrays
+from torchcubed.lazy.pytorch.labels import is_labelled
 from torchcubed.lazy.shapes.broadcasting import broadcast_to
 
 _NAME = "ArrayDataset"
@@ -30,8 +31,8 @@ class Structure:
         return parts[0] if len(parts) == 1 else tuple(parts)
 
 
-def arrays_of(given: Sequence[Any]) -> list[Lazy]:
-    """The arrays among the arguments, each with its rows along its first axis."""
+def arrays_of(given: Sequence[Any], cut: int) -> list[Lazy]:
+    """The arrays among the arguments, with rows first. Patches are of the last `cut` axes."""
     entries: list[tuple[Any, bool]] = []  # an array, and whether it is the same for all rows
     for each in given:
         if not isinstance(each, Mapping):
@@ -46,6 +47,7 @@ def arrays_of(given: Sequence[Any]) -> list[Lazy]:
     # Rows are paired by position, and their labels may differ, as in `x[:-1], x[1:]`.
     arrays = lazy_arrays(_NAME, [type(x)(x.variable) if is_labelled(x) else x for x in with_rows])
     _check_order(with_rows)
+    _check_space([x for x, _ in entries], cut)
     first, rows = arrays[0], min(chunk_shape(x)[0] for x in arrays)
     for number, (x, lacks_rows) in enumerate(entries):
         if lacks_rows:
@@ -85,6 +87,16 @@ def _check_order(arrays: Sequence[Any]) -> None:
                 f"{_NAME} pairs rows by position, and was given arrays with the same labels along "
                 f"{each.name!r} in different orders: use xarray.align or sortby"
             )
+
+
+def _check_space(arrays: Sequence[Any], cut: int) -> None:
+    """On a square grid, the shapes would not show that one array is transposed."""
+    spaces = {x.dims[-cut:] for x in arrays if cut and is_labelled(x)}
+    if len(spaces) > len(set(map(frozenset, spaces))):
+        raise ValueError(
+            f"{_NAME} cuts patches by position, and was given arrays whose last dimensions are in "
+            f"different orders, {sorted(spaces, key=str)}: transpose them to one order"
+        )
 
 
 def starts_of(count: int, rows: Any, window: int, stride: int) -> Starts:

@@ -13,7 +13,7 @@ from torchcubed.lazy.chunking import can_read_in, rechunked
 from torchcubed.lazy.elements.dtypes import astype
 from torchcubed.lazy.pytorch.arguments import as_lazy_arrays, batched_function, is_text, lengths
 from torchcubed.lazy.pytorch.batches import FEWEST_IN_A_BATCH
-from torchcubed.lazy.pytorch.tile_labels import aligned_by_name, labelled_image
+from torchcubed.lazy.pytorch.labels import aligned_by_name, labelled_image
 from torchcubed.lazy.pytorch.tile_layout import laid_out
 from torchcubed.lazy.pytorch.tile_trials import TileTrials
 from torchcubed.lazy.pytorch.tiling import (

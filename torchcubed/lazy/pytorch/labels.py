@@ -1,16 +1,68 @@
-"""DataArrays in and out of `map_tiles`, at any resolution. It imports no xarray."""
+"""DataArrays in and out of `map_batches` and `map_tiles`. It imports no xarray."""
 
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from torchcubed.lazy.build import Lazy
-from torchcubed.lazy.pytorch.arguments import is_labelled
+from torchcubed.lazy.build import Lazy, Shape
 from torchcubed.models.results import Path
 
 _LONGITUDES = ("lon", "longitude", "degrees_east")
+
+
+def is_labelled(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("xarray"), "DataArray", ()))
+
+
+def check_aligned(name: str, arrays: Sequence[Any]) -> None:
+    """Rows are paired by position, so they must have the same labels."""
+    found = [x for x in arrays if is_labelled(x)]
+    dims = list(dict.fromkeys(x.dims[0] for x in found))
+    if len(dims) > 1:
+        raise ValueError(f"{name} needs the same first dimension in each array, not {dims}")
+    indexes = [x.indexes[dims[0]] for x in found if dims[0] in x.indexes]
+    if not all(indexes[0].equals(each) for each in indexes[1:]):
+        raise ValueError(
+            f"{name} was given arrays with different labels along {dims[0]!r}: use xarray.align"
+        )
+
+
+def _origins(given: Shape, made: Shape) -> Sequence[int | None]:
+    """For each axis of a result, the input's axis that has its place and length, or None."""
+    if len(given) == len(made):
+        return [axis if n == given[axis] else None for axis, n in enumerate(made)]
+    shared, origins = min(len(given), len(made)) - 1, list[int | None]([0] + [None] * len(made[1:]))
+    # One equal length may be chance, as for ten classes of an image that is ten pixels wide.
+    if shared > 1 and given[-shared:] == made[-shared:]:
+        origins[-shared:] = range(len(given) - shared, len(given))
+    return origins
+
+
+def labelled_rows(y: Lazy, arrays: Sequence[Any], path: Path) -> Any:
+    """A result of `map_batches`, as a DataArray if one of `arrays` is."""
+    found = [x for x in arrays if is_labelled(x)]
+    if not found:
+        return y
+    first = found[0]
+    dims = [
+        _unused(f"dim_{axis}", [first]) if origin is None else first.dims[origin]
+        for axis, origin in enumerate(_origins(first.shape, y.shape))
+    ]
+    result = _named(type(first)(y, dims=dims), path)
+    for x in reversed(found):
+        kept = set(dims) if x is first else {dims[0]}
+        gone = [name for name, each in x.coords.items() if not kept.issuperset(each.dims)]
+        result = result.assign_coords(x.drop_vars(gone).coords)
+    return result
+
+
+def _named(result: Any, path: Path) -> Any:
+    """A result in a dict is named by its key. xarray would take the lazy array's own name."""
+    result.name = path[-1] if path and isinstance(path[-1], str) else None
+    return result
 
 
 def aligned_by_name(
@@ -58,7 +110,7 @@ def _unused(dim: str, arrays: Sequence[Any]) -> str:
 def labelled_image(
     y: Lazy, arrays: Sequence[Any], leading: int, scales: Sequence[Fraction], path: Path
 ) -> Any:
-    """A DataArray if one of `arrays` is. `y` has so many `leading` axes before its channels."""
+    """A result of `map_tiles`, labelled likewise. `y` has `leading` axes before its channels."""
     found, ndim = [x for x in arrays if is_labelled(x)], len(scales)
     if not found:
         return y
@@ -68,8 +120,7 @@ def labelled_image(
     if y.ndim > leading + ndim:
         is_kept = main.shape[-ndim - 1 : -ndim] == (y.shape[leading],)
         dims.append(main.dims[-ndim - 1] if is_kept else _unused("channel", found))
-    result = type(main)(y, dims=[*dims, *space])
-    result.name = path[-1] if path and isinstance(path[-1], str) else None
+    result = _named(type(main)(y, dims=[*dims, *space]), path)
     resized = {dim: scale for dim, scale in zip(space, scales, strict=True) if scale != 1}
     for x in [*reversed(found), main]:
         changed = {dim for dim in x.dims if x.sizes[dim] != result.sizes.get(dim)} | set(resized)
