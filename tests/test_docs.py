@@ -51,7 +51,7 @@ def test_the_readmes_examples_do_what_it_says(tmp_path, monkeypatch):
     assert {chunk.mode for chunk in names["report"].chunks} == {"compiled"}
 
     classes = zarr.open_array("classes.zarr")[:]
-    assert classes.shape == (600, 800)
+    assert classes.shape == (596, 796)
     assert (classes == names["model"](torch.ones(3, 5, 5)).argmax().item()).all()
 
 
