@@ -245,30 +245,43 @@ def test_a_batch_of_no_images(lazy_spec):
     check(model, values, cubed.from_array(values, chunks=5, spec=lazy_spec()))
 
 
-def test_a_method_that_a_tensor_would_answer_otherwise_warns(lazy_spec):
-    y = nn.Linear(4, 3)(cubed.ones((6, 4), dtype="float32", chunks=2, spec=lazy_spec())).relu()
-    with pytest.warns(UserWarning, match=r"max is used with a model.*torch\.max"):
-        assert y.max(1).shape == (6,)
-    with warnings.catch_warnings(action="error"):
-        assert y.max(axis=1).shape == y.max(dim=1).values.shape == (6,)
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda y: y.max(1)[1],
+        lambda y: y.relu().min(0).values,
+        lambda y: (y * 2).std(),
+        lambda y: y.view(3, -1).var(1, keepdims=True),
+        lambda y: y.topk(2)[0],
+        lambda y: y.sort()[1],
+        lambda y: y.transpose(0, 1),
+        lambda y: y.repeat(2, 1),
+    ],
+)
+def test_methods_after_a_layer_are_a_tensors(method, lazy_spec):
+    values, layer = randn(6, 4), nn.Linear(4, 3)
+    found = method(layer(cubed.from_array(values, chunks=2, spec=lazy_spec())))
+    np.testing.assert_allclose(found.compute(), method(layer(values)).detach(), atol=1e-5)
+
+
+def test_numpys_keywords_keep_their_meaning_after_a_layer(lazy_spec):
+    values, layer = randn(6, 4), nn.Linear(4, 3)
+    y = layer(cubed.from_array(values, chunks=2, spec=lazy_spec()))
+    wanted = layer(values).detach().numpy().std(axis=1)
+    np.testing.assert_allclose(cubed.compute(y.std(axis=1), np.std(y, 1)), [wanted] * 2, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "forward",
-    [
-        lambda x, layer: layer(x / x.std(1)[:, None]),
-        lambda x, layer: layer(x) * x.var(1, keepdims=True),
-        lambda x, layer: layer(x - x.max(0)[0]),
-        lambda x, layer: layer(x).view(3, -1).var(1),
-    ],
+    [lambda x, layer: layer(x / x.std(1)[:, None]), lambda x, layer: layer(x - x.max(0)[0])],
 )
-def test_it_warns_too_before_a_layer_and_long_after_one(forward, lazy_spec):
+def test_a_method_that_a_tensor_would_answer_otherwise_warns_before_a_layer(forward, lazy_spec):
     x = cubed.from_array(randn(6, 4), chunks=2, spec=lazy_spec())
     with warnings.catch_warnings(action="error"):
         apart = x.std(1)
         nn.Linear(4, 3)(x / x.std(axis=0) / x.std(dim=0))
         assert apart.var().shape == ()
-    with pytest.warns(UserWarning, match="is used with a model's layers") as caught:
+    with pytest.warns(UserWarning, match="is used before a model's layers") as caught:
         Lambda(forward, nn.Linear(4, 3))(x)
     assert len(caught) == 1
 

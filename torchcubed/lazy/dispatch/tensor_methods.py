@@ -1,7 +1,7 @@
 """The methods of `torch.Tensor` on a lazy array.
 
 Where NumPy or Dask has a method of the same name, a call is theirs unless only torch could mean it:
-`x.std(1)` divides by n as NumPy does, and `x.std(dim=1)` by n - 1.
+`x.std(1)` divides by n as NumPy does, and `x.std(dim=1)` by n - 1. After a layer, both are torch's.
 """
 
 import functools
@@ -13,7 +13,7 @@ import torch
 
 from torchcubed.lazy.build import Lazy
 from torchcubed.lazy.dispatch.torch_calls import INSTEAD, call_torch, has_lazy_form
-from torchcubed.lazy.networks.ambiguity import note_ambiguous
+from torchcubed.lazy.networks.ambiguity import follows_a_layer, note_ambiguous
 
 Method = Callable[..., Any]
 
@@ -79,11 +79,15 @@ def tensor_attribute(x: Lazy, name: str) -> Any:
 def shared_method(name: str, numpys: Method) -> Method:
     @functools.wraps(numpys)
     def method(self: Lazy, /, *args: Any, **kwargs: Any) -> Any:
-        if not _TORCHS_KEYWORDS.isdisjoint(kwargs) or SHARED[name](self, *args):
+        is_ambiguous = (
+            name in _AMBIGUOUS and kwargs.keys() <= {"keepdims"} and _AMBIGUOUS[name](*args)
+        )
+        is_torchs = not _TORCHS_KEYWORDS.isdisjoint(kwargs) or SHARED[name](self, *args)
+        if is_torchs or (is_ambiguous and follows_a_layer(self)):
             return _call(name, self, *args, **kwargs)
         result = numpys(self, *args, **kwargs)
-        if name in _AMBIGUOUS and kwargs.keys() <= {"keepdims"} and _AMBIGUOUS[name](*args):
-            note_ambiguous(name, self, result)
+        if is_ambiguous:
+            note_ambiguous(name, result)
         return result
 
     return method

@@ -1,8 +1,9 @@
-"""Warning of a method such as `x.std(1)` near a model, where NumPy's meaning is not a tensor's.
+"""Methods such as `x.std(1)` near a model, where NumPy's meaning is not a tensor's.
 
 A lazy array can't know that it is in a module's `forward`. torch's global module hooks could tell
-it, but while one is registered every compiled module in the process warns. So the plan decides: the
-call is taken to be a model's if a layer comes before it or after it.
+it, but while one is registered every compiled module in the process warns. So the plan decides.
+After a layer the array would be a tensor in memory, and the call is torch's. Before any layer it is
+NumPy's, and a layer that then reads its result warns.
 """
 
 import warnings
@@ -20,18 +21,26 @@ _UNWARNED: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 _TORCHS_NAMES = {"repeat": "tile"}
 
 
-def note_ambiguous(name: str, x: Any, result: Any) -> None:
-    """The method `name` of `x` gave NumPy's `result`, and a tensor's would have given another."""
-    if any(True for _ in _in_plan(x, TRACES)):
-        _warn(name)
-    elif isinstance(result, CoreArray) and isinstance(storage_of(result), LazyZarrArray):
+def follows_a_layer(x: Any) -> bool:
+    return any(True for _ in _in_plan(x, TRACES))
+
+
+def note_ambiguous(name: str, result: Any) -> None:
+    """The method `name` gave NumPy's `result`, and a tensor's would have given another."""
+    if isinstance(result, CoreArray) and isinstance(storage_of(result), LazyZarrArray):
         _UNWARNED[storage_of(result)] = name
 
 
 def warn_if_ambiguous(x: Any) -> None:
     """A layer is about to read `x`."""
     for storage in _in_plan(x, _UNWARNED):
-        _warn(_UNWARNED.pop(storage))
+        name = _UNWARNED.pop(storage)
+        warnings.warn(
+            f"A lazy array's {name} is used before a model's layers. With these arguments it is "
+            "NumPy's or Dask's, and gives other values than a tensor's. Call torch."
+            f"{_TORCHS_NAMES.get(name, name)} for torch's, or torchcubed.lazy.{name} for this",
+            stacklevel=users_stacklevel(),
+        )
 
 
 def _in_plan(x: Any, known: WeakKeyDictionary[Any, Any]) -> Iterator[Any]:
@@ -39,12 +48,3 @@ def _in_plan(x: Any, known: WeakKeyDictionary[Any, Any]) -> Iterator[Any]:
     for _, storage in whole_dag([plan_of(x)]).nodes(data="target") if known else ():
         if isinstance(storage, LazyZarrArray) and storage in known:
             yield storage
-
-
-def _warn(name: str) -> None:
-    warnings.warn(
-        f"A lazy array's {name} is used with a model's layers. With these arguments it is NumPy's "
-        "or Dask's, and gives other values than a tensor's. Call "
-        f"torch.{_TORCHS_NAMES.get(name, name)} for torch's, or torchcubed.lazy.{name} for this",
-        stacklevel=users_stacklevel(),
-    )
