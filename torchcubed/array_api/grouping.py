@@ -112,10 +112,12 @@ def scattered(
         within = terms.dtype if terms.dtype.kind == "f" and name == "add" else dtype
 
         def by_stretch(tensor: torch.Tensor) -> torch.Tensor:
+            values = tensor.numpy()
+            # On one axis NumPy always lets other threads run, and on a few rows it doesn't.
+            firsts = np.arange(0, values.size, values.shape[-1])[:, None] + starts
             with np.errstate(all="ignore"):
-                return torch.from_numpy(
-                    getattr(np, name).reduceat(tensor.numpy(), starts, -1, within)
-                )
+                found = getattr(np, name).reduceat(values.reshape(-1), firsts.ravel(), 0, within)
+            return torch.from_numpy(found.reshape(*values.shape[:-1], len(starts)))
 
         terms, labels = wrap(computed("reduceat", by_stretch, [node], within)), labels[..., starts]
     is_flipped = name in ("maximum", "minimum") and "unsigned" in families(dtype)

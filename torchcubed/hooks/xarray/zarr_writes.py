@@ -146,7 +146,8 @@ def _draft(to_zarr: Original, change: Change, options: dict[str, Any]) -> None:
     for key, text in documents_in(draft, root).items():
         if (old := None if change.makes_root else text_at(root / key)) != text:
             change.documents[key], change.before[key] = text, old
-    for source, drafted, region in draft.put_off:
+    # xarray's order of variables differs between processes, and another order is another kernel.
+    for source, drafted, region in sorted(draft.put_off, key=lambda each: each[1].path):
         place = StorePath(root.store, drafted.path)
         target, path = placed(drafted, place), posixpath.relpath(place.path, root.path or ".")
         if change.replaces:  # some encodings give metadata that zarr writes and then can't read
