@@ -8,6 +8,7 @@ import xarray as xr
 import zarr
 from xarray.testing import assert_identical
 
+import torchcubed
 from tests.stores import contents
 
 pytestmark = pytest.mark.filterwarnings("error:Object at", "ignore:Consolidated", "ignore:The data")
@@ -164,3 +165,11 @@ def test_a_tree_replaces_the_netcdf_file_that_it_reads(tmp_path, spec):
     tree = xr.open_datatree(tmp_path / "a.nc", chunks={"t": 2}, from_array_kwargs={"spec": spec})
     (tree + 1).to_netcdf(tmp_path / "a.nc", compute=False).compute()
     np.testing.assert_array_equal(xr.load_dataset(tmp_path / "a.nc", group="g").a, WHOLE.a + 1)
+
+
+def test_variables_are_planned_in_one_order_so_that_processes_share_kernels(make_spec, tmp_path):
+    values = cubed.ones((4, 6), chunks=2, spec=make_spec())
+    ds = xr.Dataset({name: (("x", "y"), values + n) for n, name in enumerate("fdbace")})
+    with torchcubed.Report() as report:
+        ds.to_zarr(tmp_path / "out.zarr", consolidated=False)
+    assert "out.zarr/a, out.zarr/b, out.zarr/c" in str(report)
