@@ -35,6 +35,8 @@ from torchcubed.lazy.separable import is_large, load_of, separable
 from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Cut, Grid
 
+Stages = list[tuple[Shape, Shape]]
+
 # New chunks are read straight from the old while that reads each at most this often on average.
 _MOST_REREADS = 2.5
 # Chunks that are cut for an operation's sake are no smaller than this, if memory allows.
@@ -106,7 +108,7 @@ def copies_before(x: Lazy, chunks: Shape) -> float:
     return sum(block != stored for block, stored in stages) + rereads / _READS_FOR_A_COPY
 
 
-def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape]]:
+def _stages(x: Lazy, new: Shape, min_mem: int | None) -> Stages:
     """For each stage, the block that a task copies and the chunks in which it stores that.
 
     In the first of two stages a task cuts old chunks into pieces, and in the second it joins pieces
@@ -140,27 +142,35 @@ def _stages(x: Lazy, new: Shape, min_mem: int | None) -> list[tuple[Shape, Shape
         count *= _MORE_PIECES_IN_MEMORY
     smallest = min(min_mem, x.nbytes) if min_mem else least_piece(x, count)
     some, more = grown_room(x), chunk_room(x)
-    # A task that writes a single new chunk can pass it on to its reader, which saves a copy.
-    rooms = [(0, 0), (more, 0), (largest, 0), (0, some), (0, more), (more, more), (largest,) * 2]
-    for reading, writing in rooms:
+
+    def in_two(reading: int, writing: int) -> Stages | None:
         read = consolidated(old, _whole_multiples(new, old, x.shape), reading, grown)
         write = consolidated(new, _whole_multiples(old, new, x.shape), writing, cut)
         piece = tuple(map(_piece, read, write, x.shape))
-        if math.prod(piece) * itemsize >= smallest:
-            return [(_whole_multiples(read, piece, x.shape), piece), (write, new)]
-    # Memory keeps the pieces small. Reading more often mends that, and so does another stage.
-    for stores, rereads in _TRANSPOSITIONS if min_mem is None else ():
+        stages = [(_whole_multiples(read, piece, x.shape), piece), (write, new)]
+        return stages if math.prod(piece) * itemsize >= smallest else None
+
+    def walked(stores: int, rereads: int) -> Stages | None:
         stages = _transposition(x, new, min(largest, beside), stores, rereads)
-        pieces = sum(Grid.of(piece, x.shape).size for _, piece in stages)
-        is_few = pieces <= count or stores > 2
-        if is_few and all(math.prod(piece) * itemsize >= smallest for _, piece in stages):
-            return [*stages, (new, new)]
-    return rechunk_stages(x, new, min_mem)
+        is_few = stores > 2 or sum(Grid.of(piece, x.shape).size for _, piece in stages) <= count
+        are_large = all(math.prod(piece) * itemsize >= smallest for _, piece in stages)
+        return [*stages, (new, new)] if is_few and are_large and min_mem is None else None
+
+    ways = [
+        # A task that makes a single new chunk can pass it on to its reader, which saves a copy.
+        *(partial(in_two, reading, 0) for reading in (0, more, largest)),
+        *[partial(walked, 1, 1)] * (x.nbytes > task_memory(x)),
+        *(
+            partial(in_two, *rooms)
+            for rooms in [(0, some), (0, more), (more, more), (largest,) * 2]
+        ),
+        # Memory keeps the pieces small. Reading more often mends that, and so does another stage.
+        *(partial(walked, *each) for each in _TRANSPOSITIONS),
+    ]
+    return next(filter(None, (way() for way in ways)), None) or rechunk_stages(x, new, min_mem)
 
 
-def _transposition(
-    x: Lazy, new: Shape, room: int, stores: int, rereads: int
-) -> list[tuple[Shape, Shape]]:
+def _transposition(x: Lazy, new: Shape, room: int, stores: int, rereads: int) -> Stages:
     """The stages that store pieces, when every task wants only one part in `rereads` of each.
 
     Take maps that are to be time series. Each stage's block of `room` elements is longer in time
