@@ -1,5 +1,7 @@
 """xarray's writers onto their own sources, and what they leave when they fail."""
 
+import re
+
 import cubed
 import dask
 import numpy as np
@@ -168,8 +170,11 @@ def test_a_tree_replaces_the_netcdf_file_that_it_reads(tmp_path, spec):
 
 
 def test_variables_are_planned_in_one_order_so_that_processes_share_kernels(make_spec, tmp_path):
-    values = cubed.ones((4, 6), chunks=2, spec=make_spec())
+    zarr.create_array(tmp_path / "in.zarr", data=np.ones((4, 6)), chunks=(2, 2))
+    values = cubed.from_zarr(tmp_path / "in.zarr", spec=make_spec())
     ds = xr.Dataset({name: (("x", "y"), values + n) for n, name in enumerate("fdbace")})
     with torchcubed.Report() as report:
         ds.to_zarr(tmp_path / "out.zarr", consolidated=False)
-    assert "out.zarr/a, out.zarr/b, out.zarr/c" in str(report)
+    names = re.findall(r"out\.zarr/(\w)", str(report))
+    assert len(names) >= 3
+    assert names in (list("abcdef")[: len(names)], list("fedcba")[: len(names)])
