@@ -69,6 +69,7 @@ CHAINED = {
     "dry_spell": longest_dry_spell,
     "wettest_days": lambda x: x.rolling(time=120).sum().resample(time="YS").max(),
     "high_pass": lambda x: (x - x.rolling(time=24, center=True).mean()).std("time"),
+    "low_pass_error": lambda x: (x - x.rolling(time=2160, center=True).mean()).std("time"),
     "smooth_climate": lambda x: (
         x.resample(time="D").max().rolling(time=5).mean().groupby("time.dayofyear").mean()
     ),

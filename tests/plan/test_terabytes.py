@@ -24,6 +24,7 @@ LAYOUTS = {
 }
 PACKING = {"scale_factor": 0.01, "add_offset": 270.0, "_FillValue": -32767}
 SOME_JOBS = ["std", "daily", "anomalies", "rolling_month", "cumsum", "dry_spell", "high_pass"]
+LONG_WINDOWS = ["rolling_year", "rolling_std", "low_pass_error"]
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,9 @@ def test_only_a_transposition_is_stored(opened, layout, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SOME_JOBS, "daily_percentile", "percentile", "series"])
+@pytest.mark.parametrize(
+    "name", [*SOME_JOBS, *LONG_WINDOWS, "daily_percentile", "percentile", "series"]
+)
 @pytest.mark.parametrize("layout", ["levels", "maps"])
 def test_packed_values_are_unpacked_piece_by_piece(opened, layout, name):
     x, (job, most) = opened(layout, packed=True).u, JOBS[name]

@@ -175,14 +175,16 @@ def fitted(
     *,
     along: Sequence[int] = (),
     direction: int = 1,
+    reads: int = 1,
 ) -> Lazy:
     """`x` in chunks that leave room for so many more bytes: `work` for each of their elements, and
-    `held` for each of their lanes, which are the positions on the axes other than `along`.
+    `held` for each of their lanes, which are the positions on the axes other than `along`. The
+    operation reads `x` at so many places at once.
     """
     axes = range(x.ndim)
     lanes = [axis for axis in axes if axis not in along]
     costs: dict[str, Any] = {"work": [(axes, work)], "held": [(lanes, held)] if held else []}
-    steps = fit(label, [(x, axes)], along=along, direction=direction, **costs)
+    steps = fit(label, [(x, axes)] * reads, along=along, direction=direction, **costs)
     chunks = [steps[axis] for axis in axes]
     if along and is_large(x) and share_of(chunks, chunk_shape(x)) < 1:
         # Narrow pieces are joined along the axis, or a result would be stored in as many.
@@ -268,8 +270,10 @@ def _is_transposed(x: Lazy, names: Names, whole: Collection[Hashable]) -> bool:
 def _upstream_bytes(chain: Sequence[Named], steps: Steps, direction: int, memory: int) -> float:
     """What the operations that make the operands would hold in the same task."""
     loads: list[Load] = []
-    for x, names in chain:
-        loads.append(load_of(x).scaled(share_of([steps[name] for name in names], chunk_shape(x))))
+    for index, (x, names) in enumerate(chain):
+        is_repeated = direction and any(x is other for other, _ in chain[:index])
+        load = load_of(x).scaled(share_of([steps[name] for name in names], chunk_shape(x)))
+        loads.append(load.again() if is_repeated else load)
     load = together(loads)
     decoding = sum(each.chunk_bytes for each in load.sources.values()) + load.largest_source
     is_vast = any(x.nbytes > _VAST * memory for x, _ in chain)

@@ -52,6 +52,11 @@ class Load(NamedTuple):
         found = {names[axis]: rows for axis, rows in self.warm_ups.items()}
         return self._replace(warm_ups={a: rows for a, rows in found.items() if a is not None})
 
+    def again(self) -> "Load":
+        """For a second reading at another place, which shares no chunk or state with the first."""
+        sources = {f"{name} again": each for name, each in self.sources.items()}
+        return self._replace(sources=sources, held={f"{n} again": x for n, x in self.held.items()})
+
     @property
     def largest_source(self) -> int:
         return max((each.chunk_bytes for each in self.sources.values()), default=0)

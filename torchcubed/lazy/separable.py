@@ -162,6 +162,9 @@ def _followed(along: Along) -> Any:
 
 def _load(call: _Call, x: Lazy, origin: str, extra_bytes: int) -> Load:
     loads = [load_of(a).renamed(list(map(_followed, axes))) for a, axes in call.operands]
+    if isinstance(call.function, Scan):  # a long window reads its operand at two places
+        names = [each.array.name for each in call.operands]
+        loads = [each.again() if names[i] in names[:i] else each for i, each in enumerate(loads)]
     load, working = together(loads), extra_bytes + chunk_bytes(x)
     held, warm_ups, function = dict(load.held), dict(load.warm_ups), call.function
     for operand in call.operands:

@@ -22,7 +22,7 @@ def reads_of(result, x):
         ("mean", 16, 1, None, False),
         ("sum", 23, 1, 1, True),
         ("std", 30, 2, 5, False),
-        ("max", 11, 3, 2, True),
+        ("max", 13, 3, 2, True),
         ("count", 7, 1, 0, False),
         ("argmin", 19, 1, 1, False),
         ("argmax_last", 26, 4, 3, True),

@@ -41,6 +41,8 @@ from torchcubed.plan.scan import Scan
 
 # The rows that a task works on, beside those of the window.
 _WORKING_ROWS = 6
+# A second read also repeats the operations before it, so it must divide the pieces by this.
+_LEAST_SAVING = 3
 
 
 def suits(x: Lazy, axis: int, reach: Reach) -> bool:
@@ -53,12 +55,14 @@ def suits(x: Lazy, axis: int, reach: Reach) -> bool:
 def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, full: bool) -> Lazy:
     """With `full`, the fold counts nothing, and a window that is not full gives NaN."""
     length, state_bytes = reach.before + 1 + reach.after, max(fold.dtype.itemsize, x.dtype.itemsize)
-    held = 2 * math.isqrt(length) + 2 * chunk_shape(x)[axis]
-    if not _is_worth_two_reads(x, axis, length * state_bytes, held * state_bytes):
-        held = length
-    x = fitted(label, x, _WORKING_ROWS * state_bytes, held * state_bytes, along=[axis])
+    short = 2 * math.isqrt(length) + 2 * chunk_shape(x)[axis]
+    # Centring may shift the chunks, and each read would then hold two of them.
+    is_on_grid = reach.after % chunk_shape(x)[axis] == 0
+    reads = 1 + (is_on_grid and _is_worth_two_reads(x, axis, length / short, short * state_bytes))
+    held = (length if reads == 1 else short) * state_bytes
+    x = fitted(label, x, _WORKING_ROWS * state_bytes, held, along=[axis], reads=reads)
     step = chunk_shape(x)[axis]
-    lag = 0 if held == length else (length - math.isqrt(length)) // step * step
+    lag = 0 if reads == 1 else (length - math.isqrt(length)) // step * step
     segment = length - lag
     # A centred window is the one that ends a little later. Whole chunks are dropped at the start.
     dropped = math.ceil(reach.after / step) * step
@@ -89,11 +93,11 @@ def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, f
     return part(result, axis, dropped, None) if dropped else result
 
 
-def _is_worth_two_reads(x: Lazy, axis: int, long_bytes: int, short_bytes: int) -> bool:
-    """Whether short segments need under half as many pieces, given each way's bytes for a lane."""
-    share = math.prod(chunk_shape(x)) / chunk_shape(x)[axis] / task_memory(x)
+def _is_worth_two_reads(x: Lazy, axis: int, saving: float, lane_bytes: int) -> bool:
+    """Whether short segments, which hold `saving` times less than a window, need far fewer cuts."""
+    pieces = lane_bytes * math.prod(chunk_shape(x)) / chunk_shape(x)[axis] / task_memory(x)
     # A scan or a window that makes `x` would have to be carried twice.
-    return share * long_bytes > 2 * max(1, share * short_bytes) and not warm_up_of(x, axis)
+    return saving * pieces > _LEAST_SAVING * max(1, pieces) and not warm_up_of(x, axis)
 
 
 def _behind(x: Lazy, axis: int, lag: int) -> Block:
