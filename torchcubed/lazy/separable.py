@@ -170,17 +170,20 @@ def _load(call: _Call, x: Lazy, origin: str, extra_bytes: int) -> Load:
     for operand in call.operands:
         if not isinstance(operand, Block):
             continue
-        block = list(chunk_shape(operand.array))
+        block, straddles = list(chunk_shape(operand.array)), False
         for axis, along in enumerate(operand.axes):
             if isinstance(along, Spans):
                 starts, stops = np.asarray(along.starts), np.asarray(along.stops)
-                block[axis] = int((stops - starts).max())
+                step, block[axis] = block[axis], int((stops - starts).max())
+                straddles |= bool((starts // step < (stops - 1) // step).any())
                 halo = np.minimum(stops[:-1], stops[1:]) - np.maximum(starts[:-1], starts[1:])
                 if (rows := halo.max(initial=0)) > 0:
                     warm_ups[along.axis] = load.warm_ups.get(along.axis, 0) + int(rows)
         # A block of several chunks is held while they are made, and so are those of its halo.
         if (nbytes := math.prod(block) * operand.array.dtype.itemsize) > chunk_bytes(operand.array):
             held[origin] = Held(nbytes * (1 + (warm_ups != load.warm_ups)))
+        elif straddles:  # it holds a second chunk, and keeps that for the next block
+            held[origin] = Held(2 * chunk_bytes(operand.array))
     if isinstance(function, Scan):
         held[origin] = Held(function.carry_bytes, function.direction, function.reach is None)
         rows = (

@@ -56,9 +56,7 @@ def slid(label: str, fold: Fold, x: Lazy, axis: int, reach: Reach, dtype: Any, f
     """With `full`, the fold counts nothing, and a window that is not full gives NaN."""
     length, state_bytes = reach.before + 1 + reach.after, max(fold.dtype.itemsize, x.dtype.itemsize)
     short = 2 * math.isqrt(length) + 2 * chunk_shape(x)[axis]
-    # Centring may shift the chunks, and each read would then hold two of them.
-    is_on_grid = reach.after % chunk_shape(x)[axis] == 0
-    reads = 1 + (is_on_grid and _is_worth_two_reads(x, axis, length / short, short * state_bytes))
+    reads = 1 + _is_worth_two_reads(x, axis, length / short, short * state_bytes)
     held = (length if reads == 1 else short) * state_bytes
     x = fitted(label, x, _WORKING_ROWS * state_bytes, held, along=[axis], reads=reads)
     step = chunk_shape(x)[axis]
