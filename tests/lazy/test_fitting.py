@@ -97,6 +97,7 @@ SMALL_JOBS = {name: job for name, (job, _) in climate_jobs.JOBS.items()} | {
     "rolling_std": lambda x: x.rolling(time=12, center=True, min_periods=2).std(),
     "wettest_days": lambda x: x.rolling(time=5).sum().resample(time="MS").max(),
     "smooth_anomalies": lambda x: climate_jobs.anomalies(x, "month").rolling(time=5).mean(),
+    "low_pass_error": lambda x: (x - x.rolling(time=24, center=True).mean()).std("time"),
     "change_of_total": lambda x: climate_jobs.change_of_total(x, 12),
     "box": lambda x: (x.isel(lat=slice(3, -3)) * 2).rolling(time=12).mean().max("time"),
     "joined": lambda x: xr.concat([x[:10] * 2, x[10:]], "time").cumsum("time").std("time"),
