@@ -148,7 +148,7 @@ def batches(
         for blocks, origins in pools:
             while len(origins):
                 if not filled:
-                    batch = [np.empty((min(size, left), *x.shape), x.dtype) for x in fields]
+                    batch = [x.empty((min(size, left), *x.shape)) for x in fields]
                 taken, origins = origins[: size - filled], origins[size - filled :]
                 firsts = range(0, len(taken), -(-len(taken) // threads))
                 shares = [taken[first : first + firsts.step] for first in firsts]
