@@ -174,8 +174,9 @@ def test_the_memory_that_an_epoch_holds(on_disk, monkeypatch, allowed_mem, shuff
 
 
 def test_a_loop_that_stops_early_leaves_no_thread(on_disk):
+    before = set(threading.enumerate())  # the manual's examples leave a pass open
     next(iter(ArrayDataset(on_disk(random((400, 1024)), (16, 1024)))))
-    assert not [each for each in threading.enumerate() if "torchcubed-dataset" in each.name]
+    assert not [t for t in set(threading.enumerate()) - before if "torchcubed-dataset" in t.name]
 
 
 def test_a_copy_keeps_its_plan(on_disk):
