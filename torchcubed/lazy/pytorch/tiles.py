@@ -102,7 +102,8 @@ def map_tiles(
     needed = activations.bytes_for(size) + blocks.bytes_for(blocks.least)
     budget.check(needed, what, "lower batch_size or tile, or allow more memory")
     fewest = size if batch_size else min(size, FEWEST_IN_A_BATCH)
-    chosen = blocks.chosen(fewest, budget.room - activations.bytes_for(size))
+    # malloc keeps freed activations, and oneDNN its own buffers: about as much again.
+    chosen = blocks.chosen(fewest, budget.room - 2 * activations.bytes_for(size))
 
     def in_blocks(*counts: int) -> list[Lazy]:
         steps, batch = counts[:-ndim], min(size, math.prod(counts))
