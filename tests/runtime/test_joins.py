@@ -10,7 +10,9 @@ import zarr
 import torchcubed
 from tests.support import random, stored
 from torchcubed.chunks.stored import StoredArray
+from torchcubed.kernels import evaluate
 from torchcubed.runtime.schedule import schedule_of
+from torchcubed.runtime.task import entry, evaluation
 from torchcubed.runtime.task.evaluation import Evaluation
 
 # Ragged, and with enough chunks for batches on two workers.
@@ -90,6 +92,37 @@ def test_any_operation_is_joined_along_its_lanes(tmp_path, make_spec, joined, na
     np.testing.assert_allclose(result, ALONG_LANES[name](MAPS), rtol=1e-5, atol=1e-6)
     assert joined
     assert not report.fallbacks
+
+
+LAYOUTS = {
+    "compressed": {},
+    "raw": {"compressors": None},
+    "big-endian": {"serializer": zarr.codecs.BytesCodec(endian="big")},
+    "transposed": {"filters": [zarr.codecs.TransposeCodec(order=(0, 2, 1))]},
+    "sharded": {"shards": (8, 6, 6)},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_stored_chunks_are_decoded_into_their_places(tmp_path, make_spec, monkeypatch, layout):
+    values = random((59, 6, 6), seed=4)
+    values[10:12] = 0  # a chunk that has no file
+    path = stored(tmp_path / "x", values, (2, 6, 6), **LAYOUTS[layout])
+    monkeypatch.setattr(evaluation, "concat", None)
+    x = cubed.from_zarr(path, spec=make_spec(executor_options={"max_workers": 2}))
+    np.testing.assert_allclose(np.std(x, axis=0).compute(), values.std(axis=0), rtol=1e-5)
+    np.testing.assert_array_equal((x.T + 1).rechunk((6, 6, 20)).compute(), values.T + 1)
+
+
+def test_joined_chunks_are_one_graph_however_large(tmp_path, make_spec, monkeypatch):
+    monkeypatch.setattr(entry, "_SMALLEST_PENDING_LIMIT", 0)
+    path = stored(tmp_path / "x", MAPS[:16], (1, *MAPS.shape[1:]))
+    x = cubed.from_zarr(path, spec=make_spec(executor_options={"max_workers": 1}))
+    calls, run = [], evaluate.run_call
+    monkeypatch.setattr(evaluate, "run_call", lambda call: calls.append(call) or run(call))
+    found = np.nansum(np.sqrt(x) + 1, axis=0).compute()
+    np.testing.assert_allclose(found, np.nansum(np.sqrt(MAPS[:16]) + 1, axis=0), rtol=1e-5)
+    assert len(calls) == 1
 
 
 def test_precompiled_kernels_serve_joined_maps(tmp_path, make_spec, joined):
@@ -207,5 +240,5 @@ def test_a_groupby_reads_small_chunks_several_at_a_time(tmp_path, make_spec):
         for each in (x, values)
     )
     steps = schedule_of(cubed.plan(means.data)).steps.values()
-    assert 115 in {n for step in steps for op in step.ops for n in op.grids[0].largest}
+    assert 230 in {n for step in steps for op in step.ops for n in op.grids[0].largest}
     np.testing.assert_allclose(means.values, expected.values, rtol=1e-5)

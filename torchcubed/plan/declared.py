@@ -34,6 +34,8 @@ class Traits(NamedTuple):
     takes_text: bool = False
     # Computing it again takes longer than storing it, however large it is.
     costly: bool = False
+    # Each of its chunks is the one chunk that it reads there, as in a concatenation.
+    picks: bool = False
 
 
 USERS = Traits()

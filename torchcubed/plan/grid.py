@@ -115,6 +115,11 @@ class Grid:
         pairs = zip(self.edges, coords, strict=False)
         return tuple([slice(axis[index], axis[index + 1]) for axis, index in pairs])
 
+    def spanned(self, first: Coords, last: Coords) -> Region:
+        """From the start of one chunk to the end of another."""
+        triples = zip(self.edges, first, last, strict=True)
+        return tuple([slice(axis[low], axis[high + 1]) for axis, low, high in triples])
+
     def shape(self, coords: Coords) -> tuple[int, ...]:
         pairs = zip(self.edges, coords, strict=False)
         return tuple([axis[index + 1] - axis[index] for axis, index in pairs])

@@ -99,9 +99,12 @@ def _as_cubeds(node: dict[str, Any], grid: Grid, grids: dict[str, Grid]) -> dict
     return {"function": function, "reads": (), "opaque": opaque}
 
 
-def _load(grid: Grid, input_array: Any, block_id: Coords) -> np.ndarray:
-    """Read one chunk of a `from_array`. Cubed's function would add up all the lengths each time."""
-    return np.asarray(input_array[grid.region(block_id)])
+def _load(grid: Grid, input_array: Any, block_id: Coords, last: Coords = ()) -> np.ndarray:
+    """Read a chunk of a `from_array`, or all from there to the `last`.
+
+    Cubed's function would add up all the lengths each time.
+    """
+    return np.asarray(input_array[grid.spanned(block_id, last or block_id)])
 
 
 def _traits_of(function: Any) -> Traits:

@@ -26,26 +26,14 @@ from torchcubed.plan.source_parts import split_sources
 from torchcubed.plan.steps import Op, Role, Step, Walk
 from torchcubed.plan.walks import with_runs
 
-# The most small chunks that a task joins end to end, to call a function once for them all.
-_MOST_CHUNKS = 16
-# For a larger chunk or a larger join, copying costs more than the calls that it saves.
-_LARGEST_CHUNK, _MOST_BYTES = 1 << 20, 8 << 20
-# Joined chunks come out of the quarter of the memory that the budget leaves free.
-_SHARE_OF_MEMORY = 1 / 16
+# The share of spare memory for joined chunks. The budget leaves a quarter of it free.
+_FOR_JOINS = 1 / 8
 
 
 class Planned(NamedTuple):
     flow: Dataflow
     steps: list[Step]
     overwrites: Overwrites
-
-
-def _join_limit(step: Step, allowed_bytes: int) -> int:
-    """How many chunks a task may join."""
-    if step.chunk_bytes > _LARGEST_CHUNK:
-        return 1
-    fitting = int(allowed_bytes * _SHARE_OF_MEMORY) // max(step.task_bytes, 1)
-    return max(1, min(_MOST_CHUNKS, _MOST_BYTES // max(step.chunk_bytes, 1), fitting))
 
 
 def plan_steps(flow: Dataflow, options: Options, workers: int | None, devices: int = 1) -> Planned:
@@ -126,7 +114,8 @@ def _fused_step(draft: Draft, fusion: Fusion, options: Options, host_bytes: int)
         {name: fusion.reasons[name] for name in outputs},
         walk=draft.walk_in_runs(fusion.least_tasks),
     )
-    return step if options.debug else replace(step, join_limit=_join_limit(step, host_bytes))
+    spare = 0 if options.debug else max(host_bytes - step.task_bytes, 0)
+    return replace(step, join_room=int(_FOR_JOINS * spare))
 
 
 def _lone_step(op: Op, flow: Dataflow, options: Options, workers: int) -> Step:

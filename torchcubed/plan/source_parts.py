@@ -35,9 +35,9 @@ def part_of(source: Variable, positions: Positions, flow: Dataflow) -> Part:
     return Part(positions, source.nbytes, decoding)
 
 
-def load(source: Variable, input_array: Any, block_id: Coords) -> np.ndarray:
-    """Read one chunk of a narrowed `from_array`, whose array may take only slices."""
-    selection = source.selection(block_id)
+def load(source: Variable, input_array: Any, block_id: Coords, last: Coords = ()) -> np.ndarray:
+    """Read chunks of a narrowed `from_array`, whose array may take only slices."""
+    selection = source.selection(block_id, last)
     region, within = enclosing(selection)
     chunk = np.asarray(input_array[region])
     return chunk if is_region(selection) else select(chunk, within)

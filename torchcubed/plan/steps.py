@@ -22,6 +22,8 @@ from torchcubed.plan.scan import Scan
 Key = tuple[str, Coords]
 # The chunks that tasks compute, along each axis: all of them, or those in a region of a target.
 Tasks = tuple[range, ...]
+# The most bytes of a chunk that is joined, and of a join. More would save no calls that matter.
+_LARGEST_JOINED, _LARGEST_JOIN = 8 << 20, 32 << 20
 
 
 class Role(Enum):
@@ -54,9 +56,9 @@ class Variable:
     is_sliceable: bool = False
     part: Part | None = None
 
-    def selection(self, coords: Coords) -> Selection:
-        """Where a chunk is in the source or the target."""
-        region = list(self.grid.region(coords))
+    def selection(self, coords: Coords, last: Coords = ()) -> Selection:
+        """Where a chunk is in the source or the target, or all from there to the `last`."""
+        region = list(self.grid.spanned(coords, last) if last else self.grid.region(coords))
         for axis, positions in self.part.positions.items() if self.part else ():
             if len(own := positions[region[axis]]):
                 region[axis] = simplest(own)
@@ -234,7 +236,7 @@ class Step:
     passes: dict[str, tuple[Op, ...]] = field(default_factory=dict)
     # Why each output is not fused into whatever reads it.
     reasons: dict[str, str] = field(default_factory=dict)
-    join_limit: int = 1  # how many small chunks a task may work on at once
+    join_room: int = 0  # the bytes that a task may use beside those, to work on chunks together
     # As Cubed gives them for the last operation, for tools that inspect a plan.
     num_input_blocks: tuple[int, ...] = ()
     num_output_blocks: tuple[int, ...] = ()
@@ -268,14 +270,32 @@ class Step:
     def devices(self) -> tuple[str, ...]:
         return ("cpu",) if self.on_host else self.ops[-1].devices
 
+    def join_limit(self, *names: str) -> int:
+        """How many chunks of these arrays a task may make as one."""
+        if names not in self._join_limits:
+            made_of = set[str]().union(*(self._made_of.get(name, [name]) for name in names))
+            sizes = [self.variables[name].chunk_bytes for name in made_of]
+            ops = [self.producers[name] for name in made_of if name in self.producers]
+            largest = max(1, *sizes)
+            each = sum(sizes) + max([largest, *(op.task_bytes for op in ops)])
+            worthwhile = _LARGEST_JOIN // largest if largest <= _LARGEST_JOINED else 1
+            self._join_limits[names] = max(1, min(self.join_room // each, worthwhile))
+        return self._join_limits[names]
+
     @cached_property
-    def chunk_bytes(self) -> int:
-        """The size of its largest chunk, other than the state of a reduction's loop."""
-        states = {op.outputs[0] for op in self.ops if op.is_looping}
-        return max(
-            (each.chunk_bytes for name, each in self.variables.items() if name not in states),
-            default=0,
-        )
+    def _made_of(self) -> dict[str, set[str]]:
+        """The arrays behind one chunk of each that it computes, and that array itself."""
+        found: dict[str, set[str]] = {}
+        for op in self.ops:
+            inputs = [found.get(name, {name}) for name in op.inputs]
+            if op.traits.picks:  # only one of them, so the costliest
+                inputs = [max(inputs, key=lambda x: sum(self.variables[n].chunk_bytes for n in x))]
+            found |= dict.fromkeys(op.outputs, set(op.outputs).union(*inputs))
+        return found
+
+    @cached_property
+    def _join_limits(self) -> dict[tuple[str, ...], int]:
+        return {}
 
     @cached_property
     def only_copies(self) -> bool:

@@ -8,20 +8,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torchcubed._task import TaskLog
-from torchcubed.chunks.netcdf.arrays import FileArray
-from torchcubed.compat.functions import loaded_array
 from torchcubed.devices.driver import CPU
 from torchcubed.plan.grid import Coords
 from torchcubed.plan.steps import Role, Step
 from torchcubed.runtime.pools import Pool
 from torchcubed.runtime.task.entry import Assignment, run_task, run_tasks
-from torchcubed.runtime.task.exchange import is_lazy
+from torchcubed.runtime.task.exchange import is_lazy, reads_file
 from torchcubed.runtime.task.function_calls import summary
-from torchcubed.runtime.task.joins import Join, join_of_tasks, stretches
+from torchcubed.runtime.task.joins import MOST_CHUNKS, Join, join_of_tasks, stretches
 from torchcubed.runtime.task.read_ahead import in_order
 
-_SMALL_TASK_BYTES, _SMALL_CHUNK_BYTES = 4 << 20, 512 << 10
-_BATCHES_FOR_EACH_WORKER = 8
+_SMALL_TASK_BYTES = 4 << 20
+_SMALLEST_BATCH, _BATCHES_FOR_EACH_WORKER = 4, 8
 
 
 class Finished(NamedTuple):
@@ -37,17 +35,26 @@ class Handouts:
 
     def __init__(self, step: Step, workers: int, largest: int) -> None:
         self._tasks, self._workers = step.tasks, workers
+        # Batches take turns, to follow the order of reading ahead. A file's are read in one go.
+        self._takes_turns = not any(map(reads_file, step.ops))
         self._size = min(largest, step.num_tasks // (workers * _BATCHES_FOR_EACH_WORKER))
-        # A task that takes a small part of a large chunk needs more to decode it than to use it.
-        is_narrow = step.join_limit >= largest and step.chunk_bytes <= _SMALL_CHUNK_BYTES
-        self.are_batches = self._size >= 4 and (is_narrow or step.task_bytes <= _SMALL_TASK_BYTES)
+        self.are_batches = self._size >= _SMALLEST_BATCH and (
+            step.task_bytes <= _SMALL_TASK_BYTES or _gains_from_joins(step)
+        )
 
     def __iter__(self) -> Iterator[list[Any]]:
-        tasks, workers = in_order(self._tasks), self._workers
+        tasks, workers = in_order(self._tasks), self._workers if self._takes_turns else 1
         if not self.are_batches:
             yield from map(list, tasks)
         while stretch := list(itertools.islice(tasks, self._size * workers)):
             yield from (stretch[first::workers] for first in range(min(workers, len(stretch))))
+
+
+def _gains_from_joins(step: Step) -> bool:
+    is_plain = step.walk.axis is None and all(op.traits.pure or op.loads for op in step.ops)
+    if not is_plain or step.devices != ("cpu",) or any(op.is_looping for op in step.ops):
+        return False
+    return step.join_limit(*step.outputs) >= _SMALLEST_BATCH
 
 
 def run_batch(batch: Sequence[Coords], *, config: Assignment) -> list[Finished]:
@@ -73,7 +80,7 @@ def first_join(step: Step, workers: int) -> Join | None:
 
 def _alike(batch: Sequence[Coords], step: Step) -> Iterator[Sequence[Coords]]:
     for _, places in itertools.groupby(batch, step.grid_of(step.outputs[0]).shape):
-        yield from stretches(list(places), step.join_limit)
+        yield from stretches(list(places), min(step.join_limit(*step.outputs), MOST_CHUNKS))
 
 
 def _joined(places: Sequence[Coords], join: Join, config: Assignment) -> list[Finished]:
@@ -114,10 +121,8 @@ def _never_waits(config: Assignment) -> bool:
         if is_stored and computation.retries.run(partial(exchange.is_slow, variable)):
             return False
         is_known_quick = exchange.wraps_zarr(variable) and not exchange.loads_slowly(variable)
-        if op and op.loads and is_lazy(step, variable) and not is_known_quick:
-            source = loaded_array(op.function)
-            if not (isinstance(source, FileArray) and source.direct):
-                return False
+        if op and op.loads and is_lazy(step, variable) and not (is_known_quick or reads_file(op)):
+            return False
     return True
 
 

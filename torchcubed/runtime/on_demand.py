@@ -8,7 +8,6 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,8 +31,8 @@ from torchcubed.runtime.budget import allowed_bytes, check_device_fits, share_de
 from torchcubed.runtime.placement import usable_devices
 from torchcubed.runtime.task.entry import new_task, say_where
 from torchcubed.runtime.task.evaluation import Evaluation
-from torchcubed.runtime.task.exchange import Exchange
-from torchcubed.runtime.task.joins import Join, Joined, join_along, stretches
+from torchcubed.runtime.task.exchange import Exchange, Fill
+from torchcubed.runtime.task.joins import Join, join_along, stretches
 
 # Beyond this, joined chunks leave the caches, and save no calls that matter.
 _MOST_JOINED_BYTES = 64 << 20
@@ -112,7 +111,7 @@ class _Reading:
 
         def put(first: Coords, last: Coords, made: dict[str, Any]) -> None:
             for name, selection, out in parts:
-                _copy(made[name], _spanned(grids[name], first, last), selection, out)
+                _copy(made[name], grids[name].spanned(first, last), selection, out)
 
         with self._evaluating(step) as evaluation:
             for run in self._runs(step, places):
@@ -144,7 +143,7 @@ class _Reading:
             allowed = allowed_bytes(step, device, step.task_bytes)
             task.workspace = share_device(step, allowed, 1).workspace
         with running(task), driver(device.type).task_scope(device):
-            yield Evaluation(step, partial(self._fetch, step))
+            yield Evaluation(step, partial(self._fetch, step), partial(self._filler, step))
 
     def _outputs(self, step: Step, evaluation: Evaluation, coords: Coords) -> dict[str, Any]:
         """One chunk of each output, on the host."""
@@ -156,23 +155,13 @@ class _Reading:
         return self._keeping((step, coords), make) if step in self._plan.awaited else make()
 
     def _joined(self, step: Step, evaluation: Evaluation, join: Join) -> dict[str, Any]:
-        read = {x: self._block(step, x) for x in join.sources if self._is_block(step, x)}
-        evaluate(results := evaluation.joined(join, read))
+        evaluate(results := evaluation.joined(join))
         return dict(zip(step.outputs, map(values.to_host, results), strict=True))
 
-    def _is_block(self, step: Step, source: Joined) -> bool:
-        """Whether these chunks are neighbours in an array that can be read at any region."""
-        variable, first, axis = step.variables[source.name], source.places[0], source.axis
-        if source.name in step.producers or variable.role is not Role.EXTERNAL or variable.part:
-            return False
-        places = enumerate(source.places, first[axis])
-        return all(at == (*first[:axis], n, *first[axis + 1 :]) for n, at in places)
-
-    def _block(self, step: Step, source: Joined) -> Value:
-        variable = step.variables[source.name]
-        region = _spanned(variable.grid, source.places[0], source.places[-1])
-        grid = Grid(tuple((each.start, each.stop) for each in region))
-        return self._fetch(step, replace(variable, grid=grid, role=Role.BLOCK), (0,) * len(region))
+    def _filler(self, step: Step, variable: Variable) -> Fill | None:
+        plan = self._plan
+        is_shared = variable.name in plan.makers or variable.name in plan.reused
+        return None if is_shared else plan.exchange.filler(step, variable, lambda *_: None)
 
     def _fetch(
         self,
@@ -218,11 +207,6 @@ def _blaming(step: Step, evaluation: Evaluation, coords: Coords) -> Iterator[Non
         if task := current_task():
             say_where(error, step, coords, task, evaluation.failed)
         raise
-
-
-def _spanned(grid: Grid, first: Coords, last: Coords) -> Region:
-    pairs = zip(grid.region(first), grid.region(last), strict=True)
-    return tuple(slice(low.start, high.stop) for low, high in pairs)
 
 
 def _chunks_of(selection: Selection, grid: Grid) -> Iterator[Sequence[int]]:

@@ -100,6 +100,35 @@ def test_tiny_chunks_are_joined_for_us_and_not_for_users(lazy_spec, tmp_path, mo
     assert 0 < len(added) < 100
 
 
+OVER_MAPS = {
+    "deviation": lambda v: v.std("time"),
+    "climatology": lambda v: (v + 1).groupby("time.month").max(),
+    "box": lambda v: v.isel(y=[0, 2], x=slice(1, 3)).mean(("y", "x")),
+    "every other day": lambda v: v[::2].sum("time"),
+}
+
+
+@pytest.mark.parametrize("packing", [{}, {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1}])
+@pytest.mark.parametrize("name", OVER_MAPS)
+def test_neighbouring_maps_are_read_together(name, packing, lazy_spec, tmp_path, monkeypatch):
+    times, values = (
+        xr.date_range("2000", "2001-12-31"),
+        np.random.default_rng(0).random((731, 3, 4)),
+    )
+    for year, part in xr.DataArray(values, {"time": times}, ("time", "y", "x")).groupby(
+        "time.year"
+    ):
+        encoding = {"v": {"zlib": True, "chunksizes": (1, 3, 4)} | packing}
+        part.rename("v").to_netcdf(tmp_path / f"{year}.nc", encoding=encoding)
+    whole = xr.concat(map(xr.load_dataarray, sorted(tmp_path.glob("*.nc"))), "time")
+    reads, read = [], FileArray.read_directly
+    monkeypatch.setattr(FileArray, "read_directly", lambda *a: reads.append(a) or read(*a))
+    spec = lazy_spec(executor_options={"max_workers": 2})
+    with xr.open_mfdataset(f"{tmp_path}/*.nc", from_array_kwargs={"spec": spec}) as ds:
+        xr.testing.assert_allclose(OVER_MAPS[name](ds.v).compute(), OVER_MAPS[name](whole))
+    assert len(reads) <= (366 if name == "every other day" else 60)
+
+
 def test_few_of_many_files_stay_open(lazy_spec, tmp_path):
     paths = [write(tmp_path / f"{start}.nc", start=start) for start in range(0, 72, 6)]
     expected = xr.concat(map(xr.load_dataset, paths), "time").isel(x=slice(2))

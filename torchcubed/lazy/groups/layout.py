@@ -42,9 +42,9 @@ _FEWEST_ELEMENTS = 1 << 16
 # Whole groups are transposed through the work directory if that saves this many reads.
 _READS_WORTH_A_COPY = 32
 # Small chunks are joined up to this size, if at least so many go into each.
-_SMALL_CHUNK, _JOINED_BYTES, _LEAST_JOIN = 3 << 19, 8 << 20, 4
-# An array that is smaller than one joined chunk is still left in this many.
-_FEWEST_JOINED = 32
+_JOINED_BYTES, _LEAST_JOIN = 16 << 20, 4
+# An array of up to so many bytes is still left in so many chunks.
+_SMALL_ARRAY, _FEWEST_JOINED = 8 << 20, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,18 +115,21 @@ def lay_out(
         )
         return tuple(steps[axis] for axis in axes)
 
+    def groups_that_fit(chunks: Shape) -> int:
+        """How many groups a task can hold with no further cut."""
+        most = min(size, int(task_memory(x) // (held * math.prod(chunks[:first]))))
+        if most < 2 or chunks_for(most, chunks) == chunks:
+            return max(most, 1)
+        return 1 + bisect_left(range(2, most), True, key=lambda n: chunks_for(n, chunks) != chunks)
+
     chunks = chunks_for(1, chunk_shape(x))
-    calendar = _Calendar(x, labels, size, chunks[first:])
-    lanes = math.prod(chunks[:first])
-    # How many groups a task can hold with no further cut.
-    most = min(size, int(task_memory(x) // (held * lanes)))
-    fitting = 1 + bisect_left(
-        range(2, most + 1), True, key=lambda n: chunks_for(n, chunks) != chunks
-    )
-    if chunks == chunk_shape(x) and (longer := _joined(x)) == chunks_for(fitting, longer) != chunks:
-        coarse = _Calendar(x, labels, size, longer[first:])
+    calendar, lanes = None, math.prod(chunks[:first])
+    if chunks == chunk_shape(x) != (longer := _joined(x)) and longer == chunks_for(1, longer):
+        coarse, fitting = _Calendar(x, labels, size, longer[first:]), groups_that_fit(longer)
         if coarse.meetings and coarse.passes(fitting) <= _ABOUT_ONCE:
             chunks, calendar = longer, coarse
+    if calendar is None:
+        calendar, fitting = _Calendar(x, labels, size, chunks[first:]), groups_that_fit(chunks)
     is_small = size * held <= work * max(math.prod(chunks[first:]), _FEWEST_ELEMENTS // lanes)
     step = size
     if calendar.meetings and len(calendar.meetings[0][0]) and not (is_small and fitting == size):
@@ -160,14 +163,13 @@ def lay_out(
 def _joined(x: Lazy) -> Shape:
     """Chunks that each hold several of those of `x`, if it has a row of small ones.
 
-    Sorting a chunk into its groups takes as long as decoding a few MB. A single map needs no
-    sorting, so it must be smaller to gain. Archives of netCDF files often have such maps.
+    Sorting a chunk into its groups takes as long as decoding a few MB. With one map to a
+    chunk, the totals would also be read and written for each map.
     """
     chunks, count = chunk_shape(x), grid_of(x).counts[-1]
-    is_small = chunk_bytes(x) <= (_SMALL_CHUNK if chunks[-1] > 1 else _SMALL_CHUNK // 2)
     times = min(_JOINED_BYTES, task_memory(x) // 64) // max(chunk_bytes(x), 1)
-    times = min(times, count // (2 if x.nbytes > _JOINED_BYTES else _FEWEST_JOINED))
-    if not is_small or times < _LEAST_JOIN or fixes_chunks(x) or x.dtype.hasobject:
+    times = min(times, count if x.nbytes > _SMALL_ARRAY else count // _FEWEST_JOINED)
+    if times < _LEAST_JOIN or fixes_chunks(x) or x.dtype.hasobject:
         return chunks
     return (*chunks[:-1], chunks[-1] * times)
 

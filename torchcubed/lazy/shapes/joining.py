@@ -32,6 +32,7 @@ from torchcubed.lazy.operands import as_lazy, default_chunks, shrunk, spec_of
 from torchcubed.lazy.recipes import snapshot
 from torchcubed.lazy.shapes.moves import array_of, is_lazy, moved
 from torchcubed.lazy.shapes.rechunking import chunk_lengths
+from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Cut, replaced
 from torchcubed.plan.options import options_of
 from torchcubed.plan.reads import Table
@@ -134,6 +135,7 @@ def _tree(label: str, parts: list[Lazy], axis: int, dtype: np.dtype[Any]) -> Laz
         selectable=range(parts[0].ndim),
         operand_bytes=2 * max(map(chunk_bytes, parts)),
         by_edges=True,
+        traits=COPY._replace(picks=all(x.dtype == dtype for x in parts)),
     )
     _PARTS[storage_of(result)] = axis, parts
     return result

@@ -24,6 +24,7 @@ from torchcubed.runtime.computation import Computation, Unwanted
 from torchcubed.runtime.placement import choose_device
 from torchcubed.runtime.task import storage
 from torchcubed.runtime.task.evaluation import Evaluation
+from torchcubed.runtime.task.exchange import Fill
 from torchcubed.runtime.task.joins import Join
 from torchcubed.runtime.task.overlapped_io import OverlappedIO
 
@@ -157,17 +158,26 @@ def _compute(
 
     at_fault = places[0]
 
-    def fetch(variable: Variable, at: Coords, load: Callable[[], Value] | None) -> Value:
+    def reading(variable: Variable, read: Callable[..., Any], at: Coords, *more: Any) -> Any:
         nonlocal at_fault
         if not computation.wants(step):
             raise Unwanted
         try:
-            return exchange.fetch(step, variable, at, task.device, load, io.early)
+            return read(at, *more)
         except Exception:
             for source in join.sources if join else ():
-                if source.name == variable.name and at in source.places:
+                is_alike = source.name == variable.name and len(source.places) == len(places)
+                if is_alike and at in source.places:
                     at_fault = places[source.places.index(at)]
             raise
+
+    def fetch(variable: Variable, at: Coords, load: Callable[[], Value] | None) -> Value:
+        read = partial(exchange.fetch, step, variable)
+        return reading(variable, read, at, task.device, load, io.early)
+
+    def filler(variable: Variable) -> Fill | None:
+        fill = exchange.filler(step, variable, io.early)
+        return fill and partial(reading, variable, fill)
 
     def write(variable: Variable, coords: Coords, data: Any) -> None:  # perhaps on another thread
         try:
@@ -188,7 +198,7 @@ def _compute(
             else:
                 io.write(variable, partial(write, variable, coords, values.to_host(value)))
 
-    evaluation, failed, chunks = Evaluation(step, fetch), True, list[Chunk]()
+    evaluation, failed, chunks = Evaluation(step, fetch, filler), True, list[Chunk]()
     try:
         if join:
             for name, parts in evaluation.joined_outputs(join).items():

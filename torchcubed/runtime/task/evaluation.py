@@ -1,6 +1,6 @@
 """Running a step's operations for one task, each as its result is asked for."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -8,39 +8,54 @@ from typing import Any
 
 import numpy as np
 
-from torchcubed._task import current_task
+from torchcubed._task import Task, current_task, span
 from torchcubed.array_api.array import Array, node_of, wrap
+from torchcubed.array_api.rules.keys import along
 from torchcubed.chunks import values
 from torchcubed.chunks.values import Value
 from torchcubed.compat.functions import unchanged
 from torchcubed.compat.internals import ChunkKey, FunctionArgs
+from torchcubed.devices.buffers import host_array
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.torch_internals import tree_leaves
 from torchcubed.kernels.evaluate import evaluate
 from torchcubed.kernels.node import Node
 from torchcubed.kernels.record import concat, default_device
 from torchcubed.plan.declared import Source, assemble, positions_of
-from torchcubed.plan.grid import Coords, Grid, Region
+from torchcubed.plan.grid import Coords, Grid, Region, replaced
 from torchcubed.plan.reads import Form, Read
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Carry
 from torchcubed.plan.steps import Kept, Key, Op, Role, Step, Variable
 from torchcubed.runtime.task import function_calls
-from torchcubed.runtime.task.joins import Join, Joined, join_of_run, stretches
+from torchcubed.runtime.task.exchange import Fill, reads_rows
+from torchcubed.runtime.task.joins import (
+    MOST_CHUNKS,
+    Join,
+    Joined,
+    join_of_block,
+    join_of_run,
+    stretches,
+)
 from torchcubed.runtime.task.walk_state import Held
 
 # The chunks that have been computed or read, and how many more uses each awaits.
 Scope = dict[Key, list[Any]]
 # Gives a chunk that the step does not compute. For a loaded one it is also told how to load it.
 Fetch = Callable[[Variable, Coords, Callable[[], Value] | None], Value]
+# Says how a stored array's chunks are decoded in place, if they can be.
+Filler = Callable[[Variable], Fill | None]
 
 
 class Evaluation:
-    def __init__(self, step: Step, fetch: Fetch) -> None:
+    def __init__(self, step: Step, fetch: Fetch, filler: Filler = lambda _: None) -> None:
         self._step = step
         self._fetch = fetch
+        self._filler = filler
         self.failed: Op | None = None  # the operation in which an error first arose
-        self._repeats_ahead = task.repeats_ahead if (task := current_task()) else 0
+        self._task = current_task() or Task(CPU)
+        self._repeats_ahead = self._task.repeats_ahead
+        self._pending_limit = self._task.pending_limit
         self._held = Held()
         self._carried: list[Node] = []  # since the last evaluation
 
@@ -71,32 +86,77 @@ class Evaluation:
             if isinstance(joined, Joined)
         }
 
-    def joined(self, join: Join, read: Mapping[Joined, Value] | None = None) -> list[Any]:
-        """What a join wants, still pending. `read` has the sources that were read in one go."""
-        count, read = join.count, read or {}
-        if task := current_task():
-            task.repeats_ahead = self._repeats_ahead / count
-        sources = [source for source in join.sources if source not in read]
-        found: dict[Joined | Key, Any] = {source: read.get(source, []) for source in join.sources}
-        for position in range(count):  # the order in which they are read ahead
-            for source in sources:
-                found[source].append(self._pull((source.name, source.places[position]), {}))
-        for source in sources:
-            found[source] = concat(found[source], source.axis)
+    def joined(self, join: Join) -> list[Any]:
+        """What a join of tasks, or of a loop's turns, wants. It is still pending."""
+        self._task.repeats_ahead = self._repeats_ahead / join.count
+        return self._wanted_by(join)
+
+    def _wanted_by(self, join: Join) -> list[Any]:
+        step = self._step
+        nbytes = sum(len(x.places) * step.variables[x.name].chunk_bytes for x in join.sources)
+        # Otherwise each operation on the joined chunks would be evaluated at once, and alone.
+        self._task.pending_limit = max(self._task.pending_limit, self._pending_limit + nbytes)
+        found: dict[Joined | Key, Any] = {x: self._read_at_once(x, join) for x in join.sources}
+        chunks: dict[Joined, list[Node]] = {x: [] for x in join.sources if found[x] is None}
+        for position in range(join.count):  # the order in which they are read ahead
+            for source in chunks:
+                for at in source.places[position : position + 1]:
+                    chunks[source].append(self._pull((source.name, at), {}))
+        for source in list(chunks):
+            found[source] = concat(chunks.pop(source), source.axis)
             evaluate([found[source]])
         for key in join.broadcast:
             found[key] = self._pull(key, {})
         for joined, (op, operands) in join.calls.items():
-            with self._blaming(op):
-                function = op.function.whole if isinstance(op.function, Reduction) else op.function
-                function = _at(op, function, next(positions_of(op.loops, joined.places[0])))
-                inputs = [_part_of(found[chunks], part) for chunks, part in operands]
-                result = function_calls.call(op, function, inputs)
-                result = function_calls.to_value(
-                    result, op, self._step.variables[joined.name].dtype
-                )
-                found[joined] = function_calls.fitted(result, join.shapes[joined], op)
+            inputs = [_part_of(found[each], part) for each, part in operands]
+            found[joined] = (
+                self._call(op, joined, inputs, join) if op else concat(inputs, joined.axis)
+            )
         return [found[each] for each in join.wanted]
+
+    def _call(self, op: Op, joined: Joined, inputs: list[Any], join: Join) -> Value:
+        with self._blaming(op):
+            function = op.function.whole if isinstance(op.function, Reduction) else op.function
+            function = _at(op, function, next(positions_of(op.loops, joined.places[0])))
+            inputs = [
+                function_calls.Stream([each], unchanged) if read.form is Form.STREAM else each
+                for read, each in zip(op.reads, inputs, strict=True)
+            ]
+            result = function_calls.call(op, function, inputs)
+            result = function_calls.to_value(result, op, self._step.variables[joined.name].dtype)
+            return function_calls.fitted(result, join.shapes[joined], op)
+
+    def _read_at_once(self, source: Joined, join: Join) -> Value | None:
+        """Joined chunks of a store or a file, if they can be read with no copy."""
+        step, (name, places, axis) = self._step, source
+        variable, op = step.variables[name], step.producers.get(name)
+        if name in step.walk.kept:
+            return None
+        if op:
+            return self._load_row(op, source) if reads_rows(step, op) else None
+        if not (fill := self._filler(variable)):
+            return None
+        whole, start = host_array(join.shapes[source], variable.dtype), 0
+        with span("read"):
+            for at in places:
+                stop = start + variable.grid.shape(at)[axis]
+                fill(at, whole[along(axis, slice(start, stop))])
+                start = stop
+        return values.from_host(whole, CPU)
+
+    def _load_row(self, op: Op, source: Joined) -> Value | None:
+        """One read of a file's array, if the chunks are neighbours there."""
+        variable, (_, places, axis) = self._step.variables[source.name], source
+        first, last = places[0], places[-1]
+        if places != tuple(replaced(first, axis, n) for n in range(first[axis], last[axis] + 1)):
+            return None
+
+        def load() -> Value:
+            with self._blaming(op):
+                row = op.function(block_id=first, last=last)
+                return function_calls.to_value(row, op, variable.dtype)
+
+        return self._fetch_block(variable, variable.grid.spanned(first, last), load)
 
     def _pull(self, key: Key, scope: Scope) -> Any:
         name, coords = key
@@ -200,16 +260,20 @@ class Evaluation:
         variable = self._step.variables[read.name]
         # An accelerator keeps whole chunks, so that it uploads each just once.
         if variable.is_sliceable and default_device() == CPU and self._reads_apart(read):
-            region = read.region(position, variable.grid)
-            role = Role.VIRTUAL if variable.role is Role.VIRTUAL else Role.BLOCK
-            block = replace(
-                variable, grid=Grid(tuple((r.start, r.stop) for r in region)), role=role
-            )
-            return self._fetch(block, (0,) * len(region), None)
+            return self._fetch_block(variable, read.region(position, variable.grid), None)
+        if default_device() == CPU and (join := join_of_block(self._step, read, position)):
+            return self._wanted_by(join)[0]
         keys, value_of = self._stream(read, position, scope)
         chunks = (values.map_fields(_as_array, value_of(key)) for key in keys)
         block = assemble(read, Source(variable.grid, variable.dtype), position, chunks)
         return values.map_fields(_as_value, block)
+
+    def _fetch_block(
+        self, variable: Variable, region: Region, load: Callable[[], Value] | None
+    ) -> Value:
+        role = Role.VIRTUAL if variable.role is Role.VIRTUAL else Role.BLOCK
+        block = replace(variable, grid=Grid(tuple((r.start, r.stop) for r in region)), role=role)
+        return self._fetch(block, (0,) * len(region), load)
 
     def _reads_apart(self, read: Read) -> bool:
         """Whether no other operand of the task could have shared the chunks of this one."""
@@ -264,7 +328,8 @@ class Evaluation:
         return results
 
     def _runs(self, ops: tuple[Op, ...], coords: Coords) -> list[Sequence[Coords]]:
-        return stretches(list(positions_of(ops[0].loops, coords)), self._step.join_limit)
+        limit = self._step.join_limit(*(name for op in ops for name in op.inputs))
+        return stretches(list(positions_of(ops[0].loops, coords)), min(limit, MOST_CHUNKS))
 
     @contextmanager
     def _blaming(self, op: Op) -> Iterator[None]:

@@ -12,24 +12,30 @@ import torch
 
 from torchcubed._task import span
 from torchcubed.chunks import values
+from torchcubed.chunks.netcdf.arrays import FileArray
 from torchcubed.chunks.resident import ResidentTable
 from torchcubed.chunks.values import Value
 from torchcubed.compat.functions import loaded_array
 from torchcubed.compat.stores import is_local
+from torchcubed.devices.buffers import host_array
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
 from torchcubed.plan.grid import Coords, Grid, Region, relative_to
-from torchcubed.plan.steps import Role, Step, Variable
+from torchcubed.plan.steps import Op, Role, Step, Variable
 from torchcubed.runtime.task import storage
 from torchcubed.runtime.task.storage import Storage, reading_directly, virtual_chunk
 
 T = TypeVar("T")
 _WORTH_SHARING = 8 << 20
+# Larger chunks of a file are read one by one, which lets a spare core read ahead.
+_SMALL_CHUNK = 1 << 20
 # Fresh memory for a chunk costs a good part of what decoding it does. So the chunks of a local
 # array are kept only if they are read at least this many times on average.
 _READS_WORTH_KEEPING = 1.5
 # Gives the read of a chunk, if it began ahead of time.
 Early = Callable[[Variable, Coords], Future[Any] | None]
+# Puts a chunk into an array of its shape.
+Fill = Callable[[Coords, np.ndarray], None]
 
 
 class Exchange:
@@ -75,7 +81,7 @@ class Exchange:
                 return self._once((name, device), lambda: virtual_chunk(variable, coords, device))
             return virtual_chunk(variable, coords, device)
         if variable.role is Role.BLOCK:
-            return self._read(variable, coords, device, None, lambda *_: None)
+            return self._read(variable, coords, device, load, lambda *_: None)
         kept = self.table.get(name, coords) if name in self.resident and load is None else None
         if kept is not None and values.device_of(kept) == device:
             return values.on_device(kept, device)
@@ -97,6 +103,27 @@ class Exchange:
             if has_halos or not is_last_reader or step.rereads.get(name, 0) > 1:
                 self.table.keep_copy(name, coords, value, recycle=is_last_reader)
             return value
+
+    def filler(self, step: Step, variable: Variable, early: Early) -> Fill | None:
+        """How to decode its chunks into a task's own memory. None if they are to be fetched."""
+        is_stored = variable.role is not Role.VIRTUAL and variable.name not in self.resident
+        if not is_stored or self._is_worth_keeping(step, variable, CPU):
+            return None
+        if not (source := self.open(variable)).direct:
+            return None
+
+        def fill(coords: Coords, out: np.ndarray) -> None:
+            def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+                fits = (shape, dtype) == (out.shape, out.dtype) and out.flags.c_contiguous
+                return out if fits else host_array(shape, dtype)
+
+            future = early(variable, coords)
+            # NumPy copies nothing where an array is assigned to itself.
+            out[...] = (
+                future.result() if future else source.read(variable.selection(coords), allocate)
+            )
+
+        return fill
 
     def load(self, variable: Variable, load: Callable[[], Value]) -> Value:
         """Call a `from_array` operation, and notice whether it reads a Zarr array."""
@@ -225,3 +252,16 @@ class Exchange:
 def is_lazy(step: Step, loaded: Variable) -> bool:
     """Whether the array behind a `from_array` does more than give a view of its memory."""
     return type(loaded_array(step.producers[loaded.name].function)) is not np.ndarray
+
+
+def reads_file(op: Op) -> bool:
+    """Whether the operation loads an array of a local netCDF or HDF5 file, by offset."""
+    source = loaded_array(op.function) if op.loads else None
+    return isinstance(source, FileArray) and source.direct
+
+
+def reads_rows(step: Step, op: Op) -> bool:
+    """Whether to read neighbouring chunks of such an array with one call, and keep none."""
+    name = op.outputs[0]
+    is_small = step.variables[name].chunk_bytes < _SMALL_CHUNK
+    return is_small and step.rereads.get(name, 0) <= 1 and reads_file(op)

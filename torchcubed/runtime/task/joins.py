@@ -4,8 +4,10 @@ A pointwise function can be given any chunks joined. Another must have a lane al
 one map to a chunk, `x[:, 40:60].mean((1, 2))` slices and reduces 16 maps at a time.
 """
 
+import copy
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +22,10 @@ from torchcubed.plan.reads import Form, Read
 from torchcubed.plan.steps import Key, Op, Role, Step
 
 T = TypeVar("T")
+# The most tasks, or turns of a reduction's loop, that are joined.
+MOST_CHUNKS = 64
+# With fewer chunks from each part of a concatenation, it is quicker to make them one by one.
+_SHORTEST_STRETCH = 4
 
 
 class Joined(NamedTuple):
@@ -43,8 +49,8 @@ class Join(NamedTuple):
     broadcast: set[Key]  # single chunks that serve all the places
     shapes: dict[Joined, Shape]
     sources: list[Joined]  # whose chunks are fetched one by one
-    # Each after its operands.
-    calls: dict[Joined, tuple[Op, list[Operand]]]
+    # Each after its operands. With no operation, those are laid end to end.
+    calls: dict[Joined, tuple[Op | None, list[Operand]]]
 
 
 def stretches(items: Sequence[T], limit: int) -> list[Sequence[T]]:
@@ -91,6 +97,20 @@ def join_of_run(step: Step, ops: Sequence[Op], positions: Sequence[Coords]) -> J
     return _plan(step, len(positions), wanted)
 
 
+def join_of_block(step: Step, read: Read, position: Coords) -> Join | None:
+    """How to make a block that is a row of whole chunks at once, and not by copying each."""
+    if not read.is_streamed or read.name in step.walk.kept:
+        return None
+    grid, places = _grid(step, read.name), tuple(read.chunks(position))
+    if not 1 < len(places) <= step.join_limit(read.name):
+        return None
+    first, last = places[0], places[-1]
+    axes = [axis for axis in range(len(first)) if first[axis] != last[axis]]
+    if len(axes) > 1 or read.region(position, grid) != grid.spanned(first, last):
+        return None
+    return _plan(step, len(places), [Joined(read.name, places, axes[0])])
+
+
 def _ignores_chunking(op: Op) -> bool:
     plain = not op.takes_block_id and all(read.form is Form.CHUNK for read in op.reads)
     return plain and op.function.ignores_chunking
@@ -120,6 +140,8 @@ def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
         return False
     ((before, after),) = across
     join.shapes[joined] = (*before, sum(shape[axis] for shape in shapes), *after)
+    if op and op.traits.picks and _add_stretches(join, step, op, joined):
+        return True
     if op is None or op.loads or _only_picks(op):
         join.sources.append(joined)
         has_data = isinstance(variable.target, VirtualInMemoryArray)
@@ -136,8 +158,32 @@ def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
     return True
 
 
+def _add_stretches(join: Join, step: Step, op: Op, joined: Joined) -> bool:
+    """Join the chunks of each part of a concatenation, such as a year's file, if that pays."""
+    picked = []
+    for place in joined.places:
+        picked += [(read.name, at) for read in op.reads for at in read.chunks(place)]
+    parts = [
+        Joined(name, tuple(at for _, at in keys), joined.axis)
+        for name, keys in itertools.groupby(picked, operator.itemgetter(0))
+    ]
+    if len(parts) > 1 + len(picked) // _SHORTEST_STRETCH:
+        return False
+    shapes = [shape for part in parts for shape in _shapes(step, part.name, part.places)]
+    if shapes != _shapes(step, joined.name, joined.places):
+        return False
+    trial = Join._make(map(copy.copy, join))
+    if not all(_add(trial, step, part) for part in parts):
+        return False
+    join.broadcast.update(trial.broadcast)
+    join.shapes.update(trial.shapes)
+    join.sources[:] = trial.sources
+    join.calls.update(trial.calls | {joined: (None, list(map(Operand, parts)))})
+    return True
+
+
 def _only_picks(op: Op) -> bool:
-    """Whether it passes on chunks that are made one by one anyway, as a concatenation does."""
+    """Whether it passes on chunks that are made one by one anyway, as `take` does."""
     is_streamed = all(read.form is Form.STREAM and read.is_streamed for read in op.reads)
     return op.traits.copies and bool(op.reads) and is_streamed and not op.loops
 
@@ -173,7 +219,7 @@ def _lane_operands(step: Step, op: Op, result: Joined) -> list[Operand] | None:
     lengths = [shape[axis] for shape in _shapes(step, result.name, result.places)]
     operands = []
     for read in op.reads:
-        if read.form is Form.STREAM or read.is_streamed:
+        if read.is_streamed:
             return None
         places = tuple(next(read.chunks(position)) for position in positions)
         along = [inner for inner, lane in enumerate(read.lanes) if lane and lane.axis == axis]
