@@ -126,10 +126,31 @@ def test_a_count_of_truths_does_not_wrap(monkeypatch, length):
             np.testing.assert_array_equal(found, np.sum(a > 0, axis=1, dtype=dtype), strict=True)
 
 
+def rearranged_results(m, a, b):
+    deviation = a - m.mean(a, axis=0, keepdims=True)
+    return m.sum(deviation * b, axis=(0, 2)), m.max(deviation, axis=1), m.min(deviation.T + 1)
+
+
+@pytest.mark.parametrize("program", [shared_temporaries, rearranged_results])
+@pytest.mark.parametrize("order", [(1, 2, 0), (2, 0, 1), (0, 2, 1), (2, 1, 0)])
+def test_tiles_follow_the_order_of_memory(monkeypatch, program, order):
+    shapes, loop = [], tiles._run_loop
+    monkeypatch.setattr(tiles, "TILE_SIZE", 7)
+    monkeypatch.setattr(tiles, "_run_loop", lambda *a: shapes.append(a[1]) or loop(*a))
+    a = random((5, 9, 11), "f8")
+    b = random((a.shape[order[1]], 1), "f8", seed=1)
+    with running(Task(CPU)):
+        results = program(xp, xp.permute_dims(xp.asarray(a), order), xp.asarray(b))
+        evaluate(map(node_of, results))
+    for result, expected in zip(results, program(np, a.transpose(order), b), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-12, atol=1e-14)
+    assert a.shape in shapes
+
+
 def test_a_loop_goes_on_through_a_dropped_leading_axis(monkeypatch):
-    loops, loop = [], tiles._Tiling._loop
+    loops, loop = [], tiles._run_loop
     monkeypatch.setattr(tiles, "TILE_SIZE", 10)
-    monkeypatch.setattr(tiles._Tiling, "_loop", lambda *a: loops.append(a[1]) or loop(*a))
+    monkeypatch.setattr(tiles, "_run_loop", lambda *a: loops.append(a[1]) or loop(*a))
     a, b = random((1, 6, 6), "f8"), random((6, 1), "f8", seed=1)
     with running(Task(CPU)):
         x, y = xp.asarray(a), xp.asarray(b)
@@ -153,9 +174,9 @@ def test_reductions_that_are_ready_share_a_pass(make_spec, monkeypatch):
         centre = np.nansum(chunk, axis=0, keepdims=True) / np.sum(chunk == chunk, axis=0)
         return np.nansum((chunk - centre) ** 2, axis=0, keepdims=True) + np.nanmax(chunk, axis=0)
 
-    passes, loop = [], tiles._Tiling._loop
+    passes, loop = [], tiles._run_loop
     monkeypatch.setattr(tiles, "TILE_SIZE", 64)
-    monkeypatch.setattr(tiles._Tiling, "_loop", lambda *a: passes.append(a[1]) or loop(*a))
+    monkeypatch.setattr(tiles, "_run_loop", lambda *a: passes.append(a[1]) or loop(*a))
     values = np.random.default_rng(0).random((30, 40))
     x = cubed.from_array(values, chunks=values.shape, spec=make_spec())
     found = cubed.map_blocks(function, x, dtype="f8", chunks=(1, 40)).compute()

@@ -16,6 +16,7 @@ import torch
 from torchcubed.devices.dtypes import NUMPY_DTYPES, from_numpy
 
 SMALLEST_POOLED = 256 << 10
+_HUGE_PAGE, _MOST_ROUNDING = 2 << 20, 1 / 32
 
 
 class _Block(NamedTuple):
@@ -91,15 +92,19 @@ class BufferPool:
         return None
 
 
-def _map_pages(nbytes: int) -> mmap.mmap:
+def _map_pages(nbytes: int) -> Any:
+    """On Linux a block is laid on huge pages, as one of those takes one fault in place of 512."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, nbytes)
+    if (rounded := -(-nbytes // _HUGE_PAGE) * _HUGE_PAGE) <= nbytes * (1 + _MOST_ROUNDING):
+        nbytes = rounded
     # The default is to share the pages, even with a forked child.
-    block = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -_Block.of(pages).address % _HUGE_PAGE
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel built without huge pages
-            block.madvise(mmap.MADV_HUGEPAGE)
-    return block
+            pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    return memoryview(pages)[start : start + nbytes]
 
 
 HOST_POOL = BufferPool(_map_pages)

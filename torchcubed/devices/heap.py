@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 LEAST_SLACK, MOST_SLACK = 2 << 20, 64 << 20
-# Memory cannot grow by much in this time, and reading its size takes a hundredth of it.
-_SECONDS_BETWEEN_LOOKS = 0.002
+# The size is read again once the heap could have grown by its slack, at this many bytes a second.
+_FASTEST_GROWTH = 2e9
 _LARGEST_REUSED = 16 << 20
 _next_look = 0.0
 _lowest = 0  # the fewest resident bytes that were seen since the last trim
@@ -31,7 +31,7 @@ def trim_heap(slack: int = 0) -> None:
     now = time.monotonic()
     if (slack and now < _next_look) or not (trim := _malloc_trim()):
         return
-    _next_look = now + _SECONDS_BETWEEN_LOOKS
+    _next_look = now + slack / _FASTEST_GROWTH
     resident = _resident_bytes()
     _lowest = min(_lowest, resident)
     if resident - _lowest >= slack:

@@ -1,34 +1,24 @@
 """Rewriting a program so that its tiles take fewer passes. Kernels need none of this."""
 
 from collections import Counter
-from functools import lru_cache
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from torchcubed.kernels.node import Kind
 from torchcubed.kernels.operations.reductions import absorbing
-from torchcubed.kernels.program import Call, Instruction, Program
+from torchcubed.kernels.program import Instruction, Program
 
 Shape = tuple[int, ...]
 
 
-def aligned(call: Call) -> Call:
-    """The call with leading axes of length one added, until all its arrays have as many axes.
+def aligned(program: Program, shapes: tuple[Shape, ...]) -> tuple[Program, list[Shape]]:
+    """With leading axes of length one added, until all the program's arrays have as many axes.
 
     A loop ends at a rearrangement. Those that only add or drop such axes, as where a chunk of one
     map joins a running total, then have nothing to do and are left out.
     """
-    program, shapes = _aligned(call.program, tuple(call.shapes))
-    pairs = zip(call.inputs, program.input_slots, strict=True)
-    return Call(program, [with_shape(tensor, shapes[slot]) for tensor, slot in pairs], shapes)
-
-
-def with_shape(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
-    return tensor if tensor.shape == shape else tensor.view(shape)
-
-
-@lru_cache(256)
-def _aligned(program: Program, shapes: tuple[Shape, ...]) -> tuple[Program, list[Shape]]:
     ndim = max(map(len, shapes))
     added = [ndim - len(shape) if shape else 0 for shape in shapes]  # scalars stay scalars
     longer = [(1,) * count + shape for count, shape in zip(added, shapes, strict=True)]
@@ -46,7 +36,34 @@ def _aligned(program: Program, shapes: tuple[Shape, ...]) -> tuple[Program, list
     return Program(tuple(instructions), tuple(same_as[slot] for slot in program.outputs)), longer
 
 
-@lru_cache(256)
+def memory_order(inputs: Sequence[torch.Tensor]) -> Shape:
+    """The axes of the largest inputs from the outermost in memory, if that is not their own order.
+
+    xarray moves the axis that it works along to the end. Tiles in that order would transpose.
+    """
+    size, orders = max(map(torch.numel, inputs)), set()
+    for tensor in (each for each in inputs if each.numel() == size):
+        if tensor.is_contiguous():
+            return ()
+        strides = tensor.stride()
+        moving = [axis for axis, n in enumerate(tensor.shape) if n > 1 and strides[axis]]
+        by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
+        orders.add(tuple(next(by_stride) if a in moving else a for a in range(tensor.ndim)))
+    return orders.pop() if len(orders) == 1 else ()
+
+
+def transposed(program: Program, shapes: list[Shape], order: Shape) -> tuple[Program, list[Shape]]:
+    """An `aligned` program and its shapes, for arrays whose axes are all put in this order."""
+    instructions = []
+    for each in program.instructions:
+        axes: Any = [None if axis is None else order.index(axis) for axis in each.axes]
+        is_placed = each.kind is Kind.REARRANGE and axes
+        axes = [axes[axis] for axis in order] if is_placed else sorted(axes)
+        instructions.append(each._replace(axes=tuple(axes)))
+    moved = [shape and tuple(shape[axis] for axis in order) for shape in shapes]
+    return Program(tuple(instructions), program.outputs), moved
+
+
 def fused(program: Program) -> Program:
     """A loop whose reductions do the pointwise work that only they read, where one call can."""
     steps = list(program.instructions)

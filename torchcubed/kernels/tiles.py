@@ -4,8 +4,8 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
 from torchcubed.kernels.node import Kind
 from torchcubed.kernels.operations.cpu_tiles import is_quicker_form
-from torchcubed.kernels.program import Call, Instruction, Program
-from torchcubed.kernels.tile_programs import aligned, fused, renumbered, with_shape
+from torchcubed.kernels.program import Call, Instruction, Program, Runner
+from torchcubed.kernels.tile_programs import aligned, fused, memory_order, renumbered, transposed
 
 # Elements in a tile, for each thread. Smaller tiles spend their time in Python.
 TILE_SIZE = 1 << 16
@@ -28,23 +28,53 @@ _SHORTEST_RUN = 1024
 # For each element, what an operation that is made of several of torch's may hold at once.
 _TEMPORARY_BYTES = 56
 _SMALLEST_TILE = 1024
-# Planning a loop takes as long as a slow operation on this many elements.
+# Setting up a loop takes as long as a slow operation on this many elements.
 _SMALLEST_QUICKER = 1 << 15
 
 Shape = tuple[int, ...]
 Tensors = Sequence[torch.Tensor]
+Scratch = dict[torch.Size, list[torch.Tensor]]  # one loop's spare tiles, by shape
+TileRunner = Callable[[Tensors, Tensors, Scratch], None]
 
 
 def run_tiled(call: Call) -> list[torch.Tensor]:
-    on_cpu = call.inputs[0].device == CPU
-    size = max(map(math.prod, call.shapes))
-    tile_size = _cached_tile(size) if on_cpu else _fitting_tile(call.program)
-    if size <= tile_size and not (on_cpu and _has_quicker_forms(call.program, size)):
-        return call.program.run(call.inputs)
-    tiling = _Tiling(looped := aligned(call), tile_size)
-    tiling.materialise(list(looped.program.outputs))
-    pairs = zip(looped.program.outputs, call.program.outputs, strict=True)
-    return [with_shape(tiling.values[slot], call.shapes[own]) for slot, own in pairs]
+    device, size = call.inputs[0].device, max(map(math.prod, call.shapes))
+    tile_size = _cached_tile(size) if device == CPU else _fitting_tile(call.program)
+    order = memory_order(call.inputs) if device == CPU and size > tile_size else ()
+    return _runner(call.program, tuple(call.shapes), order, tile_size, device)(call.inputs)
+
+
+@lru_cache(256)
+def _runner(
+    program: Program, shapes: tuple[Shape, ...], order: Shape, tile_size: int, device: torch.device
+) -> Runner:
+    """Planning the loops takes as long as running them on a few MB, so chunks share a plan."""
+    size = max(map(math.prod, shapes))
+    if size <= tile_size and not (device == CPU and _has_quicker_forms(program, size)):
+        return program.runner()
+    looped, longer = aligned(program, shapes)
+    order = (*range(added := max(map(len, longer)) - len(order)), *(added + a for a in order))
+    back = tuple(map(order.index, range(len(order))))
+    tiling = _Tiling(*transposed(looped, longer, order), tile_size, device)
+    tiling.materialise(list(looped.outputs))
+    slots, outputs = looped.input_slots, list(zip(looped.outputs, program.outputs, strict=True))
+
+    def run(inputs: Tensors) -> list[torch.Tensor]:
+        pairs = zip(slots, inputs, strict=True)
+        values = {at: _permuted(_with_shape(x, longer[at]), order) for at, x in pairs}
+        for operands, stage, results in tiling.stages:
+            values.update(zip(results, stage([values[at] for at in operands]), strict=True))
+        return [_with_shape(_permuted(values[slot], back), shapes[own]) for slot, own in outputs]
+
+    return run
+
+
+def _with_shape(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+    return tensor if tensor.shape == shape else tensor.view(shape)
+
+
+def _permuted(tensor: torch.Tensor, order: Shape) -> torch.Tensor:
+    return tensor.permute(order) if tensor.ndim and list(order) != sorted(order) else tensor
 
 
 def _cached_tile(size: int) -> int:
@@ -75,27 +105,34 @@ def _fitting_tile(program: Program) -> int:
 class _Tiling:
     """Splits a program into loops, each over one shape: pointwise work, then any reductions."""
 
-    def __init__(self, call: Call, tile_size: int) -> None:
-        self.instructions = call.program.instructions
-        self.shapes = call.shapes
+    def __init__(
+        self, program: Program, shapes: list[Shape], tile_size: int, device: torch.device
+    ) -> None:
+        self.instructions = program.instructions
+        self.shapes = shapes
         self.tile_size = tile_size
-        self.device = call.inputs[0].device
-        self.values = dict(zip(call.program.input_slots, call.inputs, strict=True))
+        self.device = device
+        self.whole = set(program.input_slots)  # the slots whose values the stages so far give
+        self.stages: list[tuple[list[int], Runner, list[int]]] = []  # operands, function, results
 
     def materialise(self, slots: list[int]) -> None:
         loops: dict[Shape, list[int]] = {}
-        for slot in sorted(set(slots) - self.values.keys()):
+        for slot in sorted(set(slots) - self.whole):
             each = self.instructions[slot]
             if each.kind is Kind.REARRANGE:
-                self.materialise([each.operands[0]])
-                self.values[slot] = each.function()(self.values[each.operands[0]])
+                self.materialise(operands := list(each.operands))
+                self._add(operands, self._subprogram([slot], operands, [slot]).runner(), [slot])
             else:
                 looped = each.operands[0] if each.kind is Kind.REDUCE else slot
                 loops.setdefault(self.shapes[looped], []).append(slot)
         for shape, wanted in loops.items():
             self.materialise(self._body(shape, wanted)[1])
-            if wanted := [slot for slot in wanted if slot not in self.values]:
+            if wanted := [slot for slot in wanted if slot not in self.whole]:
                 self._loop(shape, [*wanted, *self._companions(shape, wanted)])
+
+    def _add(self, operands: list[int], stage: Runner, results: list[int]) -> None:
+        self.stages.append((operands, stage, results))
+        self.whole.update(results)
 
     def _companions(self, shape: Shape, wanted: list[int]) -> list[int]:
         """Other reductions that are ready to run, and can share a loop's pass over its operands."""
@@ -105,58 +142,42 @@ class _Tiling:
             for slot, each in enumerate(self.instructions)
             if self._reduced_axes(slot) in reduced
             and self.shapes[each.operands[0]] == shape
-            and not (slot in self.values or slot in wanted)
-            and self.values.keys() >= set(self._body(shape, [slot])[1])
+            and not (slot in self.whole or slot in wanted)
+            and self.whole >= set(self._body(shape, [slot])[1])
         ]
 
     def _body(self, shape: Shape, wanted: list[int]) -> tuple[list[int], list[int]]:
         """The slots that a loop computes, and those that must be whole before it starts."""
         body, operands = set(wanted), set[int]()
         for slot in range(max(wanted), -1, -1):
-            if slot in body and slot not in self.values:
+            if slot in body and slot not in self.whole:
                 for used in self.instructions[slot].operands:
                     inside = self.instructions[used].kind is Kind.POINTWISE
-                    inside = inside and self.shapes[used] == shape and used not in self.values
+                    inside = inside and self.shapes[used] == shape and used not in self.whole
                     (body if inside else operands).add(used)
-        return sorted(body - self.values.keys()), sorted(operands)
+        return sorted(body - self.whole), sorted(operands)
 
     def _loop(self, shape: Shape, wanted: list[int]) -> None:
         body, operands = self._body(shape, wanted)
         program = self._subprogram(body, operands, wanted)
-        inputs = [self.values[slot] for slot in operands]
         on_cpu, size = self.device == CPU, math.prod(shape)
         if size <= self.tile_size and not (on_cpu and _has_quicker_forms(program, size)):
-            self.values.update(zip(wanted, program.run(inputs), strict=True))
+            self._add(operands, program.runner(), wanted)
             return
 
         reduced = [self._reduced_axes(slot) for slot in wanted]
         size = self.tile_size * (_LONE_OPERATION_FACTOR if len(body) == 1 and on_cpu else 1)
         tile = _tile_shape(shape, set().union(*reduced), size, _SHORTEST_RUN if on_cpu else 1)
         counts = [-(-n // step) for n, step in zip(shape, tile, strict=True)]
-        # A reduction leaves one partial result for each tile along its axes.
-        results = [
-            empty_tensor(
-                tuple(counts[axis] if axis in axes else n for axis, n in enumerate(shape)),
-                STORAGE_DTYPES[self.instructions[slot].dtype],
-                self.device,
-            )
-            for slot, axes in zip(wanted, reduced, strict=True)
-        ]
-        input_tiles = [
-            _split(tensor.expand(shape), tile) if tensor.ndim else itertools.repeat(tensor)
-            for tensor in inputs
-        ]
-        result_tiles = [
-            _split(result, tuple(1 if axis in axes else n for axis, n in enumerate(tile)))
-            for result, axes in zip(results, reduced, strict=True)
-        ]
+        results = []
+        for slot, axes in zip(wanted, reduced, strict=True):
+            each = self.instructions[slot]
+            parts = tuple(counts[axis] if axis in axes else n for axis, n in enumerate(shape))
+            own = tuple(1 if axis in axes else n for axis, n in enumerate(tile))
+            merge = None if parts == self.shapes[slot] else each.function()
+            results.append(_Result(parts, STORAGE_DTYPES[each.dtype], own, merge))
         run = _tile_runner(fused(program) if on_cpu else program, on_cpu)
-        tiles = zip(*input_tiles, strict=False), zip(*result_tiles, strict=True)
-        for sources, targets in zip(*tiles, strict=False):
-            run(sources, targets)
-        for slot, result in zip(wanted, results, strict=True):
-            complete = result.shape == self.shapes[slot]
-            self.values[slot] = result if complete else self.instructions[slot].function()(result)
+        self._add(operands, partial(_run_loop, run, shape, tile, results, self.device), wanted)
 
     def _reduced_axes(self, slot: int) -> tuple[int, ...]:
         each = self.instructions[slot]
@@ -168,7 +189,33 @@ class _Tiling:
         return renumbered(leaves | {at: old[at] for at in body}, wanted)
 
 
-def _tile_runner(program: Program, on_cpu: bool) -> Callable[[Tensors, Tensors], None]:
+class _Result(NamedTuple):
+    """Of a loop. A reduction leaves one partial result for each tile along its axes."""
+
+    shape: Shape
+    dtype: torch.dtype
+    tile: Shape
+    merge: Callable[[torch.Tensor], torch.Tensor] | None  # of the partial results
+
+
+def _run_loop(
+    run: TileRunner,
+    shape: Shape,
+    tile: Shape,
+    results: list[_Result],
+    device: torch.device,
+    inputs: Tensors,
+) -> list[torch.Tensor]:
+    made = [empty_tensor(each.shape, each.dtype, device) for each in results]
+    sources = [_split(x.expand(shape), tile) if x.ndim else itertools.repeat(x) for x in inputs]
+    targets = [_split(x, each.tile) for x, each in zip(made, results, strict=True)]
+    scratch: Scratch = {}
+    for pair in zip(zip(*sources, strict=False), zip(*targets, strict=True), strict=False):
+        run(*pair, scratch)
+    return [each.merge(x) if each.merge else x for x, each in zip(made, results, strict=True)]
+
+
+def _tile_runner(program: Program, on_cpu: bool) -> TileRunner:
     """Like `Program.runner`, for operands of one shape, with its results put into given tensors.
 
     Where it can, an operation writes to its target or to one of a few scratch tiles, which stay in
@@ -199,9 +246,8 @@ def _tile_runner(program: Program, on_cpu: bool) -> Callable[[Tensors, Tensors],
 
     unset = [None] * len(steps)
     widest = max(program.input_slots, key=lambda slot: instructions[slot].ndim)
-    scratch: dict[torch.Size, list[torch.Tensor]] = {}
 
-    def run(sources: Tensors, targets: Tensors) -> None:
+    def run(sources: Tensors, targets: Tensors, scratch: Scratch) -> None:
         shape = sources[widest].shape
         if not scratch:  # the first tile is the largest
             scratch[shape] = [torch.empty(shape, dtype=d, device=CPU) for d in scratch_dtypes]
