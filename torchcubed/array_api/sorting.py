@@ -4,7 +4,9 @@ On the CPU, NumPy sorts the tensor's memory: its vectorised sort is many times q
 """
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +27,8 @@ from torchcubed.kernels.operations.integers import flip_order
 
 # Lanes are copied and sorted this many bytes at a time, so that they stay in the cache in between.
 _CACHED_BYTES = 1 << 18
+# NumPy's sort spends most of its time on a lane of up to this length in being called for it.
+_LONGEST_NETWORK, _NETWORK_BYTES = 20, 4 << 20
 
 
 def comparable(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -105,22 +109,86 @@ def values_at_ranks(rows: Array, table: np.ndarray, skips_nan: bool) -> tuple[Ar
 
     def pick(tensor: torch.Tensor) -> list[torch.Tensor]:
         lanes = to_numpy(tensor, rows.dtype).reshape(-1, length)
-        step = min(len(lanes), max(1, _CACHED_BYTES // lanes[0].nbytes))
-        scratch, starts = np.empty((step, length), rows.dtype), np.arange(step)[:, None] * length
-        values = np.empty((len(lanes), table.shape[1]), rows.dtype)
-        numbers = np.full(len(lanes), length, INDEX)
-        for start in range(0, len(lanes), step):
-            counts = numbers[start : start + step]
-            part = scratch[: len(counts)]
-            part[...] = lanes[start : start + step]
-            part.sort(-1, "stable" if part.itemsize == 1 else None)
-            if (has_nan := part[:, -1] != part[:, -1]).any():  # NaN is sorted last
-                counts[...] = np.where(has_nan, skips_nan and np.isnan(part).argmax(-1), length)
-            values[start : start + step] = part.take(table.take(counts, 0) + starts[: len(part)])
-        return [from_numpy(each.reshape(*outer, -1)) for each in (values, numbers)]
+        is_short = length <= _LONGEST_NETWORK and _lie_side_by_side(lanes)
+        # NumPy is slow along a short last axis, so the ranks come first.
+        ranks, values = table.T.copy(), np.empty((table.shape[1], len(lanes)), rows.dtype)
+        numbers, start = np.empty(len(lanes), INDEX), 0
+        for each in (_sorted_side_by_side if is_short else _sorted_in_turn)(lanes):
+            part = slice(start, start := start + len(each.starts))
+            numbers[part] = each.numbers if skips_nan else length * (each.numbers == length)
+            values[:, part] = each.values.take(
+                each.places[ranks].take(numbers[part], 1) + each.starts
+            )
+        return [from_numpy(each.reshape(*outer, -1)) for each in (values.T, numbers)]
 
     values, numbers = record.run_now("sort", pick, [node_of(rows)])
     return wrap(record.leaf(values, rows.dtype)), wrap(record.leaf(numbers, INDEX))
+
+
+class _Sorted(NamedTuple):
+    """Some lanes with NaN last. Lane `i` has its rank `r` at `values[starts[i] + places[r]]`."""
+
+    values: np.ndarray
+    starts: np.ndarray
+    places: np.ndarray
+    numbers: Any  # how many of each lane's values are not NaN
+
+
+def _sorted_in_turn(lanes: np.ndarray) -> Iterator[_Sorted]:
+    length, step = lanes.shape[1], min(len(lanes), max(1, _CACHED_BYTES // lanes[0].nbytes))
+    scratch, starts = np.empty((step, length), lanes.dtype), np.arange(step) * length
+    for start in range(0, len(lanes), step):
+        part = scratch[: len(lanes) - start]
+        part[...] = source = lanes[start : start + step]
+        part.sort(-1, "stable" if part.itemsize == 1 else None)
+        if not (has_nan := part[:, -1] != part[:, -1]).any():
+            numbers: Any = length
+        elif _lie_side_by_side(lanes):
+            numbers = _count_numbers(source.T)
+        else:
+            numbers = np.where(has_nan, np.isnan(part).argmax(-1), length)
+        yield _Sorted(scratch, starts[: len(part)], np.arange(length), numbers)
+
+
+def _sorted_side_by_side(lanes: np.ndarray) -> Iterator[_Sorted]:
+    """By a sorting network, whose every exchange is two vectorised calls on many lanes."""
+    length, step = lanes.shape[1], min(len(lanes), _NETWORK_BYTES // lanes[0].nbytes)
+    scratch, starts = host_array((length + 1, step), lanes.dtype), np.arange(step)
+    for start in range(0, len(lanes), step):
+        part = scratch[:, : len(lanes) - start]
+        part[:length] = lanes[start : start + step].T
+        numbers = _count_numbers(part[:length])
+        rows, (*held_in, spare) = list(part), range(length + 1)
+        for low, high in _exchanges(length):
+            a, b = rows[held_in[low]], rows[held_in[high]]
+            np.fmin(a, b, out=rows[spare])  # which passes over NaN, where `maximum` keeps it
+            np.maximum(a, b, out=b)
+            held_in[low], spare = spare, held_in[low]
+        yield _Sorted(scratch, starts[: part.shape[1]], np.array(held_in) * step, numbers)
+
+
+def _lie_side_by_side(lanes: np.ndarray) -> bool:
+    """Whether the lanes are neighbours in memory, and short enough for a byte to count one."""
+    return lanes.strides[0] == lanes.itemsize and lanes.shape[1] < 256
+
+
+def _count_numbers(rows: np.ndarray) -> np.ndarray:
+    return np.add.reduce((rows == rows).view(np.uint8), 0, np.uint8)
+
+
+@cache
+def _exchanges(length: int) -> list[tuple[int, int]]:
+    """The pairs that Batcher's odd-even merge sort compares, in order."""
+    pairs = []
+    for merged in (1 << power for power in range((length - 1).bit_length())):
+        for gap in (merged >> shift for shift in range(merged.bit_length())):
+            pairs += [
+                (low, low + gap)
+                for low in range(gap % merged, length - gap)
+                if (low - gap % merged) // gap % 2 == 0
+                and low // (2 * merged) == (low + gap) // (2 * merged)
+            ]
+    return pairs
 
 
 def _torch_order(keys: torch.Tensor, axis: int, descending: bool) -> torch.Tensor:

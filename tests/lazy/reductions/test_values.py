@@ -85,6 +85,15 @@ def test_quantiles_of_many_short_lanes(chunked, dtype):
         np.testing.assert_allclose(found.compute()[..., some], wanted, 1e-6, strict=True)
 
 
+@pytest.mark.parametrize("length", [*range(1, 23), 255, 256])
+def test_every_rank_of_lanes_that_lie_side_by_side(chunked, length):
+    v = random((length, 600))
+    v[1:][v[1:] < 0.2], v[v > 0.95] = np.nan, np.inf
+    q = np.linspace(0, 1, length)
+    found = lazy.nanquantile(chunked(v, v.shape), q, 0, method="nearest").compute()
+    np.testing.assert_array_equal(found, np.nanquantile(v, q, 0, method="nearest"))
+
+
 def test_a_quantile_counts_the_numbers_of_each_lane(chunked):
     v = np.where(np.tri(27, dtype=bool), random((27, 27)), np.nan)
     assert_allclose(lazy.nanquantile(chunked(v, 9), 0.9, 1), np.nanquantile(v, 0.9, 1), 1e-6)
