@@ -116,10 +116,13 @@ def _reduced(
         if name in _PICKING or isinstance(fill_value, np.datetime64 | np.timedelta64):
             is_date = isinstance(fill_value, np.datetime64 | np.timedelta64)
             fill_value = fill_value.astype(source).astype(np.int64) if is_date else None
-    elif source.kind == "b" and name not in ("any", "all"):
-        x = lazy.astype(x, np.int64)
+    numbers = x.dtype
+    if source.kind == "b" and name not in ("any", "all"):
+        numbers = np.dtype(np.int64)
+        # Booleans are counted as they are, which saves writing eight bytes for each.
+        x = x if is_served and name == "sum" else lazy.astype(x, numbers)
     agg = aggregations._initialize_aggregation(
-        func, dtype, x.dtype, fill_value, min_count, finalize_kwargs
+        func, dtype, numbers, fill_value, min_count, finalize_kwargs
     )
     final, empty, scarce = agg.dtype["final"], agg.fill_value[agg.name], agg.fill_value["user"]
     if name in ("mean", "median", "quantile") and _holds_dates(x):

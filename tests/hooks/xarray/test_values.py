@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 from torchcubed.hooks.declaring import HOOKS
+from torchcubed.runtime.schedule import schedule_of
 
 
 @pytest.fixture
@@ -102,3 +103,16 @@ def test_a_dimension_may_have_any_name(dim, ours):
     held = xr.Dataset({"v": (dim, [0.0, 2.0])}, {dim: [0, 2]})
     for ds in (held, held.chunk(**{dim: 1}, **ours)):
         assert ds.interp(**{dim: [1]}).v.values.tolist() == [1]
+
+
+@pytest.mark.parametrize("name", ["idxmax", "idxmin"])
+def test_the_label_of_an_extreme_takes_one_pass(name, ours, tmp_path):
+    values = np.random.default_rng(0).random((40, 5), "f4")
+    values[::3, 0], values[:, 1], values[7, 2], values[9, 2] = np.nan, np.nan, np.inf, -np.inf
+    whole = xr.DataArray(values, {"t": np.arange(40) * 2}, ("t", "x"), "v", {"units": "K"})
+    whole.to_zarr(tmp_path / "v", encoding={"v": {"chunks": (10, 5)}}, consolidated=False)
+    opened = xr.open_zarr(tmp_path / "v", consolidated=False, **ours).v
+    found = getattr(opened, name)("t", keep_attrs=True)
+    xr.testing.assert_identical(found.compute(), getattr(whole, name)("t", keep_attrs=True))
+    steps = schedule_of(found.data.plan()).steps.values()
+    assert sum(any(step.variables[x].shape == (40, 5) for x in step.rereads) for step in steps) == 1

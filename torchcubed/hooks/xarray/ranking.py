@@ -13,6 +13,7 @@ from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
 from torchcubed.hooks.xarray.recognising import holds_ours, is_ours
 from torchcubed.lazy.reductions import ranks
+from torchcubed.lazy.reductions.along import reduce_by
 
 Original = Callable[..., Any]
 
@@ -75,6 +76,26 @@ def positions(
         each: index.copy(deep=False, data=index.data // stride % variable.sizes[each])
         for each, stride in zip(dims, strides, strict=True)
     }
+
+
+@hook("xarray.computation.computation:_calc_idxminmax", "array, func, dim, skipna, fill_value, ...")
+def labels_of_extremes(
+    original: Original, *, array: Any, func: Any, skipna: Any, fill_value: Any, **options: Any
+) -> Any:
+    """xarray looks for the lanes that are all NaN first, which would read the array twice."""
+    if skipna is False or not (is_ours(array.variable._data) and array.dtype.kind == "f"):
+        return original(array=array, func=func, skipna=skipna, fill_value=fill_value, **options)
+    name = "nanargmax" if func(xr.DataArray([0, 1], dims="x"), dim="x").item() else "nanargmin"
+    find, found = partial(reduce_by, name, keepdims=False, split_every=None, empty=-1), []
+
+    def search(array: Any, dim: Any, keep_attrs: Any, **_: Any) -> Any:
+        found.append(
+            index := array.reduce(find, axis=array.get_axis_num(dim), keep_attrs=keep_attrs)
+        )
+        return index.copy(deep=False, data=lazy.maximum(index.data, 0))
+
+    labels = original(array=array, func=search, skipna=False, **options)
+    return labels.where(found[0] >= 0, fill_value).assign_attrs(labels.attrs)
 
 
 @hook("xarray.core.dataset:Dataset.rank", "self, dim, pct, keep_attrs")

@@ -54,9 +54,13 @@ def reduce_by(
     *,
     where: Any = True,
     ddof: float = 0.0,
+    empty: int | None = None,
     **options: Any,
 ) -> Lazy:
-    """As NumPy's function `name`. `options` are `dtype` and `initial`, where None is absent."""
+    """As NumPy's function `name`. `options` are `dtype` and `initial`, where None is absent.
+
+    `empty` is the position that `nanargmax` gives, in place of an error, for a lane of NaN alone.
+    """
     x = lazy_of(x, where)
     axes = reduced_axes(axis, x.ndim)
     operands = [(x, range(x.ndim))]
@@ -78,6 +82,7 @@ def reduce_by(
         skips=name.startswith("nan"),
         ddof=float(ddof),
         initial=options.get("initial"),
+        empty=empty,
         total=widened(dtype),
         size=math.prod(along.lengths),
     )
@@ -142,18 +147,18 @@ def _finish(statistic: Statistic, fold: Fold, state: Any) -> Any:
     state = state if len(fold.fields) > 1 else {"value": state}
     result = fold.finish(state)
     if fold.takes_positions and statistic.drops_nan:
-        result = _as_nanargmax_gives(fold, state, result)
+        result = _as_nanargmax_gives(statistic, fold, state, result)
     if statistic.initial is not None:
         merge = np.multiply if statistic.name == "prod" else fold.ufunc
         result = merge(result, np.asarray(statistic.initial, statistic.dtype))
     return cast(result, statistic.dtype)
 
 
-def _as_nanargmax_gives(fold: Fold, state: State, positions: Any) -> Any:
+def _as_nanargmax_gives(statistic: Statistic, fold: Fold, state: State, positions: Any) -> Any:
     """NumPy refuses a lane of NaN alone, and otherwise lets NaN tie with the losing infinity."""
-    if np.any(state["rank"] == 0):
+    if statistic.empty is None and np.any(state["rank"] == 0):
         raise ValueError("All-NaN slice encountered")
-    return np.where(state["value"] == fold.fields[0][2], 0, positions)
+    return np.where((state["value"] == fold.fields[0][2]) & (state["rank"] > 0), 0, positions)
 
 
 def _result_dtype(name: str, x: Lazy, axes: tuple[int, ...], options: dict[str, Any]) -> DType:
