@@ -77,6 +77,7 @@ ALONG_LANES = {
     "position": lambda x: np.argmax(np.nan_to_num(x), axis=2),
     "sorted": lambda x: np.sort(x, axis=-1),
     "median": lambda x: np.nanmedian(x, axis=2),
+    "weighted": lambda x: np.einsum("tlyx,y->tl", np.nan_to_num(x), np.arange(10.0)),
     "eddies": lambda x: x - np.nanmax(x, axis=3, keepdims=True),
     "a box over time": lambda x: np.nanmean(x[:, 2, 1:4], axis=0),
 }

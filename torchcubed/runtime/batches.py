@@ -51,10 +51,8 @@ class Handouts:
 
 
 def _gains_from_joins(step: Step) -> bool:
-    is_plain = step.walk.axis is None and all(op.traits.pure or op.loads for op in step.ops)
-    if not is_plain or step.devices != ("cpu",) or any(op.is_looping for op in step.ops):
-        return False
-    return step.join_limit(*step.outputs) >= _SMALLEST_BATCH
+    is_plain = all((op.traits.pure or op.loads) and not op.is_looping for op in step.ops)
+    return is_plain and step.walk.axis is None and step.join_limit(*step.outputs) >= _SMALLEST_BATCH
 
 
 def run_batch(batch: Sequence[Coords], *, config: Assignment) -> list[Finished]:

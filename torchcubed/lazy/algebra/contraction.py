@@ -151,6 +151,7 @@ def _contract_once(
         "chunks": chunks,
         "extra_bytes": scratch * (sum(sizes) if is_matrix_product else max(sizes)),
         "traits": PURE if summed else CHEAP,
+        "selectable": () if is_matrix_product else range(len(out)),
     }
     if all(lengths[name] <= chunks[name] for name in summed):
         return blockwise(label, function, out, *terms, dtype=dtype, **options)

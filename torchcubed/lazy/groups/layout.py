@@ -17,6 +17,7 @@ from torchcubed.lazy.build import (
     chunk_shape,
     cuts_of,
     grid_of,
+    is_uneven,
     task_memory,
 )
 from torchcubed.lazy.chunking import (
@@ -43,8 +44,8 @@ _FEWEST_ELEMENTS = 1 << 16
 _READS_WORTH_A_COPY = 32
 # Small chunks are joined up to this size, if at least so many go into each.
 _JOINED_BYTES, _LEAST_JOIN = 16 << 20, 4
-# An array of up to so many bytes is still left in so many chunks.
-_SMALL_ARRAY, _FEWEST_JOINED = 8 << 20, 32
+# So many chunks are left for the workers. But a short row is joined whole, unless tiny or uneven.
+_FEWEST_JOINED, _SHORT_ROW, _TINY_ARRAY = 32, 64, 256 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,10 +169,11 @@ def _joined(x: Lazy) -> Shape:
     """
     chunks, count = chunk_shape(x), grid_of(x).counts[-1]
     times = min(_JOINED_BYTES, task_memory(x) // 64) // max(chunk_bytes(x), 1)
-    times = min(times, count if x.nbytes > _SMALL_ARRAY else count // _FEWEST_JOINED)
+    may_be_whole = x.nbytes > _TINY_ARRAY and not is_uneven(x)
+    times = min(times, max(count // _FEWEST_JOINED, _SHORT_ROW * may_be_whole))
     if times < _LEAST_JOIN or fixes_chunks(x) or x.dtype.hasobject:
         return chunks
-    return (*chunks[:-1], chunks[-1] * times)
+    return (*chunks[:-1], min(chunks[-1] * times, x.shape[-1]))
 
 
 def reads_by_edges(x: Lazy, labels: HostLabels, size: int, step: int) -> list[Table]:

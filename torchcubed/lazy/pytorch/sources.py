@@ -10,13 +10,12 @@ import networkx as nx
 import numpy as np
 import zarr
 
-from torchcubed.chunks.regions import Region, Selection, enclosing, select
+from torchcubed.chunks.regions import Selection, enclosing, select
 from torchcubed.compat import functions
 from torchcubed.compat.internals import CubedArray, Plan, VirtualArray, plan_of, storage_of
 from torchcubed.compat.linked_plans import whole_dag
 from torchcubed.compat.stores import show_slotted_grid
-from torchcubed.devices.buffers import host_array
-from torchcubed.lazy.build import Lazy, Shape, chunk_shape, evened
+from torchcubed.lazy.build import Lazy, chunk_shape, evened
 from torchcubed.lazy.dask.recognising import source_repeats
 from torchcubed.lazy.storing.persisting import persisted
 from torchcubed.plan.dataflow import Dataflow, array_devices, read_dataflow
@@ -154,7 +153,7 @@ class Reader:
             if name not in self._storages:
                 wanted.append(Wanted(name, selection, out))
             elif isinstance(selection[0], slice):
-                _read_region(self._storages[name], selection, out)
+                self._storages[name].read_into(selection, out)
             else:
                 _read_rows(self._storages[name], rows, selection, out)
         if wanted:
@@ -162,18 +161,6 @@ class Reader:
 
     def close(self) -> None:
         self._computed.close()
-
-
-def _read_region(storage: Storage, region: Region, out: np.ndarray) -> None:
-    unused = [out]
-
-    def allocate(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-        fits = unused and (shape, dtype) == (out.shape, out.dtype) and out.flags.c_contiguous
-        return unused.pop() if fits else host_array(shape, dtype)
-
-    found = storage.read(region, allocate)
-    if found.__array_interface__ != out.__array_interface__:
-        out[...] = found
 
 
 def _read_rows(storage: Storage, chunk: int, selection: Selection, out: np.ndarray) -> None:

@@ -307,7 +307,7 @@ class Evaluation:
         outside = self._held
         self._held = outside.inside(ops[0]) if ops[0].is_looping else outside
         for run in self._runs(ops, coords):
-            if default_device() == CPU and (join := join_of_run(self._step, ops, run)):
+            if join := join_of_run(self._step, ops, run):
                 settle()
                 found = self.joined(join)
                 for op in ops:
@@ -328,8 +328,11 @@ class Evaluation:
         return results
 
     def _runs(self, ops: tuple[Op, ...], coords: Coords) -> list[Sequence[Coords]]:
-        limit = self._step.join_limit(*(name for op in ops for name in op.inputs))
-        return stretches(list(positions_of(ops[0].loops, coords)), min(limit, MOST_CHUNKS))
+        """The loop's positions, in runs that are likely to be joined, or else one by one."""
+        step, positions = self._step, list(positions_of(ops[0].loops, coords))
+        limit = min(step.join_limit(*(name for op in ops for name in op.inputs)), MOST_CHUNKS)
+        joins = limit > 1 and default_device() == CPU and join_of_run(step, ops, positions[:2])
+        return stretches(positions, limit if joins else 1)
 
     @contextmanager
     def _blaming(self, op: Op) -> Iterator[None]:

@@ -17,7 +17,6 @@ from torchcubed.chunks.resident import ResidentTable
 from torchcubed.chunks.values import Value
 from torchcubed.compat.functions import loaded_array
 from torchcubed.compat.stores import is_local
-from torchcubed.devices.buffers import host_array
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.registry import driver
 from torchcubed.plan.grid import Coords, Grid, Region, relative_to
@@ -113,15 +112,10 @@ class Exchange:
             return None
 
         def fill(coords: Coords, out: np.ndarray) -> None:
-            def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-                fits = (shape, dtype) == (out.shape, out.dtype) and out.flags.c_contiguous
-                return out if fits else host_array(shape, dtype)
-
-            future = early(variable, coords)
-            # NumPy copies nothing where an array is assigned to itself.
-            out[...] = (
-                future.result() if future else source.read(variable.selection(coords), allocate)
-            )
+            if future := early(variable, coords):
+                out[...] = future.result()
+            else:
+                source.read_into(variable.selection(coords), out)
 
         return fill
 

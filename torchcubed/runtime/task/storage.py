@@ -65,6 +65,16 @@ class Storage:
         parts = {field: each.read(region, allocate) for field, each in self.fields.items()}
         return parts if self.is_group else parts[None]
 
+    def read_into(self, region: Region, out: np.ndarray) -> None:
+        """`read`, with no copy if the region is decoded as one contiguous array."""
+        unused = [out]
+
+        def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+            fits = unused and (shape, dtype) == (out.shape, out.dtype) and out.flags.c_contiguous
+            return unused.pop() if fits else host_array(shape, dtype)
+
+        out[...] = self.read(region, allocate)  # NumPy skips assigning an array to itself
+
     async def read_async(self, region: Region, allocate: Allocate) -> Any:
         """`read`, for zarr's event loop. Every field must be a `StoredArray`."""
         region, fields = self._placed(region), self.fields.items()
