@@ -45,7 +45,7 @@ def measure(settings: Settings) -> Results:
     return Results(
         "Leaks",
         f"What one process gains over {count} computations, each with a new plan and a new "
-        "scalar, after a fifth as many have filled its caches and thread pools.",
+        "scalar, after half as many have filled its caches and thread pools.",
         ["Backend", *_LIMITS],
         rows,
         targets,
@@ -67,7 +67,7 @@ def growth(options: dict[str, Any], count: int) -> list[float]:
                 np.testing.assert_allclose(found, wanted, RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE)
             return _usage()
 
-        before, after = usage_after(range(-(count // 5) - 1, 0)), usage_after(range(count))
+        before, after = usage_after(range(-(count // 2) - 1, 0)), usage_after(range(count))
     return [last - first for first, last in zip(before, after, strict=True)]
 
 

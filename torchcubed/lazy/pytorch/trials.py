@@ -57,9 +57,11 @@ class Budget(NamedTuple):
     def of(cls, batched: Batched, x: Lazy) -> "Budget":
         weights = weight_bytes(batched.function)
         room = task_memory(x) - weights
-        # Each batch reads all the weights, so a large model is quicker with larger batches.
-        most = max(_QUICKEST_ON_CPU, weights) if _is_on_cpu(x) else room
-        return cls(batched.name, room, weights, min(room // 2, most))
+        if not _is_on_cpu(x):
+            return cls(batched.name, room, weights, room // 2)
+        # Each batch reads all the weights, so a large model is quicker with larger batches. But
+        # malloc may hold as much again in the holes that activations leave.
+        return cls(batched.name, room, weights, min(room // 5, max(_QUICKEST_ON_CPU, weights)))
 
     def batch_size(self, activations: Activations, row_bytes: int) -> int:
         """`row_bytes` is what the task's chunks take for each row."""

@@ -29,8 +29,8 @@ _WORTH_SHARING = 8 << 20
 # Larger chunks of a file are read one by one, which lets a spare core read ahead.
 _SMALL_CHUNK = 1 << 20
 # Fresh memory for a chunk costs a good part of what decoding it does. So the chunks of a local
-# array are kept only if they are read at least this many times on average.
-_READS_WORTH_KEEPING = 1.5
+# array are kept only if they are read at least this many times, and this share of them fits.
+_READS_WORTH_KEEPING, _LEAST_SHARE_KEPT = 1.5, 1 / 8
 # Gives the read of a chunk, if it began ahead of time.
 Early = Callable[[Variable, Coords], Future[Any] | None]
 # Puts a chunk into an array of its shape.
@@ -59,6 +59,10 @@ class Exchange:
             for name, rereads in step.rereads.items():
                 self._reads[name] = self._reads.get(name, 0) + max(rereads, 1)
                 self._readers.setdefault(name, set()).add(step.name)
+        sizes = {name: step.variables[name].nbytes for step in steps for name in step.rereads}
+        shared = sum(sizes[name] for name in sizes if len(self._readers[name]) > 1)
+        # A later step finds only those chunks that there was room for.
+        self._keeps_for_later = self.table.budget(CPU) >= _LEAST_SHARE_KEPT * shared
         self._opened: dict[Hashable, Any] = {n: Storage(x) for n, x in (results or {}).items()}
         self._spills: dict[str, Any] = {}
         self._wrapped: dict[str, bool] = {}  # loaded arrays that hide a Zarr array: is it direct?
@@ -209,12 +213,16 @@ class Exchange:
             return False
         if device != CPU:
             return True
-        if variable.name in step.producers:
-            return is_lazy(step, variable)
-        if variable.name in self.resident:
+        if variable.name in self.resident and variable.name not in step.producers:
             return False
-        source = self.open(variable)
-        return source.compressed and (reads >= _READS_WORTH_KEEPING or not source.direct)
+        if op := step.producers.get(variable.name):
+            is_decoded, is_quick = is_lazy(step, variable), reads_file(op)
+        else:
+            is_decoded, is_quick = self.open(variable).compressed, self.open(variable).direct
+        if not (is_decoded and is_quick):
+            return is_decoded
+        is_found_again = self._keeps_for_later or step.rereads.get(variable.name, 0) > 1
+        return is_found_again and reads >= _READS_WORTH_KEEPING
 
     def _spill(self, name: str, coords: Coords, value: Value) -> None:
         variable, data = self.resident[name], values.to_host(value)
