@@ -106,3 +106,15 @@ def test_reductions(mode, dtype):
             expected = getattr(np, name)(wide, axis=1, dtype=wide.dtype).astype(dtype)
             cases[name] = getattr(xp, name)(x, axis=1, dtype=dtype), expected, 16
         assert_all_same(cases, task)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "float64"])
+@pytest.mark.parametrize("shape", [(300, 16, 64), (2, 70, 4100), (5000, 70), (70_000, 3)])
+def test_chunks_larger_than_the_cache_sort_along_every_axis(shape, dtype):
+    values = np.random.default_rng(0).uniform(-99, 99, shape).astype(dtype)
+    if values.dtype.kind == "f":
+        values[values > 90] = np.nan
+    for layout in (lambda x: x, lambda x: x.T, lambda x: x[:, 1:]):
+        for axis in range(len(shape)):
+            found = xp.sort(layout(xp.asarray(values)), axis=axis)
+            np.testing.assert_array_equal(found, np.sort(layout(values), axis))

@@ -28,7 +28,8 @@ from torchcubed.kernels.operations.integers import flip_order
 # Lanes are copied and sorted this many bytes at a time, so that they stay in the cache in between.
 _CACHED_BYTES = 1 << 18
 # NumPy's sort spends most of its time on a lane of up to this length in being called for it.
-_LONGEST_NETWORK, _NETWORK_BYTES = 20, 4 << 20
+_LONGEST_NETWORK, _NETWORK_BYTES = 32, 4 << 20
+_CACHE_LINE = 64
 
 
 def comparable(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -84,19 +85,45 @@ def _numpy_sorts(tensor: torch.Tensor, dtype: DType) -> bool:
 
 
 def _host_sorted(values: np.ndarray, axis: int) -> np.ndarray:
-    kind: Any = "stable" if values.itemsize == 1 else None  # a counting sort
     ordered = host_array(values.shape, values.dtype)
-    if axis < values.ndim - 1:
+    length, outer = values.shape[axis], values.shape[:axis]
+    is_short = length * values.itemsize <= _CACHED_BYTES
+    has_wide_rows = values.flags.c_contiguous and values.nbytes >= _CACHED_BYTES * math.prod(outer)
+    if is_short and axis == values.ndim - 1:
+        sources, targets = (x.reshape(-1, length) for x in (values, ordered))
+    elif is_short and has_wide_rows:
+        sources, targets = (x.reshape(*outer, length, -1).mT for x in (values, ordered))
+    else:
         ordered[...] = values
-        ordered.sort(axis, kind)
+        ordered.sort(axis, _kind_of_sort(values))
         return ordered
-    lanes, sources = (each.reshape(-1, values.shape[-1]) for each in (ordered, values))
-    step = max(1, _CACHED_BYTES // lanes[0].nbytes)
-    for start in range(0, len(lanes), step):
-        part = lanes[start : start + step]
-        part[...] = sources[start : start + step]
-        part.sort(-1, kind)
+    for index in np.ndindex(sources.shape[:-2]):
+        for start, part, staged in _sorted_parts(sources[index]):
+            if staged is not None:
+                staged[...] = part
+            targets[index][start : start + len(part)] = part if staged is None else staged
     return ordered
+
+
+def _kind_of_sort(values: np.ndarray) -> Any:
+    return "stable" if values.itemsize == 1 else None  # a counting sort
+
+
+def _sorted_parts(lanes: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+    """A few sorted lanes at a time, after their first's index. Each takes the last one's memory.
+
+    Lanes that lie side by side are transposed through a copy, which is given too.
+    """
+    length, step = lanes.shape[1], min(len(lanes), max(1, _CACHED_BYTES // lanes[0].nbytes))
+    scratch = np.empty((step, length), lanes.dtype)
+    copies = _spread_rows(length, step, lanes.dtype).T if _lie_side_by_side(lanes) else None
+    for start in range(0, len(lanes), step):
+        part, source = scratch[: len(lanes) - start], lanes[start : start + step]
+        if (staged := None if copies is None else copies[: len(part)]) is not None:
+            staged[...] = source
+        part[...] = source if staged is None else staged
+        part.sort(-1, _kind_of_sort(part))
+        yield start, part, staged
 
 
 def values_at_ranks(rows: Array, table: np.ndarray, skips_nan: bool) -> tuple[Array, Array]:
@@ -135,19 +162,15 @@ class _Sorted(NamedTuple):
 
 
 def _sorted_in_turn(lanes: np.ndarray) -> Iterator[_Sorted]:
-    length, step = lanes.shape[1], min(len(lanes), max(1, _CACHED_BYTES // lanes[0].nbytes))
-    scratch, starts = np.empty((step, length), lanes.dtype), np.arange(step) * length
-    for start in range(0, len(lanes), step):
-        part = scratch[: len(lanes) - start]
-        part[...] = source = lanes[start : start + step]
-        part.sort(-1, "stable" if part.itemsize == 1 else None)
+    length = lanes.shape[1]
+    for _, part, staged in _sorted_parts(lanes):
         if not (has_nan := part[:, -1] != part[:, -1]).any():
             numbers: Any = length
-        elif _lie_side_by_side(lanes):
-            numbers = _count_numbers(source.T)
+        elif staged is not None and length < 256:  # which a byte can count
+            numbers = _count_numbers(staged.T)
         else:
             numbers = np.where(has_nan, np.isnan(part).argmax(-1), length)
-        yield _Sorted(scratch, starts[: len(part)], np.arange(length), numbers)
+        yield _Sorted(part, np.arange(0, part.size, length), np.arange(length), numbers)
 
 
 def _sorted_side_by_side(lanes: np.ndarray) -> Iterator[_Sorted]:
@@ -168,8 +191,17 @@ def _sorted_side_by_side(lanes: np.ndarray) -> Iterator[_Sorted]:
 
 
 def _lie_side_by_side(lanes: np.ndarray) -> bool:
-    """Whether the lanes are neighbours in memory, and short enough for a byte to count one."""
-    return lanes.strides[0] == lanes.itemsize and lanes.shape[1] < 256
+    """A lane that fills the cache alone gains nothing from its neighbours."""
+    return lanes.strides[0] == lanes.itemsize and lanes.shape[1] * _CACHE_LINE <= _CACHED_BYTES
+
+
+def _spread_rows(count: int, length: int, dtype: DType) -> np.ndarray:
+    """Rows that begin an odd number of cache lines apart, so that a column stays in the cache.
+
+    A column of maps of 256 by 256 falls into one set of it, and is five times as slow to copy.
+    """
+    lines = -(-length * dtype.itemsize // _CACHE_LINE) | 1
+    return np.empty((count, lines * _CACHE_LINE // dtype.itemsize), dtype)[:, :length]
 
 
 def _count_numbers(rows: np.ndarray) -> np.ndarray:

@@ -85,7 +85,7 @@ def test_quantiles_of_many_short_lanes(chunked, dtype):
         np.testing.assert_allclose(found.compute()[..., some], wanted, 1e-6, strict=True)
 
 
-@pytest.mark.parametrize("length", [*range(1, 23), 255, 256])
+@pytest.mark.parametrize("length", [*range(1, 35), 255, 256])
 def test_every_rank_of_lanes_that_lie_side_by_side(chunked, length):
     v = random((length, 600))
     v[1:][v[1:] < 0.2], v[v > 0.95] = np.nan, np.inf

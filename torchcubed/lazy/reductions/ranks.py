@@ -41,7 +41,9 @@ def _ranks(chunk: Any, axis: int, as_fractions: bool) -> Any:
     first = np.maximum.accumulate(np.where(differs, place, 0), axis=-1)
     ends = np.flip(np.where(np.roll(differs, -1, -1), place, length - 1), -1)
     last = np.flip(np.minimum.accumulate(ends, axis=-1), -1)
-    ranks = np.take_along_axis((first + last) / 2 + 1, np.argsort(order, axis=-1), -1)
+    # Four bytes sort several times as fast as eight.
+    inverse = np.argsort(order.astype(np.int32 if length < 1 << 31 else np.int64), axis=-1)
+    ranks = np.take_along_axis((first + last) / 2 + 1, inverse, -1)
     is_valid = chunk == chunk
     if as_fractions:
         ranks = ranks / np.sum(is_valid, axis=-1, keepdims=True)
