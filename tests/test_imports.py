@@ -22,6 +22,7 @@ def test_a_small_xarray_job_imports_only_what_it_uses(tmp_path):
         ours = {"spec": cubed.Spec(array_namespace=torchcubed)}
         ds = xr.open_zarr("in", chunked_array_type="cubed", from_array_kwargs=ours)
         (ds - ds.mean()).to_zarr("out")
+        assert ds.assign_coords(t=[0, 1, 2, 3]).interp(t=[2.5]).v.values.tolist() == [4.5]
         assert not loaded(), loaded()
         assert ds.groupby(held.g).mean().v.values.tolist() == [1.5, 4.5]
         assert set(loaded()) <= {"dask.array", "scipy"}, loaded()  # which flox itself needs

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from xarray.core import duck_array_ops, missing
-from xarray.core.utils import is_duck_dask_array, is_scalar, module_available
+from xarray.core.utils import is_duck_dask_array, is_scalar
 
 from torchcubed import lazy
 from torchcubed.hooks.declaring import hook
@@ -70,10 +70,10 @@ def fill_gaps(
     "self, coords, method, assume_sorted, kwargs, method_non_numeric, **coords_kwargs",
 )
 def interp_dataset(original: Original, dataset: xr.Dataset, /, *args: Any, **options: Any) -> Any:
-    """xarray chunks the coordinates for the sake of Dask's arrays, even when Dask is absent."""
+    """xarray chunks the coordinates for the sake of Dask's arrays, which would import Dask."""
     if not holds_ours(dataset) or any(map(is_duck_dask_array, arrays_in(dataset))):
         return original(dataset, *args, **options)
-    with xr.set_options(chunk_manager="dask" if module_available("dask") else "cubed"):
+    with xr.set_options(chunk_manager="cubed"):
         return original(dataset, *args, **options)
 
 
