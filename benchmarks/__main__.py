@@ -5,9 +5,9 @@ import importlib
 import sys
 from pathlib import Path
 
+from benchmarks import field, speed
 from benchmarks.chunk_files import CODECS
 from benchmarks.settings import Settings
-from benchmarks.speed import RUNNERS
 
 _DEFAULT = ("field", "archives", "speed", "slicing", "scaling", "inference", "training", "latency")
 _ALL = (*_DEFAULT, "scripts", "large", "cluster", "memory", "memory_families", "leaks", "gpu")
@@ -44,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         help="names from the table of the chosen benchmark",
     )
     add("--packings", nargs="+", choices=("float32", "int16"), help="for field")
-    add("--runners", nargs="+", choices=RUNNERS, help="for field, archives and speed")
+    runners = speed.RUNNERS | field.RUNNERS
+    add("--runners", nargs="+", choices=runners, help="for field, archives and speed")
     add("--codecs", nargs="+", choices=CODECS, help="for speed, inference and training")
     add("--scale", type=float, help="about how many times the standard amount of data")
     add("--repeats", type=int, help=f"timed runs, of which the best counts ({Settings.repeats})")

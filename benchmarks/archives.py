@@ -56,11 +56,11 @@ def run_cdo(job: ArchiveJob) -> None:
     subprocess.run(command, check=True, capture_output=True)
 
 
-RUNNERS = {name: field.RUNNERS[name] for name in ("dask", "built", "cold", "eager")}
+RUNNERS = {name: runner for name, runner in field.RUNNERS.items() if name != "io"}
 TARGETS = (
     ("built", "dask", "geometric mean", 5),
     ("built", "dask", "worst case", 1.5),
-    ("cold", "dask", "geometric mean", 3),
+    ("cold", "dask-cold", "geometric mean", 3),
 )
 _NETCDF_TARGETS = (("built", "dask", "worst case", 3), ("built", "cdo", "worst case", 1))
 _METHOD = (

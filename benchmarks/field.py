@@ -54,17 +54,20 @@ def run_io_alone(job: FieldJob) -> None:
 
 
 _OURS = Runner("torchcubed", "benchmarks.field:run_torchcubed")
+_DASK = Runner("Dask", "benchmarks.field:run_dask", warm_up="tiny")
 RUNNERS = {
-    "dask": Runner("Dask", "benchmarks.field:run_dask", warm_up="tiny"),
+    "dask": _DASK,
+    # Its tiny job also keeps numba's compiling, which takes seconds, out of the timing.
+    "dask-cold": replace(_DASK, label="Dask, first run", is_first_run=True),
     "built": replace(_OURS, label="kernels built", warm_up="kernels", keeps_kernels=True),
-    "cold": replace(_OURS, label="first run", warm_up="imports"),
+    "cold": replace(_OURS, label="first run", warm_up="imports", is_first_run=True),
     "eager": replace(_OURS, label="compile=False", options={"compile": False}),
     "io": Runner("I/O alone", "benchmarks.field:run_io_alone", checked=False),
 }
 TARGETS = (
     ("built", "dask", "geometric mean", 5.5),
     ("built", "dask", "worst case", 1.5),
-    ("cold", "dask", "geometric mean", 3),
+    ("cold", "dask-cold", "geometric mean", 3),
 )
 
 

@@ -13,7 +13,7 @@ RUNNERS = {
     "cubed": CUBED,
     "dask": DASK,
     "built": replace(TORCHCUBED, label="kernels built", warm_up="kernels", keeps_kernels=True),
-    "cold": replace(TORCHCUBED, label="first run", warm_up="imports"),
+    "cold": replace(TORCHCUBED, label="first run", warm_up="imports", is_first_run=True),
     "eager": replace(TORCHCUBED, label="compile=False", options={"compile": False}),
     "io": Runner("I/O alone", "benchmarks.io_alone:run_io_alone", checked=False),
 }

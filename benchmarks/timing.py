@@ -26,8 +26,10 @@ class Runner:
     options: dict[str, Any] = field(default_factory=dict)
     # What comes before the timing: the job itself, perhaps after a run that builds its kernels; a
     # tiny copy of it, for a runner with nothing to warm but its imports and its own compiler; or
-    # just the imports, in a new process for each job.
+    # just the imports.
     warm_up: Literal["job", "kernels", "tiny", "imports"] = "job"
+    # Whether each job has a new process, and is timed once.
+    is_first_run: bool = False
     # Whether kernels are kept from one benchmark run to the next. That only shortens the warm-up of
     # a runner that always compiles, but it could change what compile="auto" decides.
     keeps_kernels: bool = False
@@ -44,7 +46,7 @@ TORCHCUBED = Runner("torchcubed", "benchmarks.engines:run_torchcubed")
 
 def best_times(runner: Runner, jobs: Sequence[Job], repeats: int, folder: Path) -> list[float]:
     """The best seconds for each job, or NaN where the runner failed or wrote wrong values."""
-    cold = runner.warm_up == "imports"
+    cold = runner.is_first_run
     times = []
     for batch in [[job] for job in jobs] if cold else [jobs]:
         with tempfile.TemporaryDirectory() as empty:

@@ -122,9 +122,10 @@ def test_a_runner_that_writes_nothing_cannot_pass_on_earlier_output(job, folder,
 
 
 def test_the_speed_targets_take_the_mean_and_the_worst_case():
-    times = {"dask": np.array([72, 0.5]), "built": np.array([1, 1]), "cold": np.array([4, 4])}
+    times = {"dask": np.array([72, 0.5]), "built": np.array([1, 1])}
+    times |= {"dask-cold": np.array([32, 2]), "cold": np.array([4, 4])}
     targets = comparison.targets("raw", ["a", "b"], times, field.RUNNERS, field.TARGETS)
-    assert [target.value for target in targets] == pytest.approx([6, 0.5, 1.5])
+    assert [target.value for target in targets] == pytest.approx([6, 0.5, 2])
     assert [target.met for target in targets] == [True, False, False]
     assert targets[1].measure.endswith("(b)")
 
