@@ -13,7 +13,7 @@ from tests.support import random, run_python, stored
 from torchcubed._task import Task, running
 from torchcubed.array_api import asarray
 from torchcubed.array_api.array import node_of
-from torchcubed.devices.buffers import BufferPool
+from torchcubed.devices.buffers import BufferPool, host_array
 from torchcubed.devices.driver import CPU
 
 VALUES = random((80, 250))  # in chunks of 40 kB
@@ -56,6 +56,13 @@ def test_a_pool_keeps_only_the_idle_bytes_that_it_is_allowed():
     loans = [pool.lend(100) for _ in range(5)]
     del loans
     assert [pool.clear(keep=250), pool.clear(keep=250), pool.clear()] == [300, 0, 200]
+
+
+@pytest.mark.parametrize("nbytes", [(2 << 20) + 1, (4 << 20) - 1, 6 << 20])
+def test_a_pooled_block_begins_on_a_huge_page(nbytes):
+    block = host_array((nbytes,), np.dtype("uint8"))
+    block[...] = 1
+    assert (block.ctypes.data % (2 << 20), block.sum()) == (0, nbytes)
 
 
 @pytest.mark.slow

@@ -186,6 +186,18 @@ def test_decoded_chunks_are_kept_only_if_most_are_read_again(tmp_path, make_spec
     assert bool(exchange.table.locate(x.name, (0, 0))) == is_kept
 
 
+@pytest.mark.parametrize(("budget", "is_kept"), [(1 << 10, False), (1 << 13, True)])
+def test_decoded_chunks_are_kept_for_a_later_step_only_if_many_fit(
+    tmp_path, make_spec, budget, is_kept
+):
+    zarr.create_array(tmp_path / "x", data=random((512, 8)), chunks=(2, 8))
+    x = cubed.from_zarr(tmp_path / "x", spec=make_spec())
+    steps = tuple(schedule_of(cubed.plan(x - x.mean(0))).steps.values())
+    exchange = Exchange({CPU: budget}, steps=steps)
+    exchange.fetch(steps[0], steps[0].variables[x.name], (0, 0), CPU, None, lambda *_: None)
+    assert bool(exchange.table.locate(x.name, (0, 0))) == is_kept
+
+
 def test_an_array_that_fits_in_memory_is_transposed_in_one_stage(tmp_path, make_spec):
     zarr.create_array(tmp_path / "x", shape=(1460, 181, 360), chunks=(48, 181, 360), dtype="f4")
     x = cubed.from_zarr(tmp_path / "x", spec=make_spec(allowed_mem="2GB"))

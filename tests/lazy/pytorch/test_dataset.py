@@ -21,15 +21,6 @@ VALUES = np.arange(103 * 6, dtype="float32").reshape(103, 6)
 LABELS = np.arange(103)
 
 
-@pytest.fixture
-def on_disk(tmp_path, lazy_spec):
-    def make(values, chunks, **options):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.zarr"
-        return cubed.from_zarr(stored(path, values, chunks), spec=lazy_spec(**options))
-
-    return make
-
-
 def labels_of(batches):
     """Of batches of `VALUES` and `LABELS`, which must have stayed together."""
     batches = list(batches)

@@ -11,7 +11,7 @@ import xarray as xr
 from torch import nn
 
 import torchcubed
-from tests.support import random, stored
+from tests.support import random
 from torchcubed import ArrayDataset
 from torchcubed.chunks.encoding import ChunkEncoding
 from torchcubed.lazy.pytorch import sources
@@ -19,15 +19,6 @@ from torchcubed.lazy.pytorch import sources
 # Each element tells its row and its place.
 MAPS = np.arange(60 * 9 * 13, dtype="float32").reshape(60, 9, 13)
 TIMES = np.arange(60)
-
-
-@pytest.fixture
-def on_disk(tmp_path, lazy_spec):
-    def make(values, chunks, **options):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.zarr"
-        return cubed.from_zarr(stored(path, values, chunks), spec=lazy_spec(**options))
-
-    return make
 
 
 @pytest.fixture
