@@ -27,8 +27,8 @@ _UNROLLED: dict[Any, tuple[str, int | None]] = {
     np.min: ("min", None),
     np.nansum: ("sum", 0),
     np.nanmean: ("mean", 1),
-    np.nanmax: ("max", 1),
-    np.nanmin: ("min", 1),
+    np.nanmax: ("max", 0),  # which is NaN for a window of NaN alone, with no count
+    np.nanmin: ("min", 0),
 }
 _LONGEST_UNROLLED = 12
 
