@@ -95,6 +95,28 @@ def test_any_operation_is_joined_along_its_lanes(tmp_path, make_spec, joined, na
     assert not report.fallbacks
 
 
+ACROSS_MAPS = {
+    "differences": lambda x: x.diff("t"),
+    "changes": lambda x: np.sqrt(((x - x.shift(t=2)) ** 2).mean(("y", "x"))),
+    "onsets": lambda x: ((x > 0.5) & (x.shift(t=-1) <= 0.5)).sum("t"),
+    "autocorrelation": lambda x: xr.corr(x, x.shift(t=1), "t"),
+    "backward": lambda x: (2 * x).diff("t", 2)[::-1],
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_MAPS)
+def test_maps_are_joined_beside_their_neighbours(tmp_path, make_spec, joined, name):
+    maps, dims = random((600, 10, 12), seed=4), ("t", "y", "x")
+    maps[maps < 0.1] = np.nan
+    spec = make_spec(executor_options={"max_workers": 2})
+    x = xr.DataArray(
+        cubed.from_zarr(stored(tmp_path / "x", maps, (1, 10, 12)), spec=spec), dims=dims
+    )
+    found, wanted = (ACROSS_MAPS[name](each).values for each in (x, xr.DataArray(maps, dims=dims)))
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-6)
+    assert sum(joined) > len(maps) / 2
+
+
 LAYOUTS = {
     "compressed": {},
     "raw": {"compressors": None},

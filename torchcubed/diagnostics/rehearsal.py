@@ -27,6 +27,7 @@ from torchcubed.runtime.batches import first_join
 from torchcubed.runtime.schedule import Schedule, schedule_of
 from torchcubed.runtime.task.entry import new_task
 from torchcubed.runtime.task.evaluation import Evaluation
+from torchcubed.runtime.task.joins import joins_of_walk
 from torchcubed.runtime.task.storage import virtual_chunk
 
 _MAX_CANDIDATES = 4096
@@ -135,8 +136,10 @@ def _first_chunks(
     for place in places:
         found = evaluation.outputs(place)
         results = found if place == task else results
-    if not brief and record.default_device() == CPU and (join := first_join(step, core_count())):
-        evaluation.joined_outputs(join)
+    if not brief and record.default_device() == CPU:
+        walked = (join for _, join in joins_of_walk(step, step.places(task)) if join)
+        if join := first_join(step, core_count()) or next(walked, None):
+            evaluation.joined_outputs(join)
     return results
 
 

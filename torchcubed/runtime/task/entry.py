@@ -1,6 +1,6 @@
 """The functions that executors call. Pickled by reference, they bring torchcubed to any worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from torchcubed.runtime.placement import choose_device
 from torchcubed.runtime.task import storage
 from torchcubed.runtime.task.evaluation import Evaluation
 from torchcubed.runtime.task.exchange import Fill
-from torchcubed.runtime.task.joins import Join
+from torchcubed.runtime.task.joins import Join, joins_of_walk
 from torchcubed.runtime.task.overlapped_io import OverlappedIO
 
 _SMALLEST_PENDING_LIMIT = 8 << 20
@@ -156,7 +156,7 @@ def _compute(
 ) -> Writes:
     exchange, io = computation.exchange, OverlappedIO(step, places, task.device, computation)
 
-    at_fault = places[0]
+    at_fault, stretches = places[0], _stretches(step, places, join, task.device)
 
     def reading(variable: Variable, read: Callable[..., Any], at: Coords, *more: Any) -> Any:
         nonlocal at_fault
@@ -200,12 +200,13 @@ def _compute(
 
     evaluation, failed, chunks = Evaluation(step, fetch, filler), True, list[Chunk]()
     try:
-        if join:
-            for name, parts in evaluation.joined_outputs(join).items():
-                for coords, part in zip(places, parts, strict=True):
-                    put(name, coords, part)
-        else:
-            for at_fault in step.places(places[0]):
+        for places, join in stretches:  # `reading` and `put` see these
+            at_fault = places[0]
+            if join:
+                for name, parts in evaluation.joined_outputs(join).items():
+                    for coords, part in zip(places, parts, strict=True):
+                        put(name, coords, part)
+            else:
                 results = evaluation.outputs(at_fault)
                 for name in step.outputs:
                     put(name, at_fault, results.pop(name))
@@ -217,6 +218,16 @@ def _compute(
     finally:
         io.finish(failed=failed)
     return io.writes
+
+
+def _stretches(
+    step: Step, places: Sequence[Coords], join: Join | None, device: torch.device
+) -> Iterable[tuple[Sequence[Coords], Join | None]]:
+    """The chunks to make, in turns of one, or of several and their join."""
+    if join:
+        return [(places, join)]
+    walked = step.places(places[0])
+    return joins_of_walk(step, walked) if device == CPU else (([at], None) for at in walked)
 
 
 def say_where(error: Exception, step: Step, coords: Coords, task: Task, op: Op | None) -> None:

@@ -8,7 +8,7 @@ import copy
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -26,6 +26,8 @@ T = TypeVar("T")
 MOST_CHUNKS = 64
 # With fewer chunks from each part of a concatenation, it is quicker to make them one by one.
 _SHORTEST_STRETCH = 4
+# Copying a chunk of this size into a join takes about as long as one call on it.
+_CHEAP_TO_COPY = 1 << 20
 
 
 class Joined(NamedTuple):
@@ -71,6 +73,23 @@ def join_of_tasks(step: Step, places: Sequence[Coords]) -> Join | None:
         if join := join_along(step, places, axis):
             return join
     return None
+
+
+def joins_of_walk(
+    step: Step, places: Sequence[Coords]
+) -> Iterator[tuple[Sequence[Coords], Join | None]]:
+    """The chunks of one task, in stretches that are joined where they can be, or else alone.
+
+    What the walk keeps is copied into the join for each of its uses, which only small chunks repay.
+    """
+    sizes = (each.chunk_bytes for each in step.variables.values())
+    may_join = len(places) > 1 and not step.walk.carries and max(sizes) < _CHEAP_TO_COPY
+    limit = min(step.join_limit(*step.outputs), MOST_CHUNKS) if may_join else 1
+    for stretch in stretches(places, limit):
+        if len(stretch) > 1 and (join := join_of_tasks(step, stretch)):
+            yield stretch, join
+        else:
+            yield from (([place], None) for place in stretch)
 
 
 def join_along(step: Step, places: Sequence[Coords], axis: int) -> Join | None:
@@ -142,7 +161,7 @@ def _add(join: Join, step: Step, joined: Joined | Key) -> bool:
     join.shapes[joined] = (*before, sum(shape[axis] for shape in shapes), *after)
     if op and op.traits.picks and _add_stretches(join, step, op, joined):
         return True
-    if op is None or op.loads or _only_picks(op):
+    if op is None or op.loads or _only_moves(op, variable.chunk_bytes):
         join.sources.append(joined)
         has_data = isinstance(variable.target, VirtualInMemoryArray)
         return has_data or variable.role is not Role.VIRTUAL
@@ -182,9 +201,10 @@ def _add_stretches(join: Join, step: Step, op: Op, joined: Joined) -> bool:
     return True
 
 
-def _only_picks(op: Op) -> bool:
-    """Whether it passes on chunks that are made one by one anyway, as `take` does."""
-    is_streamed = all(read.form is Form.STREAM and read.is_streamed for read in op.reads)
+def _only_moves(op: Op, nbytes: int) -> bool:
+    """Whether it passes on chunks that are made one by one anyway, as `take` and `shift` do."""
+    forms = (Form.STREAM, Form.BLOCK) if nbytes < _CHEAP_TO_COPY else (Form.STREAM,)
+    is_streamed = all(read.form in forms and read.is_streamed for read in op.reads)
     return op.traits.copies and bool(op.reads) and is_streamed and not op.loops
 
 
