@@ -58,7 +58,7 @@ _DASK = Runner("Dask", "benchmarks.field:run_dask", warm_up="tiny")
 RUNNERS = {
     "dask": _DASK,
     # Its tiny job also keeps numba's compiling, which takes seconds, out of the timing.
-    "dask-cold": replace(_DASK, label="Dask, first run", is_first_run=True),
+    "dask-cold": replace(_DASK, label="Dask's first run", is_first_run=True),
     "built": replace(_OURS, label="kernels built", warm_up="kernels", keeps_kernels=True),
     "cold": replace(_OURS, label="first run", warm_up="imports", is_first_run=True),
     "eager": replace(_OURS, label="compile=False", options={"compile": False}),

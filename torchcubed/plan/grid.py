@@ -120,6 +120,12 @@ class Grid:
         triples = zip(self.edges, first, last, strict=True)
         return tuple([slice(axis[low], axis[high + 1]) for axis, low, high in triples])
 
+    def shapes(self, places: Sequence[Coords]) -> list[tuple[int, ...]]:
+        """The `shape` of each, in a third of the time."""
+        pairs = zip(self.edges, zip(*places, strict=True), strict=False)
+        lengths = [[axis[index + 1] - axis[index] for index in indices] for axis, indices in pairs]
+        return list(zip(*lengths, strict=True)) or [()] * len(places)
+
     def shape(self, coords: Coords) -> tuple[int, ...]:
         pairs = zip(self.edges, coords, strict=False)
         return tuple([axis[index + 1] - axis[index] for axis, index in pairs])

@@ -272,4 +272,4 @@ def _grid(step: Step, name: str) -> Grid:
 
 
 def _shapes(step: Step, name: str, places: Sequence[Coords]) -> list[Shape]:
-    return list(map(_grid(step, name).shape, places))
+    return _grid(step, name).shapes(places)
