@@ -158,11 +158,11 @@ def test_the_batch_size_is_chosen_to_fit(lazy, like):
         sizes.append(len(x))
         return (x[:, :1] * x.new_ones(width)).amax(1)
 
-    x = lazy(random((60, 2)), 60, allowed_mem="20MB")
+    x = lazy(random((60, 2)), 60, allowed_mem="50MB")  # a batch on the CPU gets a fifth
     y = map_batches(wide, x, like=like)
     assert_computes(y, random((60, 2))[:, 0])
-    assert 3 <= max(sizes) <= 20e6 / (4 * width)
-    assert 4 * width * max(sizes) <= y.plan().max_projected_mem <= 20e6
+    assert 3 <= max(sizes) <= 50e6 / (4 * width)
+    assert 4 * width * max(sizes) <= y.plan().max_projected_mem <= 50e6
 
 
 def test_a_batch_that_cannot_fit_is_refused(lazy):

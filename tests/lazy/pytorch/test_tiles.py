@@ -171,9 +171,9 @@ def test_the_batch_size_is_chosen_to_fit(lazy):
         return (x * x.new_ones(4000, 1, 1)).amax(1)
 
     values = random((64, 64))
-    y = map_tiles(wide, lazy(values, 64, allowed_mem="20MB"), tile=(8, 8))
+    y = map_tiles(wide, lazy(values, 64, allowed_mem="50MB"), tile=(8, 8))
     assert_computes(y, values)
-    assert 4 <= max(sizes) <= 20e6 / (4000 * 64 * 4)
+    assert 4 <= max(sizes) <= 50e6 / (4000 * 64 * 4)
 
 
 @pytest.mark.parametrize(
