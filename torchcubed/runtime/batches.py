@@ -15,7 +15,7 @@ from torchcubed.runtime.pools import Pool
 from torchcubed.runtime.task.entry import Assignment, run_task, run_tasks
 from torchcubed.runtime.task.exchange import is_lazy, reads_file
 from torchcubed.runtime.task.function_calls import summary
-from torchcubed.runtime.task.joins import MOST_CHUNKS, Join, join_of_tasks, stretches
+from torchcubed.runtime.task.joins import Join, join_of_tasks, most_joined, stretches
 from torchcubed.runtime.task.read_ahead import in_order
 
 _SMALL_TASK_BYTES = 4 << 20
@@ -78,7 +78,7 @@ def first_join(step: Step, workers: int) -> Join | None:
 
 def _alike(batch: Sequence[Coords], step: Step) -> Iterator[Sequence[Coords]]:
     for _, places in itertools.groupby(batch, step.grid_of(step.outputs[0]).shape):
-        yield from stretches(list(places), min(step.join_limit(*step.outputs), MOST_CHUNKS))
+        yield from stretches(list(places), most_joined(step, step.outputs))
 
 
 def _joined(places: Sequence[Coords], join: Join, config: Assignment) -> list[Finished]:

@@ -30,11 +30,11 @@ from torchcubed.plan.steps import Kept, Key, Op, Role, Step, Variable
 from torchcubed.runtime.task import function_calls
 from torchcubed.runtime.task.exchange import Fill, reads_rows
 from torchcubed.runtime.task.joins import (
-    MOST_CHUNKS,
     Join,
     Joined,
     join_of_block,
     join_of_run,
+    most_joined,
     stretches,
 )
 from torchcubed.runtime.task.walk_state import Held
@@ -330,7 +330,7 @@ class Evaluation:
     def _runs(self, ops: tuple[Op, ...], coords: Coords) -> list[Sequence[Coords]]:
         """The loop's positions, in runs that are likely to be joined, or else one by one."""
         step, positions = self._step, list(positions_of(ops[0].loops, coords))
-        limit = min(step.join_limit(*(name for op in ops for name in op.inputs)), MOST_CHUNKS)
+        limit = most_joined(step, (name for op in ops for name in op.inputs))
         joins = limit > 1 and default_device() == CPU and join_of_run(step, ops, positions[:2])
         return stretches(positions, limit if joins else 1)
 

@@ -8,7 +8,7 @@ import copy
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -22,8 +22,7 @@ from torchcubed.plan.reads import Form, Read
 from torchcubed.plan.steps import Key, Op, Role, Step
 
 T = TypeVar("T")
-# The most tasks, or turns of a reduction's loop, that are joined.
-MOST_CHUNKS = 64
+_MOST_CHUNKS = 64
 # With fewer chunks from each part of a concatenation, it is quicker to make them one by one.
 _SHORTEST_STRETCH = 4
 # Copying a chunk of this size into a join takes about as long as one call on it.
@@ -62,6 +61,11 @@ def stretches(items: Sequence[T], limit: int) -> list[Sequence[T]]:
     return [items[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
+def most_joined(step: Step, names: Iterable[str]) -> int:
+    """How many tasks, or turns of a loop, that want these arrays go into one join."""
+    return min(step.join_limit(*names), _MOST_CHUNKS)
+
+
 def join_of_tasks(step: Step, places: Sequence[Coords]) -> Join | None:
     """How to run several tasks whose chunks have one shape as one task, if that can be done."""
     if any(len(set(_shapes(step, name, places))) > 1 for name in step.outputs):
@@ -84,7 +88,7 @@ def joins_of_walk(
     """
     sizes = (each.chunk_bytes for each in step.variables.values())
     may_join = len(places) > 1 and not step.walk.carries and max(sizes) < _CHEAP_TO_COPY
-    limit = min(step.join_limit(*step.outputs), MOST_CHUNKS) if may_join else 1
+    limit = most_joined(step, step.outputs) if may_join else 1
     for stretch in stretches(places, limit):
         if len(stretch) > 1 and (join := join_of_tasks(step, stretch)):
             yield stretch, join
