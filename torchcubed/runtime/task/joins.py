@@ -109,7 +109,7 @@ def join_of_run(step: Step, ops: Sequence[Op], positions: Sequence[Coords]) -> J
     loop = next((each for each in loops if positions[0][each] != positions[-1][each]), -1)
     wanted: list[Joined | Key] = []
     for read in (read for op in ops for read in op.reads):
-        places = tuple(next(read.chunks(position)) for position in positions)
+        places = read.first_chunks(positions)
         along = [index for index, axis in enumerate(read.axes) if axis.follows == loop]
         if len(along) == 1:
             wanted.append(Joined(read.name, places, along[0]))
@@ -220,7 +220,7 @@ def _broadcast_operands(step: Step, op: Op, result: Joined) -> list[Operand] | N
     if op.takes_block_id or any(read.form is not Form.CHUNK for read in op.reads):
         return None
     for read in op.reads:
-        name, places = read.name, tuple(next(read.chunks(place)) for place in result.places)
+        name, places = read.name, read.first_chunks(result.places)
         found = _shapes(step, name, places)
         first_shapes.append(found[0])
         axis = len(found[0]) + from_end
@@ -245,7 +245,7 @@ def _lane_operands(step: Step, op: Op, result: Joined) -> list[Operand] | None:
     for read in op.reads:
         if read.is_streamed:
             return None
-        places = tuple(next(read.chunks(position)) for position in positions)
+        places = read.first_chunks(positions)
         along = [inner for inner, lane in enumerate(read.lanes) if lane and lane.axis == axis]
         if not along and read.form is Form.CHUNK and len(set(places)) == 1:
             operands.append(Operand((read.name, places[0])))
