@@ -61,7 +61,7 @@ def test_arrays_from_another_process_keep_apart_from_those_made_here(tmp_path):
 def test_forked_children(tmp_path):
     script = """
         import multiprocessing, os, signal, sys, cubed, numpy as np, torch, torchcubed
-        torchcubed.runtime.small_results._MOST_BYTES = 0  # so that results go through the store
+        torchcubed.runtime.small_results._SHARE_OF_MEMORY = 0  # so that results are stored
         torch.set_num_threads(2)
         data = np.arange(4 * 200_000.0).reshape(4, -1)
         context = multiprocessing.get_context("fork")
@@ -101,7 +101,7 @@ def test_forked_children(tmp_path):
 def test_forked_children_that_compute_the_same_array(tmp_path):
     script = """
         import multiprocessing, os, cubed, torchcubed
-        torchcubed.runtime.small_results._MOST_BYTES = 0  # so that results go through the store
+        torchcubed.runtime.small_results._SHARE_OF_MEMORY = 0  # so that results are stored
         context = multiprocessing.get_context("fork")
         together = context.Barrier(2, timeout=60)
 

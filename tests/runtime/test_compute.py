@@ -248,6 +248,20 @@ def test_a_small_result_is_never_written(make_spec, path, tmp_path):
     np.testing.assert_allclose(total, np.sum(np.asarray(again), axis=0), rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("allowed_mem", "function", "is_stored"),
+    [("500MB", np.negative, False), ("100MB", np.negative, True), ("500MB", None, True)],
+)
+def test_a_large_result_is_written_only_for_lack_of_room_or_for_resuming(
+    make_spec, tmp_path, allowed_mem, function, is_stored
+):
+    values = np.arange(5e6)
+    x = cubed.from_array(values, chunks=500_000, spec=make_spec(allowed_mem=allowed_mem))
+    y = function(x) if function else cubed.map_blocks(lambda block: -block, x, dtype=x.dtype)
+    np.testing.assert_array_equal(y.compute(), -values)
+    assert (tmp_path / "work").exists() == is_stored
+
+
 def test_a_refusal_for_memory_names_the_line_and_what_would_fit(make_spec):
     x = cubed.from_array(np.ones((400, 400)), chunks=400, spec=make_spec(allowed_mem="1MB"))
     doubled = cubed.map_blocks(lambda block: 2 * block, x, dtype=x.dtype)

@@ -25,7 +25,7 @@ STORING = {"optimize_graph": False}
 
 @pytest.fixture(autouse=True)
 def stored_results(monkeypatch):
-    monkeypatch.setattr(small_results, "_MOST_BYTES", 0)
+    monkeypatch.setattr(small_results, "_SHARE_OF_MEMORY", 0)
 
 
 @pytest.fixture

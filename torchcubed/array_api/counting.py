@@ -12,6 +12,7 @@ from torchcubed.array_api.operands import DType, cast, computed, operand
 from torchcubed.array_api.reduce import finished
 from torchcubed.array_api.statistical import count_numbers
 from torchcubed.devices.driver import CPU
+from torchcubed.devices.dtypes import to_numpy
 from torchcubed.kernels import record
 from torchcubed.kernels.operations import SUM_OF_FEW, SUM_OF_SINGLES
 
@@ -75,6 +76,16 @@ def totals_by_place(places: Any, weights: Any, size: int) -> Array:
         return values.new_zeros(size).index_add_(0, index.reshape(-1), values)
 
     return wrap(computed("bincount", add_up, [operand(places), terms], terms.dtype))
+
+
+def counts_by_sorting(edges: Array, values: Array) -> Array:
+    """A histogram on the CPU. NumPy sorts a piece of the values, and finds the edges in that."""
+
+    def count(bounds: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        counts = np.histogram(to_numpy(tensor, values.dtype), to_numpy(bounds, edges.dtype))[0]
+        return torch.from_numpy(counts)
+
+    return wrap(computed("histogram", count, [operand(edges), operand(values)], INDEX))
 
 
 def totals_in_even_bins(edges: Any, values: Any, weights: Any) -> Array:

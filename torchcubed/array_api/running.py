@@ -35,8 +35,13 @@ def is_plain(x: Any) -> bool:
     return is_on_cpu and (x.dtype.kind in "biu" or x.dtype in (np.float32, np.float64))
 
 
-def accumulated(ufunc: np.ufunc, x: Array, axis: int, carry: Array | None = None) -> Array:
-    """`ufunc.accumulate` in the dtype of `x`, going on from the row `carry`."""
+def accumulated(
+    ufunc: np.ufunc, x: Array, axis: int, carry: Array | None = None, decay: float = 1
+) -> Array:
+    """`ufunc.accumulate` in the dtype of `x`, going on from the row `carry`.
+
+    Each row's result is multiplied by `decay` as it goes into the next.
+    """
 
     def loop(result: np.ndarray, rows: np.ndarray, last: np.ndarray | None) -> None:
         if last is None:
@@ -44,6 +49,7 @@ def accumulated(ufunc: np.ufunc, x: Array, axis: int, carry: Array | None = None
             result, rows = result[1:], rows[1:]
         with np.errstate(all="ignore"):
             for row, target in zip(rows, result, strict=True):
+                last = last if decay == 1 else np.multiply(last, decay, out=target)
                 last = ufunc(last, row, out=target)
 
     def run(tensor: torch.Tensor, *carried: torch.Tensor) -> torch.Tensor:

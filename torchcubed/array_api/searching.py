@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from torchcubed.array_api import statistical
 from torchcubed.array_api.array import Array, wrap
+from torchcubed.array_api.counting import PIECE
 from torchcubed.array_api.data_types import result_type
 from torchcubed.array_api.keys import INDEX, true_positions
 from torchcubed.array_api.manipulation import reshape
@@ -22,10 +23,15 @@ from torchcubed.array_api.operands import (
     operand,
 )
 from torchcubed.array_api.reduce import finished, reduce
+from torchcubed.array_api.running import is_plain
 from torchcubed.array_api.sorting import comparable, sort_order
 from torchcubed.array_api.ufuncs import select, ufunc
+from torchcubed.devices.buffers import host_array
+from torchcubed.devices.dtypes import to_numpy
 from torchcubed.kernels.node import Node
 
+# Comparing values with each entry of a table beats bisecting it up to about this length.
+_LONGEST_COMPARED = 128
 _BOOL = np.dtype(bool)
 
 
@@ -78,6 +84,9 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
     nodes = common(table if sorter is None else table[sorter], operand(x2))
     dtype, right = nodes[0].dtype, side == "right"
     search = _search_by_sorting if dtype.kind == "c" else _bisect
+    is_short = table.size <= _LONGEST_COMPARED and math.prod(nodes[1].shape) >= PIECE
+    if is_short and all(is_plain(wrap(node)) for node in nodes):
+        search = _compare_with_each
     return wrap(computed("searchsorted", lambda a, v: search(a, v, dtype, right), nodes, INDEX))
 
 
@@ -89,6 +98,24 @@ def _bisect(table: torch.Tensor, values: torch.Tensor, dtype: DType, right: bool
     numbers = (~table.isnan()).long().sum()
     found = torch.searchsorted(torch.where(table.isnan(), math.inf, table), values, right=right)
     return torch.where(values.isnan(), len(table) if right else numbers, found.minimum(numbers))
+
+
+def _compare_with_each(
+    table: torch.Tensor, values: torch.Tensor, dtype: DType, right: bool
+) -> torch.Tensor:
+    """On the CPU. Bisection guesses half of its branches wrong, and these are vectorised."""
+    entries, flat = to_numpy(table, dtype), to_numpy(values, dtype).reshape(-1)
+    numbers, found = entries[entries == entries], host_array(flat.shape, INDEX)
+    is_before = np.less if right else np.less_equal
+    for start in range(0, len(flat), PIECE):
+        piece = flat[start : start + PIECE]
+        places, flags = np.full(len(piece), len(numbers), np.uint8), np.empty(len(piece), bool)
+        for entry in numbers:
+            places -= is_before(piece, entry, out=flags).view(np.uint8)
+        if right and len(numbers) < len(entries):
+            places[piece != piece] = len(entries)
+        found[start : start + PIECE] = places
+    return torch.from_numpy(found.reshape(values.shape))
 
 
 def _search_by_sorting(

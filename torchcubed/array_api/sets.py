@@ -16,8 +16,13 @@ from torchcubed.array_api.operands import (
     operand,
     promoted,
 )
+from torchcubed.array_api.running import is_plain
 from torchcubed.array_api.sorting import sort_order, sorted_tensor
+from torchcubed.devices.dtypes import to_numpy
 from torchcubed.kernels import record
+
+# On the CPU, NumPy compares an array with each of so many values sooner than torch looks them up.
+_FEW_MEMBERS = 32
 
 
 class UniqueAllResult(NamedTuple):
@@ -94,10 +99,14 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Array:
     mixed = integers and promoted(elements.dtype, members.dtype).kind == "f"
     nodes = [cast(elements, INDEX), cast(members, INDEX)] if mixed else common(elements, members)
     dtype = nodes[0].dtype
+    has_few_on_cpu = wrap(members).size <= _FEW_MEMBERS and all(is_plain(wrap(x)) for x in nodes)
 
     def found(wanted: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
         if mixed:
             known = known[known >= 0]
+        if has_few_on_cpu:
+            values, table = to_numpy(wanted, dtype), to_numpy(known, dtype)
+            return torch.from_numpy(np.asarray(np.isin(values, table, invert=invert, kind="sort")))
         if dtype.kind not in "iu" and dtype not in ("float32", "float64"):
             labels = _unique(torch.cat([wanted.reshape(-1), known.reshape(-1)]), dtype)[2]
             wanted, known = labels[: wanted.numel()].reshape(wanted.shape), labels[wanted.numel() :]

@@ -30,6 +30,7 @@ _CACHED_BYTES = 1 << 18
 # NumPy's sort spends most of its time on a lane of up to this length in being called for it.
 _LONGEST_NETWORK, _NETWORK_BYTES = 32, 4 << 20
 _CACHE_LINE = 64
+_DOUBLE = np.dtype("float64")
 
 
 def comparable(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -150,6 +151,44 @@ def values_at_ranks(rows: Array, table: np.ndarray, skips_nan: bool) -> tuple[Ar
 
     values, numbers = record.run_now("sort", pick, [node_of(rows)])
     return wrap(record.leaf(values, rows.dtype)), wrap(record.leaf(numbers, INDEX))
+
+
+def mean_ranks(rows: Array) -> Array:
+    """Each value's rank along the last axis on the CPU, from one up. NaN has none.
+
+    Equal values share the mean of their ranks. A few lanes are ranked at a time, in the cache.
+    """
+
+    def rank(tensor: torch.Tensor) -> torch.Tensor:
+        lanes = to_numpy(tensor, rows.dtype).reshape(-1, length := rows.shape[-1])
+        ranks = host_array(lanes.shape, _DOUBLE)
+        step = min(len(lanes), max(1, _CACHED_BYTES // (_DOUBLE.itemsize * length)))
+        plain = np.tile(np.arange(1.0, length + 1), step)
+        for start in range(0, len(lanes), step):
+            part = np.ascontiguousarray(lanes[start : start + step])
+            order = host_order(part, 1, False) if part.itemsize == 4 else part.argsort(1)
+            order += np.arange(0, part.size, length)[:, None]
+            places = order.ravel()
+            found = _shared_among_equals(part.take(places), plain[: part.size], length)
+            ranks[start : start + step].ravel()[places] = found
+        return from_numpy(ranks.reshape(rows.shape))
+
+    return wrap(computed("rank", rank, [node_of(rows)], _DOUBLE))
+
+
+def _shared_among_equals(values: np.ndarray, ranks: np.ndarray, length: int) -> np.ndarray:
+    """`values` are sorted lanes of this length, laid end to end."""
+    is_first = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=is_first[1:])
+    is_first[::length] = True
+    ranks, tied = ranks.copy(), np.flatnonzero(~is_first)
+    if len(tied):  # each stretch of these follows the first of its equals
+        starts = np.flatnonzero(np.diff(tied, prepend=-1) > 1)
+        firsts, counts = tied[starts] - 1, np.diff(starts, append=len(tied))
+        ranks[firsts] += counts / 2
+        ranks[tied] = ranks[firsts].repeat(counts)
+    ranks[values != values] = np.nan
+    return ranks
 
 
 class _Sorted(NamedTuple):

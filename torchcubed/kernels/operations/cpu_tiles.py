@@ -2,6 +2,7 @@
 
 torch makes and reads booleans one element at a time, at a seventh of the speed of its arithmetic.
 NumPy's comparisons and complex magnitudes are vectorised, so they run on the tensors' own memory.
+So do the exact operations for which torch needs several calls to give NumPy's answers.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_ON_FLOATS = ("isnan", "isinf", "isfinite", "fmax", "fmin")
+_ON_REALS = (*COMPARISONS, "floor_divide", "fmod", "remainder", "left_shift", "right_shift")
+_ON_FLOATS = ("isnan", "isinf", "isfinite", "fmax", "fmin", "heaviside")
 # NumPy copies under a mask by whole stretches, which pays if a sample's are this long on average.
 _SAMPLE, _LONG_STRETCH = 4096, 32
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -25,7 +27,7 @@ def quicker_form(name: str, dtype: np.dtype[Any]) -> Callable[..., object] | Non
         return _where
     is_float = dtype in (np.float32, np.float64)
     is_quicker = (
-        (name in COMPARISONS and (is_float or dtype.kind in "iu"))
+        (name in _ON_REALS and (is_float or dtype.kind in "iu"))
         or (name in _ON_FLOATS and is_float)
         or (name == "absolute" and dtype.kind == "c")
     )
@@ -37,8 +39,10 @@ def is_quicker_form(function: object) -> bool:
 
 
 def _by_numpy(ufunc: np.ufunc, dtype: np.dtype[Any], *operands: Tensor, out: Tensor) -> None:
+    target = out.numpy()
+    target = target.view(dtype) if target.dtype.kind == "i" else target  # it may hold unsigned ones
     with np.errstate(all="ignore"):
-        ufunc(*[each.numpy().view(dtype) for each in operands], out=out.numpy())
+        ufunc(*[each.numpy().view(dtype) for each in operands], out=target)
 
 
 def _where(condition: Tensor, a: Tensor, b: Tensor, out: Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchcubed.array_api.running import accumulated
 from torchcubed.lazy.aggregations.members import Members
 from torchcubed.lazy.aggregations.statistics import Statistic
 from torchcubed.lazy.aggregations.values import DType, cast, only
@@ -93,6 +94,13 @@ def merged_by(ufunc: np.ufunc, a: State, b: State) -> State:
     return {name: ufunc(a[name], b[name]) for name in a}
 
 
+def accumulated_fields(ufunc: np.ufunc, state: State, axis: int, carry: State | None) -> State:
+    return {
+        name: accumulated(ufunc, each, axis, carry[name] if carry else None)
+        for name, each in state.items()
+    }
+
+
 def value_of(state: State) -> Any:
     return state["value"]
 
@@ -114,6 +122,7 @@ def product(statistic: Statistic) -> Fold:
         partial(_reduce_factors, statistic),
         shows_nan="value",
         scratch=24,
+        by_rows=partial(accumulated_fields, np.multiply),  # which takes the factors in order
     )
 
 

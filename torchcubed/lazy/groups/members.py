@@ -19,7 +19,7 @@ from torchcubed.array_api.array import device_of, is_numpy
 from torchcubed.devices.driver import CPU
 from torchcubed.lazy.aggregations.members import Members
 from torchcubed.lazy.aggregations.statistics import EXACT_IN_SINGLE, Statistic
-from torchcubed.lazy.aggregations.values import DType, cast, only
+from torchcubed.lazy.aggregations.values import DType, cast
 
 # A group's `any` is the greatest of its booleans, and its `all` the least.
 _AS_NUMBERS: dict[np.ufunc, np.ufunc] = {np.logical_or: np.maximum, np.logical_and: np.minimum}
@@ -61,11 +61,15 @@ class Grouped(Members):
 
     def end(self, kept: Any, *, last: bool) -> tuple[Any, Any]:
         length = self.values.shape[self.axis]
-        order, none = indices_along(self.axis, self.values), -1 if last else length
-        at = self.reduce(np.maximum if last else np.minimum, only(kept, order, none), none, _INDEX)
-        inside = np.clip(at, 0, length - 1)
+        order = indices_along(self.axis, self.values)
+        # The wanted member has the highest rank, and a product with a mask is quick on the CPU.
+        dtype = np.min_scalar_type(-length - 1)
+        ranks = cast(order + 1 if last else length - order, dtype)
+        ranks = ranks if kept is None else array_api.asarray(kept) * ranks
+        best = cast(self.reduce(np.maximum, ranks, 0, dtype), _INDEX)
+        inside = np.clip(best - 1 if last else length - best, 0, length - 1)
         position = self.pick(self.positions(_INDEX), inside)
-        return self.pick(self.values, inside), np.where(at == none, -1, position)
+        return self.pick(self.values, inside), np.where(best == 0, -1, position)
 
 
 @dataclass

@@ -3,14 +3,20 @@
 import builtins
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from torchcubed import array_api
-from torchcubed.array_api.counting import PIECE, totals_by_place, totals_in_even_bins
+from torchcubed.array_api.counting import (
+    PIECE,
+    counts_by_sorting,
+    totals_by_place,
+    totals_in_even_bins,
+)
+from torchcubed.array_api.running import is_plain
 from torchcubed.lazy import shapes
 from torchcubed.lazy.aggregations.values import DType, cast, widened
 from torchcubed.lazy.blockwise import blockwise, pointwise, reduce
@@ -31,6 +37,8 @@ from torchcubed.plan.reduction import Reduction
 _BINNING_BYTES = 48
 # `bincount` keeps a chunk of its totals, with their copies, to about half of a task's memory.
 _BYTES_PER_TOTAL = 128
+# With more edges than this, finding them among sorted values is no quicker than binning each.
+_MOST_EDGES_SOUGHT = 4096
 
 
 def histogram(
@@ -178,6 +186,8 @@ def _binned(
     outlines = [(each, [("edge", index)]) for index, each in enumerate(edges)]
     wide = np.dtype("int64") if weights is None or dtype.kind in "biu" else widened(dtype)
     start = partial(_count_evenly, wide) if is_even else partial(_count_points, len(edges), wide)
+    if weights is None and len(edges) == 1 and edges[0].size <= _MOST_EDGES_SOUGHT:
+        start = partial(_count_sorted, start)
     finish = None if wide == dtype else partial(cast, dtype=dtype)
     counts = reduce(
         label,
@@ -195,6 +205,10 @@ def _binned(
         return counts
     dtype = np.result_type(dtype, "float64")
     return blockwise(label, _density, list(bins), (counts, list(bins)), *outlines, dtype=dtype)
+
+
+def _count_sorted(otherwise: Callable[..., Any], edges: Any, chunk: Any) -> Any:
+    return (counts_by_sorting if is_plain(edges) and is_plain(chunk) else otherwise)(edges, chunk)
 
 
 def _count_evenly(dtype: DType, edges: Any, chunk: Any, *weights: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from torchcubed.array_api.running import is_plain
+from torchcubed.array_api.sorting import mean_ranks
 from torchcubed.lazy.blockwise import blockwise
 from torchcubed.lazy.build import Lazy, chunk_shape
 from torchcubed.lazy.fitting import with_whole_axes
@@ -31,8 +33,15 @@ def rank(x: Lazy, axis: int, as_fractions: bool) -> Lazy:
 
 
 def _ranks(chunk: Any, axis: int, as_fractions: bool) -> Any:
-    """Equal values share the mean of their ranks, from one up. NaN, which sorts last, has none."""
     chunk = np.moveaxis(chunk, axis, -1)
+    ranks = (mean_ranks if is_plain(chunk) and chunk.size else _mean_ranks_anywhere)(chunk)
+    if as_fractions:
+        ranks = ranks / np.sum(chunk == chunk, axis=-1, keepdims=True)
+    return np.moveaxis(ranks, -1, axis)
+
+
+def _mean_ranks_anywhere(chunk: Any) -> Any:
+    """Equal values share the mean of their ranks, from one up. NaN, which sorts last, has none."""
     length = chunk.shape[-1]
     order = np.argsort(chunk, axis=-1)
     ordered = np.take_along_axis(chunk, order, -1)
@@ -44,10 +53,7 @@ def _ranks(chunk: Any, axis: int, as_fractions: bool) -> Any:
     # Four bytes sort several times as fast as eight.
     inverse = np.argsort(order.astype(np.int32 if length < 1 << 31 else np.int64), axis=-1)
     ranks = np.take_along_axis((first + last) / 2 + 1, inverse, -1)
-    is_valid = chunk == chunk
-    if as_fractions:
-        ranks = ranks / np.sum(is_valid, axis=-1, keepdims=True)
-    return np.moveaxis(np.where(is_valid, ranks, np.nan), -1, axis)
+    return np.where(chunk == chunk, ranks, np.nan)
 
 
 def weighted_quantile(x: Any, weights: Any, levels: np.ndarray, count: int, skips: bool) -> Lazy:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from torchcubed.array_api.rules.keys import along
-from torchcubed.array_api.running import accumulated, goes_by_rows, is_plain
+from torchcubed.array_api.running import goes_by_rows, is_plain
 from torchcubed.compat.functions import unchanged
-from torchcubed.lazy.aggregations.folds import Fold, State
+from torchcubed.lazy.aggregations.folds import Fold, State, accumulated_fields
 from torchcubed.lazy.blockwise import unified
 from torchcubed.lazy.build import Chunk, Lazy, fitted_grid
 from torchcubed.lazy.fitting import fit
@@ -108,7 +108,7 @@ def advance(
     if shape[axis] == 1:
         state = carry = state if carry is None else fold.merge(carry, state)
     elif _loops_on_cpu(fold, state, axis, carry):
-        state = _by_rows(fold, state, axis, carry)
+        state = (fold.by_rows or partial(accumulated_fields, fold.ufunc))(state, axis, carry)
         carry = _last_row(state, axis)
     elif math.prod(shape[axis + 1 :]) >= WIDE_ROW and shape[axis]:
         rows = list(_row_by_row(fold, state, axis, carry))
@@ -144,15 +144,6 @@ def _loops_on_cpu(fold: Fold, state: State, axis: int, carry: State | None) -> b
 def _is_plain(state: State) -> bool:
     """Whether the fields are numbers on the CPU, and have one shape."""
     return all(map(is_plain, state.values())) and len({x.shape for x in state.values()}) == 1
-
-
-def _by_rows(fold: Fold, state: State, axis: int, carry: State | None) -> State:
-    if fold.by_rows:
-        return fold.by_rows(state, axis, carry)
-    return {
-        name: accumulated(fold.ufunc, each, axis, carry[name] if carry else None)
-        for name, each in state.items()
-    }
 
 
 def _row_by_row(fold: Fold, state: State, axis: int, carry: State | None) -> Iterator[State]:
