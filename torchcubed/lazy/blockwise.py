@@ -87,7 +87,7 @@ def _cut_to(given: list[Named], steps: Lengths, are_fitted: bool) -> list[Named]
     follows_cut = any(fixes_chunks(x) for x, _ in given)
     found = []
     for x, names in given:
-        if isinstance(x, CoreArray) and is_large(x):
+        if isinstance(x, CoreArray) and (is_large(x) or is_generated(x)):
             own, wanted = chunk_shape(x), fitted_chunks([steps[name] for name in names], x.shape)
             grown = [axis for axis in range(x.ndim) if own[axis] < wanted[axis]]
             is_transposed = any(wanted[axis] == x.shape[axis] for axis in grown)

@@ -37,6 +37,8 @@ from torchcubed.plan.fusion import ROOM_TO_STAY, TINY
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
 
+_LARGE_CHUNK = 16 << 20
+
 
 class _Call(NamedTuple):
     label: str
@@ -93,7 +95,7 @@ def _built(call: _Call, origin: str | None, rereads: float) -> Lazy:
     options: dict[str, Any] = {"selectable": call.lanes, "fixed_bytes": call.fixed_bytes}
     options |= call.options
     x = operation(call.label, call.function, *call.operands, **options)
-    if not call.lanes or isinstance(x, tuple | list) or not is_large(x):
+    if not call.lanes or isinstance(x, tuple | list) or not (is_large(x) or _spreads(call, x)):
         return x
     # A result that is tiny beside its operand is stored, which is where a cut should stop.
     if any(x.size <= TINY * each.array.size for each in call.operands):
@@ -108,6 +110,13 @@ def _built(call: _Call, origin: str | None, rereads: float) -> Lazy:
     depths = [lineage.depth for each in operands if (lineage := lineage_of(each.array))]
     record(x, Lineage(origin, call.lanes, rebuild, load, 1 + max(depths, default=0)))
     return x
+
+
+def _spreads(call: _Call, x: Lazy) -> bool:
+    """Whether `x` is generated in chunks so large that a reader would rather have them cut."""
+    return chunk_bytes(x) > _LARGE_CHUNK and all(
+        each.array.nbytes <= TINY * x.nbytes or is_generated(each.array) for each in call.operands
+    )
 
 
 def _rebuilt(

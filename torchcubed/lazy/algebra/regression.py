@@ -68,7 +68,7 @@ def least_squares(
     state = dtype.itemsize * new_axes["sums"] * width
     sums = reduce(
         "least_squares",
-        Reduction(partial(_sums, dtype, skipna), operator.add),
+        Reduction(partial(_sums, dtype, skipna), operator.add, ignores_chunking=True),
         ["sums", *lanes],
         *operands,
         state_dtype=dtype,
@@ -87,7 +87,7 @@ def least_squares(
     )
     residuals = reduce(
         "least_squares",
-        Reduction(partial(_residuals, skipna), operator.add),
+        Reduction(partial(_residuals, skipna), operator.add, ignores_chunking=True),
         lanes,
         operands[0],
         (design, [0, "order"]),

@@ -191,7 +191,7 @@ def _binned(
     finish = None if wide == dtype else partial(cast, dtype=dtype)
     counts = reduce(
         label,
-        Reduction(start, np.add, finish),
+        Reduction(start, np.add, finish, ignores_chunking=True),
         list(bins),
         *outlines,
         *((each, range(first.ndim)) for each in samples),

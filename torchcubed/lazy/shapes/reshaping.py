@@ -103,6 +103,7 @@ def _by_rows(x: Lazy, axis: int, count: int, new: Shape, room: int) -> Lazy:
         shape=replaced(x.shape, axis, *new, count=count),
         chunks=result_chunks,
         block_id=not is_aligned,
+        selectable=[*range(axis), *after],
         extra_bytes=0 if is_aligned else math.prod(result_chunks) * x.dtype.itemsize,
     )
 
