@@ -17,7 +17,7 @@ from torchcubed.lazy.aggregations.values import widened
 from torchcubed.lazy.algebra.sparse_products import sparse_product
 from torchcubed.lazy.blockwise import blockwise, reduce
 from torchcubed.lazy.build import Lazy, chunk_shape
-from torchcubed.lazy.fitting import ROOMY_RESULT, Named, Names, fit, lengths_of
+from torchcubed.lazy.fitting import ROOMY_RESULT, Named, Names, fit, lengths_and_steps, lengths_of
 from torchcubed.lazy.operands import as_lazy, as_operand, spec_of
 from torchcubed.lazy.protocol import ChunkArray
 from torchcubed.lazy.sparse_operands import as_sparse, is_sparse
@@ -25,6 +25,11 @@ from torchcubed.plan.declared import CHEAP, COPY, PURE
 from torchcubed.plan.reduction import Reduction
 
 Places = tuple[int, ...]
+
+# BLAS is near its full speed on matrices whose sides are at least this long.
+_THICK = 256
+# Of chunks, in one product of matrices.
+_FEW_PRODUCTS, _MANY_PRODUCTS, _PRODUCTS_FOR_A_CHUNK = 32, 4096, 16
 
 
 def as_factor(x: Any) -> Any:
@@ -141,6 +146,7 @@ def _contract_once(
         terms,
         [(out, work.itemsize)],
         scratch=scratch,
+        chunks=_thickened(terms, out, work.itemsize) if is_matrix_product else None,
         largest=ROOMY_RESULT,
         squares=True,
     )
@@ -163,6 +169,29 @@ def _contract_once(
     )
     options |= {"state_dtype": work, "split_every": split_every}
     return reduce(label, reduction, out, *terms, dtype=dtype, **options)
+
+
+def _thickened(terms: Sequence[Named], out: Names, itemsize: int) -> dict[Hashable, int]:
+    """Chunk lengths in which thin chunks, such as single rows, are joined for BLAS.
+
+    The result keeps the operands' chunks, unless that pairs each of many with each of many others.
+    """
+    lengths, steps = lengths_and_steps(terms, None, spec_of(*(x for x, _ in terms)))
+    counts = {name: -(-lengths[name] // steps[name]) for name in lengths}
+    products = math.prod(counts.values())
+    own = sum(math.prod(counts[name] for name in names) for _, names in terms)
+    is_quadratic = products > max(_MANY_PRODUCTS, _PRODUCTS_FOR_A_CHUNK * own)
+    thin = [name for name in lengths if (is_quadratic or name not in out) and counts[name] > 1]
+    blocks = [out, *map(_long_names, terms)]
+    while thin and products > _FEW_PRODUCTS:
+        name = min(thin, key=steps.__getitem__)
+        longer = steps | {name: min(2 * steps[name], lengths[name])}
+        largest = max(math.prod(longer[n] for n in each) for each in blocks if name in each)
+        if steps[name] >= min(_THICK, lengths[name]) or largest * itemsize > ROOMY_RESULT:
+            thin.remove(name)
+        else:
+            steps, products = longer, products // 2
+    return steps
 
 
 def _precise(dtype: np.dtype[Any]) -> np.dtype[Any]:
