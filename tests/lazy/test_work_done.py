@@ -3,6 +3,7 @@
 import cubed
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import torchcubed
@@ -78,3 +79,21 @@ def test_planning_looks_up_each_stored_array_once_not_each_pair(make_spec, tmp_p
 
     spy = mocker.spy(stores, "places_of")
     assert 0 < looks(12) <= 4 * looks(3)
+
+
+def test_single_rows_are_joined_for_a_product_with_each_other(make_spec):
+    values = np.random.default_rng(0).random((300, 40))
+    x = cubed.from_array(values, chunks=(1, 40), spec=make_spec())
+    assert (x @ x.T).npartitions <= 32
+    assert (x @ values.T).chunks[0] == x.chunks[0]
+    np.testing.assert_allclose(x @ x.T, values @ values.T)
+    np.testing.assert_allclose(x.T @ x, values.T @ values)
+
+
+def test_a_fitted_trend_is_made_in_the_chunks_of_its_reader(make_spec):
+    values = np.random.default_rng(0).random((300, 100, 100))
+    held = xr.DataArray(values, {"t": np.arange(300.0)}, ["t", "y", "x"])
+    x = held.copy(data=cubed.from_array(values, (30, 100, 100), spec=make_spec(allowed_mem="2GB")))
+    found, right = (y - xr.polyval(y.t, y.polyfit("t", 1).polyfit_coefficients) for y in (x, held))
+    assert "rechunk" not in str(torchcubed.explain(found.data))
+    np.testing.assert_allclose(found, right, atol=1e-9)

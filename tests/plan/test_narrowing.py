@@ -74,6 +74,10 @@ STAGES = [
     lambda x, rng: np.pad(x, 1, "edge"),
     lambda x, rng: np.flip(x, any_axis(x, rng)),
     lambda x, rng: x[min(1, len(x) - 1) :],
+    lambda x, rng: x.reshape(*x.shape[:-2], -1) if x.ndim > 2 else x,
+    lambda x, rng: x.reshape(-1, *x.shape[2:]) if x.ndim > 2 else x,
+    lambda x, rng: np.searchsorted(np.arange(0, 99, 7), x) + np.isin(x, [3, 50, 71]),
+    lambda x, rng: np.rint(abs(np.fft.fft(x, axis=any_axis(x, rng))) / np.pi).astype(int),
     rechunked,
     by_user,
     selection,
@@ -87,7 +91,7 @@ def random_program(x, seed):
     return (two_selections if seed % 4 == 0 else selection)(x, rng)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(80))
 def test_random_programs_give_numpys_values(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(narrowing, "SMALLEST_NARROWED", 0)
     values = np.random.default_rng(seed).integers(99, size=(13, 9, 17))

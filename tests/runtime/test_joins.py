@@ -11,6 +11,7 @@ import torchcubed
 from tests.support import random, stored
 from torchcubed.chunks.stored import StoredArray
 from torchcubed.kernels import evaluate
+from torchcubed.plan import narrowing
 from torchcubed.runtime.schedule import schedule_of
 from torchcubed.runtime.task import entry, evaluation
 from torchcubed.runtime.task.evaluation import Evaluation
@@ -27,7 +28,7 @@ def joined(monkeypatch):
 
     def counted(self, join, *more):
         results = original(self, join, *more)
-        counts.append(len(join.wanted[0].places))
+        counts.append(join.count)
         return results
 
     monkeypatch.setattr(Evaluation, "joined", counted)
@@ -79,6 +80,10 @@ ALONG_LANES = {
     "median": lambda x: np.nanmedian(x, axis=2),
     "weighted": lambda x: np.einsum("tlyx,y->tl", np.nan_to_num(x), np.arange(10.0)),
     "eddies": lambda x: x - np.nanmax(x, axis=3, keepdims=True),
+    "stacked": lambda x: np.nanstd(x.reshape(len(x), 3, -1), axis=2),
+    "spectra": lambda x: abs(np.fft.rfft(np.nan_to_num(x), axis=2)) + 1,
+    "classes": lambda x: np.digitize(x, [0.2, 0.5]) + np.isin(x.round(1), np.float32([0.5, 1])),
+    "histogram": lambda x: np.histogram(x, [0, 0.3, 0.4, 1])[0],
     "a box over time": lambda x: np.nanmean(x[:, 2, 1:4], axis=0),
 }
 
@@ -101,11 +106,16 @@ ACROSS_MAPS = {
     "onsets": lambda x: ((x > 0.5) & (x.shift(t=-1) <= 0.5)).sum("t"),
     "autocorrelation": lambda x: xr.corr(x, x.shift(t=1), "t"),
     "backward": lambda x: (2 * x).diff("t", 2)[::-1],
+    "trend": lambda x: x.polyfit("t", 1).polyfit_coefficients,
+    "regridding": lambda x: x.interp(y=[0.5, 1.2, 7.7], x=[3.5, 9.1]),
+    "ranks": lambda x: x.rank("x"),
+    "weighted quantile": lambda x: x.weighted(x.y + 1.0).quantile(0.3, dim=("y", "x")),
 }
 
 
 @pytest.mark.parametrize("name", ACROSS_MAPS)
-def test_maps_are_joined_beside_their_neighbours(tmp_path, make_spec, joined, name):
+def test_maps_are_joined_beside_their_neighbours(tmp_path, make_spec, joined, monkeypatch, name):
+    monkeypatch.setattr(narrowing, "SMALLEST_NARROWED", 0)
     maps, dims = random((600, 10, 12), seed=4), ("t", "y", "x")
     maps[maps < 0.1] = np.nan
     spec = make_spec(executor_options={"max_workers": 2})

@@ -25,7 +25,7 @@ from torchcubed.plan.dataflow import Dataflow
 from torchcubed.plan.declared import COPY
 from torchcubed.plan.grid import Grid
 from torchcubed.plan.picking import Picking, Positions, picked
-from torchcubed.plan.reads import Axis, Form, Read, Table
+from torchcubed.plan.reads import Axis, Form, Lane, Read, Table
 from torchcubed.plan.steps import Op, Role, Variable
 
 # A selection is followed if it uses at most this share of the chunks that it reads, along an axis.
@@ -246,13 +246,14 @@ class _Rewriting:
             firsts, lasts = each[edges[axis][:-1]], each[edges[axis][1:] - 1]
             spans[axis] = Axis(axis, Table.of_ranges(firsts, lasts + 1))
         axes = tuple(Axis(axis if count > 1 else None) for axis, count in enumerate(grid.counts))
+        lanes = tuple(None if span else Lane(axis, 0) for axis, span in enumerate(spans))
         self.flow.ops.append(
             Op(
                 name=f"{reader.name}-{result.name}",
                 label="index",
                 line=reader.line,
                 function=partial(picked, places, edges),
-                reads=(Read(name, axes, Form.BLOCK, tuple(spans)),),
+                reads=(Read(name, axes, Form.BLOCK, tuple(spans), lanes),),
                 outputs=(result.name,),
                 grids=(grid,),
                 tasks=tuple(map(range, grid.counts)),

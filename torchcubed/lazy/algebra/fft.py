@@ -69,6 +69,7 @@ def _along(name: str, x: Lazy, n: int | None, axis: int, norm: str | None) -> La
         new_axes=new_axes,
         chunks=chunks,
         extra_bytes=scratch * sum(math.prod(chunks[n] for n in each) for each in (names, out)),
+        selectable=[each for each in names if each != axis],
     )
 
 

@@ -29,6 +29,7 @@ def rank(x: Lazy, axis: int, as_fractions: bool) -> Lazy:
         dtype=np.float64,
         chunks=dict(enumerate(chunks)),
         extra_bytes=math.prod(chunks) * _BYTES_PER_ELEMENT // 2,
+        selectable=[each for each in names if each != axis],
     )
 
 
@@ -72,6 +73,7 @@ def weighted_quantile(x: Any, weights: Any, levels: np.ndarray, count: int, skip
         new_axes={"quantile": len(levels)},
         chunks=dict(enumerate(chunks)),
         extra_bytes=math.prod(chunks) * _BYTES_PER_ELEMENT // 2,
+        selectable=kept,
     )
 
 

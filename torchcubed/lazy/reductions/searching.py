@@ -50,6 +50,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Lazy
         dtype="int64",
         extra_bytes=extra,
         by_edges=True,
+        selectable=range(x.ndim),
     )
 
 
@@ -103,8 +104,9 @@ def isin(
     function = partial(_is_in, bool(invert))
     operands = (table, [("table", axis) for axis in range(table.ndim)]), (x, range(x.ndim))
     if set(grid_of(table).counts) <= {1}:
+        axes = range(x.ndim)
         return blockwise(
-            "isin", function, range(x.ndim), *operands, dtype="bool", extra_bytes=extra
+            "isin", function, axes, *operands, dtype="bool", extra_bytes=extra, selectable=axes
         )
     reduction = Reduction(function, np.logical_and if invert else np.logical_or)
     return reduce(
