@@ -35,7 +35,7 @@ def rank(x: Lazy, axis: int, as_fractions: bool) -> Lazy:
 
 def _ranks(chunk: Any, axis: int, as_fractions: bool) -> Any:
     chunk = np.moveaxis(chunk, axis, -1)
-    ranks = (mean_ranks if is_plain(chunk) and chunk.size else _mean_ranks_anywhere)(chunk)
+    ranks: Any = (mean_ranks if is_plain(chunk) and chunk.size else _mean_ranks_anywhere)(chunk)
     if as_fractions:
         ranks = ranks / np.sum(chunk == chunk, axis=-1, keepdims=True)
     return np.moveaxis(ranks, -1, axis)
