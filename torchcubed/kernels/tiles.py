@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from torchcubed._task import workspace
 from torchcubed.devices.buffers import empty_tensor
 from torchcubed.devices.driver import CPU
 from torchcubed.devices.dtypes import STORAGE_DTYPES
-from torchcubed.kernels.node import Kind
+from torchcubed.kernels.node import Kind, Operation
 from torchcubed.kernels.operations.cpu_tiles import is_quicker_form
 from torchcubed.kernels.program import Call, Instruction, Program, Runner
 from torchcubed.kernels.tile_programs import aligned, fused, memory_order, renumbered, transposed
@@ -95,11 +96,18 @@ def _fitting_tile(program: Program) -> int:
     for each, finished in zip(program.instructions, _finished_by(program), strict=True):
         if each.kind is not Kind.LEAF:
             live += each.dtype.itemsize
-            has_temporaries = each.operation and not each.operation.into
+            has_temporaries = each.operation and _is_several_calls(each.operation)
             most = max(most, live + (_TEMPORARY_BYTES if has_temporaries else 0))
         done = (program.instructions[slot] for slot in finished)
         live -= sum(slot.dtype.itemsize for slot in done if slot.kind is not Kind.LEAF)
     return max(_SMALLEST_TILE, workspace() // max(most, 1))
+
+
+def _is_several_calls(operation: Operation) -> bool:
+    """A form with `out=` shows that it is one of torch's, unless that form is the CPU's own."""
+    if is_quicker_form(operation.into):
+        return not isinstance(operation.eager, BuiltinFunctionType)
+    return not operation.into
 
 
 class _Tiling:
