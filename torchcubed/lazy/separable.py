@@ -37,6 +37,7 @@ from torchcubed.plan.fusion import ROOM_TO_STAY, TINY
 from torchcubed.plan.reduction import Reduction
 from torchcubed.plan.scan import Scan
 
+# A generated array with smaller chunks than this is rechunked at little cost.
 _LARGE_CHUNK = 16 << 20
 
 

@@ -154,7 +154,7 @@ class Read:
         return itertools.product(*[axis.at(position) for axis in self.axes])
 
     def first_chunks(self, positions: Sequence[Coords]) -> tuple[Coords, ...]:
-        """The first of the `chunks` at each position, in a fifth of the time."""
+        """The first of the `chunks` at each position, found axis by axis, which is quicker."""
         columns = [axis.first_at_each(positions) for axis in self.axes]
         return tuple(zip(*columns, strict=True)) or ((),) * len(positions)
 

@@ -37,7 +37,7 @@ from torchcubed.plan.reduction import Reduction
 _BINNING_BYTES = 48
 # `bincount` keeps a chunk of its totals, with their copies, to about half of a task's memory.
 _BYTES_PER_TOTAL = 128
-# With more edges than this, finding them among sorted values is no quicker than binning each.
+# NumPy looks for every edge in each sorted piece of the values, so the edges must be far fewer.
 _MOST_EDGES_SOUGHT = 4096
 
 
